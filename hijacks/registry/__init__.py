@@ -1,0 +1,6 @@
+"""Declared, switchable, reversible patches. Nothing here knows about vLLM."""
+
+from hijacks.registry.collection import Registry
+from hijacks.registry.hijack import Hijack, HijackError, State
+
+__all__ = ["Hijack", "HijackError", "Registry", "State"]

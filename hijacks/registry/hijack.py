@@ -1,0 +1,156 @@
+"""One hijack: its declaration, its switch and its life."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+from types import ModuleType
+from typing import Any, NoReturn, TypeVar
+
+import wrapt
+
+from hijacks.registry.targets import Addition, Drift, Target, Wrap
+from hw_plugin import settings
+
+logger = logging.getLogger("vllm.hw_plugin")
+
+Declared = TypeVar("Declared")
+
+
+class State(StrEnum):
+    ACTIVE = "active"  # Every target is patched.
+    PENDING = "pending"  # A target is not imported yet, and is patched when it is.
+    OFF = "off"
+    UNAVAILABLE = "unavailable"  # An optional package that it needs is not installed.
+    FAILED = "failed"
+
+
+class HijackError(RuntimeError):
+    """A hijack does not fit the installed code."""
+
+
+def _exists(module: str) -> bool:
+    """Unlike importlib's own search, imports no parent package."""
+    if module in sys.modules:
+        return True
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    for part in module.split(".")[1:]:
+        if spec is None or spec.submodule_search_locations is None:
+            return False
+        spec = importlib.machinery.PathFinder.find_spec(part, [*spec.submodule_search_locations])
+    return spec is not None
+
+
+class Hijack:
+    """A named change to code that has no hook for it. It applies wholly or not at all."""
+
+    def __init__(
+        self, name: str, *, summary: str, reason: str, retire_when: str, requires: Iterable[str] = ()
+    ) -> None:
+        """`requires` names the optional packages without which there is nothing to patch."""
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise ValueError(f"A hijack's name is lower-case letters, digits and _, not {name!r}")
+        self.name = name
+        self.summary, self.reason, self.retire_when = summary, reason, retire_when
+        self.requires = tuple(requires)
+        self.toggle = settings.HIJACK_PREFIX + name.upper()
+        self.targets: list[Target] = []
+        self.error: HijackError | None = None
+        # wrapt cannot take an import hook back, so a hook checks that its token is still this one.
+        self._installed: object | None = None
+
+    def wraps(self, target: str, *, signature: str) -> Callable[[Declared], Declared]:
+        """Declares a wrapt wrapper for "module:function" or "module:Class.method".
+
+        `signature` is the one expected, without annotations or default values, as in
+        "async (self, request, timeout=..., *, retry=...)".
+        """
+
+        def declare(wrapper: Any) -> Any:
+            self.targets.append(Wrap(target, wrapper, signature))
+            return wrapper
+
+        return declare
+
+    def adds(self, target: str, *, name: str | None = None) -> Callable[[Declared], Declared]:
+        """Declares a method to add to "module:Class", under its own name by default."""
+
+        def declare(method: Any) -> Any:
+            self.targets.append(Addition(f"{target}.{name or method.__name__}", method))
+            return method
+
+        return declare
+
+    def switched_on(self) -> bool:
+        return settings.switch(self.toggle, settings.switch("HW_PLUGIN_HIJACKS", True))
+
+    def missing_packages(self) -> list[str]:
+        return [package for package in self.requires if not _exists(package)]
+
+    @property
+    def state(self) -> State:
+        """Read from the targets themselves, not from what was meant to happen."""
+        if self.error:
+            return State.FAILED
+        if not self._installed:
+            unavailable = self.switched_on() and self.missing_packages()
+            return State.UNAVAILABLE if unavailable else State.OFF
+        if any(target.displaced() for target in self.targets):
+            return State.FAILED
+        return State.ACTIVE if all(target.applied for target in self.targets) else State.PENDING
+
+    def install(self) -> None:
+        """Patches the targets that are imported, and each of the others as it is imported."""
+        if self.error:
+            raise self.error
+        if self._installed or not self.switched_on() or self.missing_packages():
+            return
+        for target in self.targets:
+            if not _exists(target.module):
+                self._fail(target, Drift(f"there is no module {target.module}"))
+        token = self._installed = object()
+
+        def on_import(module: ModuleType, name: str) -> None:
+            if self._installed is token:
+                self._apply(module, [target for target in self.targets if target.module == name])
+
+        for name in dict.fromkeys(target.module for target in self.targets):
+            wrapt.register_post_import_hook(lambda module, name=name: on_import(module, name), name)
+
+    def import_targets(self) -> None:
+        """Leaves nothing pending."""
+        for target in self.targets if self._installed else ():
+            try:
+                importlib.import_module(target.module)
+            except Exception as error:
+                if error is self.error:
+                    raise
+                self._fail(target, error)
+
+    def undo(self) -> None:
+        """Restores the originals, and forgets a failure. The hijack can be installed again."""
+        self._installed = self.error = None
+        for target in reversed(self.targets):
+            target.undo()
+
+    def _apply(self, module: ModuleType, targets: list[Target]) -> None:
+        for target in targets:
+            try:
+                target.apply(module)
+            except Exception as error:
+                self._fail(target, error)
+
+    def _fail(self, target: Target, cause: Exception) -> NoReturn:
+        self.undo()
+        problem = cause if isinstance(cause, Drift) else repr(cause)
+        self.error = HijackError(
+            f"The hijack {self.name!r} cannot patch {target.path}: {problem}. Install versions that "
+            f"match, or set {self.toggle}=0 to run without this hijack."
+        )
+        # Whoever is importing the target may swallow the exception.
+        logger.error("%s", self.error)
+        raise self.error from cause

@@ -1,0 +1,144 @@
+"""The attention backend: causal attention over a paged cache that is stored as declared."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+)
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from hw_plugin import Refusal
+from hw_plugin.native import ops
+from hw_plugin.native.library import FLOAT_TYPES
+
+
+@dataclass(slots=True)
+class HwAttentionMetadata:
+    """Tensors only: a captured graph is handed them on each step, and would freeze a number."""
+
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.query_start_loc, self.seq_lens, self.block_table, self.slot_mapping
+
+
+class HwAttentionMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> HwAttentionMetadata:
+        batch = common_attn_metadata
+        return HwAttentionMetadata(
+            batch.query_start_loc, batch.seq_lens, batch.block_table_tensor, batch.slot_mapping
+        )
+
+
+class HwAttentionImpl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+        **unknown: Any,
+    ) -> None:
+        if options := [name for name, value in unknown.items() if value is not None]:
+            raise Refusal(
+                f"vllm-hw-plugin cannot run attention with {', '.join(options)}. "
+                "Choose a model with standard attention."
+            )
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.num_kv_heads = num_kv_heads
+        self.kv_cache_dtype = kv_cache_dtype
+        self.sliding_window = sliding_window
+        self.soft_cap = logits_soft_cap
+        self.slopes = None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
+        self.sinks = sinks
+        self.owns_cache = kv_sharing_target_layer_name is None
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: HwAttentionMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if attn_metadata is None:  # A profiling run, before there is a cache.
+            return output.zero_()
+        *batch, slots = attn_metadata.tensors()
+        if self.owns_cache:
+            ops.write_kv(kv_cache, key, value, slots)
+        ops.attention(
+            output,
+            query,
+            kv_cache,
+            *batch,
+            scale=self.scale,
+            window=self.sliding_window,
+            soft_cap=self.soft_cap,
+            slopes=self.slopes,
+            sinks=self.sinks,
+        )
+        return output
+
+
+@register_backend(AttentionBackendEnum.CUSTOM)
+class HwAttentionBackend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOAT_TYPES)
+
+    @staticmethod
+    def get_name() -> str:
+        return AttentionBackendEnum.CUSTOM.name
+
+    @staticmethod
+    def get_impl_cls() -> type[HwAttentionImpl]:
+        return HwAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[HwAttentionMetadataBuilder]:
+        return HwAttentionMetadataBuilder
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        # Any size works. At 32, one head's part of a block is a page or more to stream through.
+        return 32
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True

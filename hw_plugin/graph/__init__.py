@@ -1,0 +1,1 @@
+"""Captures a forward pass by running it, and replays it with no Python between layers."""

@@ -1,0 +1,117 @@
+"""The plain torch operators that a graph runs on our kernels.
+
+Each rule returns NotImplemented for arguments that its kernel does not take.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hw_plugin.native import ops
+from hw_plugin.native.library import FLOAT_TYPES, MAX_DIMS, TYPE_CODES, call
+from hw_plugin.native.ops import Activation, Arithmetic
+
+aten = torch.ops.aten
+
+
+def _rows(x: Any, types: Any = FLOAT_TYPES) -> bool:
+    return (
+        isinstance(x, Tensor) and x.dtype in types and 1 <= x.dim() <= MAX_DIMS and x.stride(-1) == 1
+    )
+
+
+def _arithmetic(operation: Arithmetic, in_place: bool, a: Any, b: Any, alpha: Any = 1) -> Any:
+    scalar = isinstance(b, int | float)
+    if not (_rows(a) and alpha == 1 and (scalar or b.dtype in FLOAT_TYPES)):
+        return NotImplemented
+    if not scalar and (
+        torch.broadcast_shapes(a.shape, b.shape) != a.shape or b.expand_as(a).stride(-1) > 1
+    ):
+        return NotImplemented
+    out = a if in_place else a.new_empty(a.shape, dtype=torch.result_type(a, b))
+    operands = (None, float(b)) if scalar else (b.expand_as(a), 0.0)
+    call("arithmetic", out, a, *operands, operation)
+    return out
+
+
+def _can_copy(dtype: torch.dtype, x: Tensor) -> bool:
+    floats = dtype in FLOAT_TYPES and x.dtype in FLOAT_TYPES
+    widening = (dtype, x.dtype) == (torch.int64, torch.int32)
+    return _rows(x, TYPE_CODES) and (floats or widening or dtype == x.dtype)
+
+
+def _copy_into(out: Tensor, x: Tensor, non_blocking: bool = False) -> Any:
+    if not (_rows(out, TYPE_CODES) and _can_copy(out.dtype, x) and out.shape == x.shape):
+        return NotImplemented
+    call("copy", out, x)
+    return out
+
+
+def _copy(x: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Any:
+    if not _can_copy(dtype or x.dtype, x):
+        return NotImplemented
+    return _copy_into(x.new_empty(x.shape, dtype=dtype), x)
+
+
+def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
+    first = parts[0]
+    if not all(_rows(part, (first.dtype,)) and part.dim() == first.dim() for part in parts):
+        return NotImplemented
+    if first.dtype not in TYPE_CODES:
+        return NotImplemented
+    shape, sizes = list(first.shape), [part.shape[dim] for part in parts]
+    shape[dim] = sum(sizes)
+    out = first.new_empty(shape)
+    for target, part in zip(out.split(sizes, dim), parts, strict=True):
+        call("copy", target, part)
+    return out
+
+
+def _activation(function: Activation, x: Tensor) -> Any:
+    return ops.activation(x, function) if _rows(x) else NotImplemented
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Any:
+    return _activation(Activation.GELU_TANH if approximate == "tanh" else Activation.GELU, x)
+
+
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Any:
+    return ops.layer_norm(x, weight, bias, eps) if _rows(x) and len(shape) == 1 else NotImplemented
+
+
+def _embedding(table: Tensor, ids: Tensor, *training_options: Any) -> Any:
+    if not _rows(table):
+        return NotImplemented
+    out = table.new_empty((ids.numel(), table.shape[1]))
+    call("gather_rows", out, table, ids.reshape(-1))
+    return out.view(*ids.shape, table.shape[1])
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    aten.copy_.default: _copy_into,
+    aten._to_copy.default: _copy,
+    aten.clone.default: _copy,
+    aten.cat.default: _cat,
+    aten.gelu.default: _gelu,
+    aten.silu.default: partial(_activation, Activation.SILU),
+    aten.relu.default: partial(_activation, Activation.RELU),
+    aten.tanh.default: partial(_activation, Activation.TANH),
+    aten.sigmoid.default: partial(_activation, Activation.SIGMOID),
+    aten.layer_norm.default: _layer_norm,
+    aten.embedding.default: _embedding,
+    **{
+        getattr(aten, name + suffix).Tensor: partial(_arithmetic, operation, bool(suffix))
+        for name, operation in zip(("add", "sub", "mul", "div"), Arithmetic, strict=True)
+        for suffix in ("", "_")
+    },
+}
+
+
+def lower(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    rule = _RULES.get(operator)
+    return rule(*args, **kwargs) if rule else NotImplemented

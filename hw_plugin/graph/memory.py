@@ -1,0 +1,59 @@
+"""Gives a trace's temporaries their places in one block of memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from hw_plugin.graph.trace import Trace, View
+from hw_plugin.native import pages
+
+# Keeps buffers whose sizes are powers of two from all starting in the same cache set.
+_STAGGER = 5 * pages.CACHE_LINE
+
+
+def _temporaries(value: Any) -> Iterator[int]:
+    if isinstance(value, View):
+        if isinstance(value.buffer, int):
+            yield value.buffer
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _temporaries(item)
+
+
+def plan(trace: Trace) -> tuple[dict[int, int], int]:
+    """Each temporary's offset, and the total size. Those never alive together share a slot."""
+    uses = [sorted(set(_temporaries(step))) for step in (*trace.steps, trace.result)]
+    last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
+    slot_of: dict[int, int] = {}
+    capacities: list[int] = []
+    free: list[int] = []
+    for time, buffers in enumerate(uses):
+        for buffer in buffers:
+            if buffer in slot_of:
+                continue
+            fitting = [slot for slot in free if capacities[slot] >= trace.sizes[buffer]]
+            if fitting:
+                slot_of[buffer] = min(fitting, key=capacities.__getitem__)
+                free.remove(slot_of[buffer])
+            else:
+                slot_of[buffer] = len(capacities)
+                capacities.append(trace.sizes[buffer])
+        free += (slot_of[buffer] for buffer in buffers if last_use[buffer] == time)
+    starts = [0]
+    for capacity in capacities:
+        starts.append(starts[-1] + capacity + -capacity % pages.CACHE_LINE + _STAGGER)
+    return {buffer: starts[slot] for buffer, slot in slot_of.items()}, starts[-1]
+
+
+class Arena:
+    """Memory for graphs that never run at the same time."""
+
+    def __init__(self) -> None:
+        self._block = torch.empty(0, dtype=torch.uint8)
+
+    def at_least(self, size: int) -> torch.UntypedStorage:
+        if size > self._block.numel():
+            # Earlier graphs keep the old block. Doubling bounds the sum of those.
+            self._block = pages.allocate(max(size, 2 * self._block.numel()))
+        return self._block.untyped_storage()

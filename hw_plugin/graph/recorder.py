@@ -1,0 +1,147 @@
+"""Runs a function and writes down every kernel and torch operator that it calls.
+
+Our kernels are recorded and not run, so a trace costs only its Python, at any size, and leaves
+the KV cache alone. The values that the function computes meanwhile mean nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from hw_plugin.graph import lowering
+from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, Uncapturable, View, rebuild
+from hw_plugin.native import library
+from hw_plugin.native.library import Input
+
+aten = torch.ops.aten
+
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
+# The ways to a tensor's values that bypass the dispatcher.
+_READS = {"tolist", "numpy", "data_ptr", "__array__", "__dlpack__"}
+
+
+def _key(tensor: Tensor) -> StorageWeakRef:
+    """Unlike an address, never reused by a later tensor."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _has_storage(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
+def _depends_on_values(operator: Any, args: Sequence[Any]) -> bool:
+    if operator is aten.index.Tensor:
+        return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
+    tags = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+    return any(tag in operator.tags for tag in tags)
+
+
+class _ReadGuard(TorchFunctionMode):
+    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
+        super().__init__()
+        self._refuse = refuse
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in _READS:
+            self._refuse(f"it reads a tensor's values in Python ({func.__name__})")
+        return func(*args, **(kwargs or {}))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.steps: list[Kernel | Break] = []
+        self.sizes: list[int] = []
+        self.refusal: str | None = None
+        self._inputs = {id(tensor): Input(index) for index, tensor in enumerate(inputs)}
+        self._input_storages = set(map(_key, inputs))
+        self._buffers: dict[StorageWeakRef, int | Fixed] = {}
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusal = reason  # In case the model catches the exception.
+        raise Uncapturable(reason)
+
+    def describe(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return rebuild(value, [self.describe(item) for item in value])
+        if not isinstance(value, Tensor):
+            return value
+        if not _has_storage(value):
+            return Opaque(value)
+        if _key(value) in self._input_storages:
+            self.refuse("it computes on the attention metadata")
+        storage = value.untyped_storage()
+        buffer = self._buffers.setdefault(_key(value), Fixed(storage))
+        if isinstance(buffer, int):
+            self.sizes[buffer] = max(self.sizes[buffer], storage.nbytes())
+        return View(buffer, value.dtype, int(value.storage_offset()), (*value.shape,), value.stride())
+
+    def kernel(self, name: str, arguments: Sequence[Any]) -> None:
+        described = [self._inputs.get(id(a)) or self.describe(a) for a in arguments]
+        self.steps.append(Kernel(name, tuple(described)))
+
+    def _temporary(self, tensor: Tensor) -> View:
+        self._buffers[_key(tensor)] = len(self.sizes)
+        self.sizes.append(0)
+        return self.describe(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.overloadpacket in _ALLOCATIONS:
+            result = func(*args, **kwargs)
+            self._temporary(result)
+            return result
+        with self:
+            if func is aten.lift_fresh.default:  # torch.tensor(...) in the forward pass.
+                self._buffers[_key(args[0])] = Fixed(args[0].untyped_storage(), literal=True)
+                return args[0].clone()
+            if all(_has_storage(a) for a in tree_leaves((args, kwargs)) if isinstance(a, Tensor)):
+                result = lowering.lower(func, args, kwargs)
+                if result is NotImplemented:
+                    result = func.decompose(*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+        return self._run_on_torch(func, args, kwargs)
+
+    def _run_on_torch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _depends_on_values(func, args):
+            self.refuse(f"its control flow or its shapes depend on data ({func})")
+        with library.diverted(lambda name, arguments: None):
+            result = func(*args, **kwargs)
+        returned = tree_leaves(result)
+        if not all(leaf is None or _has_storage(leaf) for leaf in returned):
+            self.refuse(f"{func} returns something other than tensors")
+        given = {_key(leaf) for leaf in tree_leaves((args, kwargs)) if _has_storage(leaf)}
+        fresh = [leaf is not None and _key(leaf) not in given for leaf in returned]
+        changes_values = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
+        if func.namespace == "aten" and not (changes_values or any(fresh) or result is None):
+            return result  # Only a new view of the same memory.
+        arguments, keywords = self.describe((tuple(args), tuple(kwargs.items())))
+        results = [
+            self._temporary(leaf) if new else None
+            for leaf, new in zip(returned, fresh, strict=True)
+        ]
+        self.steps.append(Break(func, arguments, keywords, tuple(results)))
+        return result
+
+
+def record(function: Callable[[], Any], inputs: Sequence[Tensor]) -> Trace:
+    """`inputs` differ on each replay. They may be passed to our kernels, whole, and nowhere else."""
+    recorder = _Recorder(inputs)
+    with library.diverted(recorder.kernel), _ReadGuard(recorder.refuse), recorder:
+        result = function()
+    if recorder.refusal:
+        raise Uncapturable(recorder.refusal)
+    if not _has_storage(result):
+        raise Uncapturable(f"it returns a {type(result).__name__}")
+    view = recorder.describe(result)
+    return Trace(tuple(recorder.steps), tuple(recorder.sizes), view)

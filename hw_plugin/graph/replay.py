@@ -1,0 +1,94 @@
+"""A trace made runnable: native programs, with torch operators in the breaks between them."""
+
+import itertools
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from hw_plugin.graph import memory
+from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, View, extrapolate, rebuild
+from hw_plugin.native import library
+
+Segment = Callable[[Sequence[Tensor]], None]
+
+
+class Graph:
+    """Serves `tokens`, a range of token counts, given the traces at the first two of them.
+
+    Every size, stride and offset is taken to be linear in the token count.
+    """
+
+    def __init__(self, first: Trace, second: Trace, tokens: range, arena: memory.Arena) -> None:
+        self.tokens = tokens
+        self.breaks = [str(step.operator) for step in first.steps if isinstance(step, Break)]
+        self.kernels = len(first.steps) - len(self.breaks)
+        # Holding the trace keeps alive all the memory that the programs point into.
+        self._first, self._second = first, second
+        self._offsets, size = memory.plan(extrapolate(first, second, len(tokens) - 1))
+        self._storage = arena.at_least(size)
+        self._binders: list[Callable[[int], Segment]] = []
+        pairs = zip(first.steps, second.steps, strict=True)
+        for native, group in itertools.groupby(pairs, lambda pair: isinstance(pair[0], Kernel)):
+            if native:
+                self._binders.append(self._program(*zip(*group, strict=True)))
+            else:
+                self._binders += (self._break(*pair) for pair in group)
+        self._bound: tuple[int, list[Segment], Tensor] | None = None
+
+    def _realise(self, value: Any) -> Any:
+        if isinstance(value, Opaque):
+            return value.tensor
+        if isinstance(value, View):
+            storage, offset = self._storage, value.offset
+            if isinstance(value.buffer, Fixed):
+                storage = value.buffer.storage
+            else:
+                offset += self._offsets[value.buffer] // value.dtype.itemsize
+            return torch.empty(0, dtype=value.dtype).set_(storage, offset, value.shape, value.stride)
+        if isinstance(value, tuple | list):
+            return rebuild(value, [self._realise(item) for item in value])
+        return value
+
+    def _encode(self, kernels: Sequence[Kernel]) -> np.ndarray:
+        calls = (library.encode_call(k.name, *self._realise(k.arguments)) for k in kernels)
+        return np.fromiter(itertools.chain.from_iterable(calls), np.int64)
+
+    def _program(self, first: Sequence[Any], second: Sequence[Any]) -> Callable[[int], Segment]:
+        base = self._encode(first)
+        slope = self._encode(second) - base
+
+        def bind(distance: int) -> Segment:
+            program = array("q", (base + slope * distance).tobytes())
+            return lambda inputs: library.run(program, inputs)
+
+        return bind
+
+    def _break(self, first: Any, second: Any) -> Callable[[int], Segment]:
+        def bind(distance: int) -> Segment:
+            step = self._realise(extrapolate(first, second, distance))
+            keywords = dict(step.keywords)
+
+            def run(inputs: Sequence[Tensor]) -> None:
+                returned = tree_leaves(step.operator(*step.arguments, **keywords))
+                for place, value in zip(step.results, returned, strict=True):
+                    if place is not None:
+                        place.copy_(value)
+
+            return run
+
+        return bind
+
+    def replay(self, tokens: int, inputs: Sequence[Tensor]) -> Tensor:
+        if self._bound is None or self._bound[0] != tokens:
+            distance = self.tokens.index(tokens)
+            result = extrapolate(self._first.result, self._second.result, distance)
+            self._bound = tokens, [bind(distance) for bind in self._binders], self._realise(result)
+        _, segments, result = self._bound
+        for segment in segments:
+            segment(inputs)
+        return result.clone()  # The next replay reuses the arena.

@@ -1,0 +1,81 @@
+"""What one forward pass did, as plain values that can be compared and extrapolated."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Uncapturable(Exception):
+    """Replaying this forward pass could give a wrong answer. The message says why."""
+
+
+class Fixed:
+    """Memory that outlives a step: a weight, the KV cache, a constant. Keeps it alive."""
+
+    def __init__(self, storage: torch.UntypedStorage, literal: bool = False) -> None:
+        self.storage = storage
+        # A literal is built anew on each pass, so only its contents can be the same.
+        self._identity = bytes(storage.tolist()) if literal else storage.data_ptr()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fixed) and self._identity == other._identity
+
+
+class Opaque:
+    """A tensor subclass, which only torch can read."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opaque) and self.tensor is other.tensor
+
+
+class View(NamedTuple):
+    """A tensor. An integer `buffer` numbers a temporary, which the graph gives a place."""
+
+    buffer: int | Fixed
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+class Kernel(NamedTuple):
+    name: str
+    arguments: tuple[Any, ...]
+
+
+class Break(NamedTuple):
+    """An operator that we lack. `results` has a View for each new tensor that it returns."""
+
+    operator: Any
+    arguments: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...]
+    results: tuple[View | None, ...]
+
+
+class Trace(NamedTuple):
+    steps: tuple[Kernel | Break, ...]
+    sizes: tuple[int, ...]  # Of each temporary, in bytes.
+    result: View
+
+
+def rebuild(model: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
+    """A sequence of `model`'s type."""
+    return type(model)(*items) if hasattr(model, "_fields") else type(model)(items)
+
+
+def extrapolate(first: Any, second: Any, distance: int) -> Any:
+    """Continues the line through two traces, or parts of them: `second` is at distance 1.
+
+    Where they differ in anything but integers, the result equals no trace.
+    """
+    if type(first) is not type(second):
+        return object()
+    if type(first) is int:
+        return first + (second - first) * distance
+    if isinstance(first, tuple | list) and len(first) == len(second):
+        pairs = zip(first, second, strict=True)
+        return rebuild(first, [extrapolate(a, b, distance) for a, b in pairs])
+    return first if first == second else object()

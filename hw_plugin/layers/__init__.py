@@ -1,0 +1,1 @@
+"""Puts vLLM's layers on our kernels, through vLLM's own hooks."""

@@ -1,0 +1,40 @@
+"""Measures the machine's limits, on the threads and the instruction set that the kernels use."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from hw_plugin.host import Host
+from hw_plugin.native import library, pages
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+class Limits:
+    """Holds the memory that it reads for as long as it lives."""
+
+    def __init__(self) -> None:
+        # Well beyond any last-level cache.
+        size = min(2 << 30, Host().memory().free // 4) // 4 * 4
+        self._words = pages.allocate(size).view(torch.int32).fill_(1)
+        self._result = torch.zeros(1, dtype=torch.int64)
+
+    def read_rate(self) -> float:
+        """Bytes a second, with whichever number of streams a thread is fastest."""
+        return self._words.nbytes / min(
+            seconds(library.call, "read_memory", self._result, self._words, streams)
+            for streams in (1, 2, 4, 8)
+        )
+
+    def arithmetic_peak(self, dtype: torch.dtype) -> float:
+        """FLOPs a second, in the instruction that multiplies weights of `dtype`."""
+        like = torch.empty(1, dtype=dtype)
+        elapsed = min(
+            seconds(library.call, "multiply_add", self._result, like, 1_000_000) for _ in range(3)
+        )
+        return int(self._result) / elapsed

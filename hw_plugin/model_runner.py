@@ -1,0 +1,54 @@
+"""vLLM's CPU model runner, with our weights, sampler and graphs."""
+
+from typing import Any
+
+import torch
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+
+from hw_plugin.graph.runner import GraphRunner
+from hw_plugin.layers import linear
+from hw_plugin.sampler import HwSampler, HwStructuredOutputs
+
+
+class HwModelRunner(StandaloneCPUModelRunner):
+    graphs: GraphRunner | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        linear.pack_model(self.model)
+        self.sampler: HwSampler | None
+        if self.sampler is not None:
+            self.sampler = HwSampler(self.vllm_config, self.req_states)
+            self.structured_outputs_worker = HwStructuredOutputs()
+        if not self.model_config.enforce_eager:
+            self.graphs = GraphRunner(self.model, self.max_num_reqs, self.max_num_tokens)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        if self.graphs:
+            self.graphs.clear()
+        linear.unpack_model(self.model)
+        try:
+            super().reload_weights(*args, **kwargs)
+        finally:
+            linear.pack_model(self.model)
+            self.capture_model()
+
+    @torch.inference_mode()
+    def warming_up_model(self) -> None:
+        """Runs every layer once, so that one we cannot run fails now and not under a request.
+
+        vLLM's own warm-up runs the largest batch, which takes a CPU minutes.
+        """
+        _, hidden_states = self._dummy_run(1)
+        if hidden_states is not None:
+            self._dummy_sampler_run(hidden_states)
+
+    def capture_model(self) -> None:
+        if self.graphs:
+            self.graphs.capture(self._dummy_run)
+
+    def shutdown(self) -> None:
+        if self.graphs:
+            self.graphs.close()
+            self.graphs = None
+        super().shutdown()

@@ -1,0 +1,130 @@
+"""Loads the kernels and calls them. kernels/api.h describes the call format."""
+
+import ctypes
+import functools
+import struct
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hw_plugin import Refusal, settings
+from hw_plugin.host import Host
+
+NONE, INT, FLOAT, INPUT = range(4)
+MAX_DIMS = 4
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+TYPE_CODES = {
+    dtype: code
+    for code, dtype in enumerate((*FLOAT_TYPES, torch.int32, torch.int64, torch.uint8), 8)
+}
+
+
+class KernelError(ValueError):
+    """A kernel rejected its arguments."""
+
+
+@dataclass(frozen=True)
+class Input:
+    """In a program, stands for an argument that is given on each run."""
+
+    index: int
+
+
+Handler = Callable[[str, Sequence[Any]], None]
+_handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    path = Path(__file__).with_name("libkernels.so")
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Refusal(f"The kernels did not load ({error}). Reinstall vllm-hw-plugin.") from error
+    library.hw_operator.restype = ctypes.c_int64
+    library.hw_isas.restype = library.hw_configure.restype = ctypes.c_char_p
+    library.hw_configure.argtypes = (ctypes.c_char_p, ctypes.c_int64)
+    library.hw_run.restype = ctypes.c_char_p
+    library.hw_run.argtypes = (ctypes.c_void_p, ctypes.c_int64) * 2
+    return library
+
+
+def supported_isas() -> list[str]:
+    """Best first."""
+    return _library().hw_isas().decode().split()
+
+
+def chosen_isa() -> str:
+    allowed = settings.allowed_isas()
+    return next(isa for isa in supported_isas() if isa in allowed)
+
+
+def configure(isa: str | None = None, threads: int | None = None) -> None:
+    """Until this is called, the kernels run on one thread with the best instruction set."""
+    isa = isa or chosen_isa()
+    if error := _library().hw_configure(isa.encode(), threads or Host().threads()):
+        raise KernelError(error.decode())
+
+
+@functools.cache
+def operator_id(name: str) -> int:
+    found = _library().hw_operator(name.encode())
+    if found < 0:
+        raise KernelError(f"There is no kernel named {name!r}")
+    return found
+
+
+def encode(arguments: Iterable[Any]) -> list[int]:
+    words: list[int] = []
+    for value in arguments:
+        if isinstance(value, torch.Tensor):
+            code = TYPE_CODES.get(value.dtype)
+            if code is None or not value.is_cpu:
+                raise KernelError(f"No kernel takes a {value.dtype} tensor on {value.device}")
+            shape = value.shape
+            words += (code, len(shape), value.data_ptr(), *shape, *value.stride())
+        elif value is None:
+            words.append(NONE)
+        elif isinstance(value, int):
+            words += (INT, value)
+        elif isinstance(value, float):
+            words += (FLOAT, *struct.unpack("q", struct.pack("d", value)))
+        elif isinstance(value, Input):
+            words += (INPUT, value.index)
+        else:
+            raise KernelError(f"No kernel takes a {type(value).__name__}")
+    return words
+
+
+def encode_call(name: str, *arguments: Any) -> list[int]:
+    """The words hold addresses: the caller keeps the tensors alive for as long as it runs them."""
+    return [operator_id(name), len(arguments), *encode(arguments)]
+
+
+def run(program: "array[int]", inputs: Iterable[Any] = ()) -> None:
+    given = array("q", encode(inputs))
+    if error := _library().hw_run(*program.buffer_info(), *given.buffer_info()):
+        raise KernelError(error.decode())
+
+
+def call(name: str, *arguments: Any) -> None:
+    if handler := _handler.get():
+        handler(name, arguments)
+    else:
+        run(array("q", encode_call(name, *arguments)))
+
+
+@contextmanager
+def diverted(handler: Handler) -> Iterator[None]:
+    """Sends this thread's calls to `handler` in place of the kernels."""
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)

@@ -1,0 +1,109 @@
+"""What vLLM asks of a platform."""
+
+from typing import Any
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from hw_plugin import support
+from hw_plugin.host import Host
+from hw_plugin.native import runner_ops
+
+
+class HwPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dist_backend = "gloo"
+    # Inductor would need a compiler at run time.
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        runner_ops.register()
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        import hw_plugin.layers.ir_ops  # noqa: F401
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        from hw_plugin.layers import ir_ops
+
+        ours = {name: [ir_ops.PROVIDER, "native"] for name in ir_ops.IMPLEMENTED}
+        return IrOpPriorityConfig.with_default(["native"], **ours)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode
+
+        # Here, so that the user hears our cause and remedy before vLLM's own checks speak.
+        support.check_config(vllm_config)
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "hw_plugin.worker.HwWorker"
+        vllm_config.parallel_config.disable_custom_all_reduce = True
+        # The cores that would schedule the next step are busy running this one.
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        support.check_quantization(quant)
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        support.check_attention(attn_selector_config)
+        return "hw_plugin.attention.HwAttentionBackend"
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """Several attention layers may share a layer index."""
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
+        support.check_dtype(dtype)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "cpu"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return Host().memory().total
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return psutil.Process().memory_info().rss
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return Host().threads()
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """vLLM has already seeded torch's CPU generator, which is ours."""

@@ -1,0 +1,88 @@
+"""vLLM's CPU sampler, with the passes over the vocabulary done by our kernels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm.v1.worker.cpu.sampler import CPUSampler
+
+from hw_plugin.native import library, ops
+
+
+def _only_draws(params: Any) -> bool:
+    """Whether temperature, top-k and top-p are all that these SamplingParams do to the logits."""
+    return not (
+        params.min_p
+        or params.min_tokens
+        or params.logit_bias
+        or params.allowed_token_ids
+        or params.bad_words_token_ids
+        or params.presence_penalty
+        or params.frequency_penalty
+        or params.repetition_penalty != 1
+        or params.thinking_token_budget is not None
+    )
+
+
+class HwSampler(CPUSampler):
+    def __init__(self, config: Any, requests: Any) -> None:
+        model = config.model_config
+        super().__init__(
+            config,
+            requests.max_num_reqs,
+            requests.vocab_size,
+            requests.device,
+            requests,
+            logprobs_mode=model.logprobs_mode,
+            enable_trace_replay=model.enable_trace_replay,
+            return_sampling_mask=model.return_sampling_mask,
+        )
+        self._reports_processed = (
+            model.logprobs_mode in PROCESSED_LOGPROBS_MODES or model.return_sampling_mask
+        )
+        self._only_draws = np.ones(requests.max_num_reqs, dtype=bool)
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> None:
+        super().add_request(req_idx, sampling_params)
+        self._only_draws[req_idx] = _only_draws(sampling_params)
+
+    def sample(
+        self,
+        logits: Tensor,
+        expanded_idx_mapping: Tensor,
+        idx_mapping: Tensor,
+        idx_mapping_np: np.ndarray,
+        pos: Tensor,
+        *rest: Any,
+        return_logprobs: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        raw = logits
+        if self._reports_processed or not self._only_draws[idx_mapping_np].all():
+            batch = expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, *rest
+            logits = self.apply_sampling_params(logits, *batch, skip_top_k_top_p=True)
+        # vLLM returns a copy, divided by the temperature, unless it had nothing to do.
+        processed = logits is not raw
+        states = self.sampling_states
+        options = states.temperature, states.seeds, pos, states.top_k, states.top_p
+        mask = processed and self._reports_processed
+        tokens = ops.sample(logits, expanded_idx_mapping, *options, divide=not processed, mask=mask)
+        return tokens, logits
+
+
+class HwStructuredOutputs:
+    """Stands in for vLLM's CPUStructuredOutputsWorker, which unpacks every bit into an int64."""
+
+    def apply_grammar_bitmask(
+        self, logits: Tensor, input_batch: Any, request_ids: list[str], bitmask: np.ndarray
+    ) -> None:
+        if not request_ids:
+            return
+        row_of = {request_id: row for row, request_id in enumerate(input_batch.req_ids)}
+        rows = torch.tensor([row_of[request_id] for request_id in request_ids])
+        # Our LM head gives float32, but a model may compute its logits some other way.
+        masked = logits.float()
+        library.call("mask_logits", masked, rows, torch.from_numpy(bitmask))
+        if masked is not logits:
+            logits.copy_(masked)

@@ -1,0 +1,87 @@
+"""The HW_PLUGIN* environment variables. Letter case and surrounding spaces do not matter."""
+
+import difflib
+import os
+import platform
+from collections.abc import Iterable
+from typing import Literal
+
+from hw_plugin import Refusal
+
+HIJACK_PREFIX = "HW_PLUGIN_HIJACK_"
+NAMES = ("HW_PLUGIN", "HW_PLUGIN_HIJACKS", "HW_PLUGIN_ISA", "HW_PLUGIN_THREADS")
+MAX_THREADS = 1024
+
+_ON = ("1", "true", "on", "yes")
+_OFF = ("0", "false", "off", "no")
+# Lowest first.
+_ISAS = {
+    "x86_64": ("portable", "avx2", "avx512", "avx512_bf16"),
+    "aarch64": ("portable", "neon"),
+}
+
+
+def _read(name: str) -> str:
+    """An empty variable counts as unset."""
+    return os.environ.get(name, "").strip().lower()
+
+
+def _invalid(name: str, expected: str) -> Refusal:
+    return Refusal(f"{name}={os.environ[name]!r} is not valid. Set it to {expected}, or unset it.")
+
+
+def switch(name: str, default: bool) -> bool:
+    value = _read(name)
+    if value and value not in _ON + _OFF:
+        raise _invalid(name, "1/0, true/false, on/off or yes/no")
+    return value in _ON if value else default
+
+
+def mode() -> Literal["auto", "on", "off"]:
+    value = _read("HW_PLUGIN")
+    if value in ("", "auto"):
+        return "auto"
+    if value not in _ON + _OFF:
+        raise _invalid("HW_PLUGIN", "auto, on or off")
+    return "on" if value in _ON else "off"
+
+
+def threads() -> int | None:
+    value = _read("HW_PLUGIN_THREADS")
+    if not value:
+        return None
+    if not (value.isdecimal() and 1 <= int(value) <= MAX_THREADS):
+        raise _invalid("HW_PLUGIN_THREADS", f"a whole number from 1 to {MAX_THREADS}")
+    return int(value)
+
+
+def allowed_isas() -> tuple[str, ...]:
+    """This architecture's instruction sets, up to the one that HW_PLUGIN_ISA names."""
+    isas = _ISAS.get(platform.machine(), ("portable",))
+    value = _read("HW_PLUGIN_ISA")
+    if value in ("", "auto"):
+        return isas
+    for count, isa in enumerate(isas, 1):
+        if isa.replace("_", "") == "".join(filter(str.isalnum, value)):
+            return isas[:count]
+    raise _invalid("HW_PLUGIN_ISA", f"one of {', '.join(isas)} on this {platform.machine()} host")
+
+
+def nearest(name: str, names: Iterable[str], cutoff: float = 0) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(names), n=1, cutoff=cutoff)), None)
+
+
+def check() -> None:
+    """Raises for a bad value or a misspelt name. The registry checks the hijacks' own switches."""
+    mode()
+    threads()
+    allowed_isas()
+    switch("HW_PLUGIN_HIJACKS", True)
+    suffixes = [name.removeprefix("HW_PLUGIN") for name in NAMES[1:]]
+    for name in os.environ:
+        upper = name.upper()
+        if name in NAMES or not upper.startswith("HW_PLUGIN_") or upper.startswith(HIJACK_PREFIX):
+            continue
+        # Only near misses: Kubernetes sets HW_PLUGIN_PORT and the like for a service of that name.
+        if meant := nearest(upper.removeprefix("HW_PLUGIN"), suffixes, cutoff=0.7):
+            raise Refusal(f"{name} is not a setting. Did you mean HW_PLUGIN{meant}?")

@@ -1,0 +1,100 @@
+"""What the platform cannot run, refused at start-up by name and with a remedy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from hw_plugin import Refusal
+from hw_plugin.native.library import FLOAT_TYPES
+from hw_plugin.native.ops import MAX_HEAD_SIZE
+
+# Whether it is asked for, its name, and the remedy.
+Rule = tuple[object, str, str]
+
+_OTHER_MODEL = "Choose a dense decoder model"
+
+
+def _refuse(rules: Iterator[Rule] | list[Rule]) -> None:
+    found = [f"vllm-hw-plugin cannot run {name}. {remedy}." for hit, name, remedy in rules if hit]
+    if found:
+        raise Refusal("\n".join(found))
+
+
+def _model_rules(config: Any) -> Iterator[Rule]:
+    model = config.model_config
+    for hit, kind in (
+        (model.is_moe, "mixture-of-experts models"),
+        (model.use_mla, "multi-head latent attention (MLA)"),
+        (model.is_hybrid or model.is_attention_free, "state-space and hybrid models"),
+        (model.is_encoder_decoder, "encoder-decoder models"),
+        (model.runner_type == "pooling", "pooling models"),
+        (model.is_diffusion, "diffusion models"),
+    ):
+        yield hit, f"{kind} ({model.architecture})", _OTHER_MODEL
+    yield model.enable_sleep_mode, "sleep mode", "Drop --enable-sleep-mode"
+    yield model.enable_prompt_embeds, "prompt embeddings", "Drop --enable-prompt-embeds"
+    yield model.logits_processors, "custom logits processors", "Drop --logits-processors"
+    cache_dtype = config.cache_config.cache_dtype
+    yield (
+        cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")),
+        f"a KV cache in {cache_dtype} for a model in {model.dtype}",
+        "Drop --kv-cache-dtype",
+    )
+
+
+def _option_rules(config: Any) -> Iterator[Rule]:
+    parallel, offload = config.parallel_config, config.offload_config
+    for hit, name, flag in (
+        (parallel.tensor_parallel_size > 1, "tensor parallelism", "--tensor-parallel-size"),
+        (parallel.pipeline_parallel_size > 1, "pipeline parallelism", "--pipeline-parallel-size"),
+        (parallel.data_parallel_size > 1, "data parallelism", "--data-parallel-size"),
+        (parallel.use_ubatching, "two-batch overlap", "--enable-dbo and --ubatch-size"),
+        (parallel.use_ray, "on Ray", "--distributed-executor-backend"),
+        (config.speculative_config, "speculative decoding", "--speculative-config"),
+        (config.lora_config, "LoRA adapters", "--enable-lora"),
+        (config.kv_transfer_config, "KV connectors", "--kv-transfer-config"),
+        (config.cache_config.kv_offloading_size, "KV offloading", "--kv-offloading-size"),
+        (config.ec_transfer_config, "encoder-cache connectors", "--ec-transfer-config"),
+        (config.weight_transfer_config, "weight transfer", "--weight-transfer-config"),
+        (config.watermark_config, "watermarking", "--watermark-config"),
+        (config.attention_config.backend, "another attention backend", "--attention-backend"),
+        (config.compilation_config.mode, "torch.compile", "`mode` from --compilation-config"),
+        (offload.uva.cpu_offload_gb, "weight offloading", "--cpu-offload-gb"),
+        (offload.prefetch.offload_group_size, "weight offloading", "--offload-group-size"),
+    ):
+        yield hit, name, f"Drop {flag}"
+
+
+def check_config(config: Any) -> None:
+    """Takes a VllmConfig."""
+    if config.model_config is None:
+        _refuse(_option_rules(config))
+    else:
+        _refuse([*_model_rules(config), *_option_rules(config)])
+        check_dtype(config.model_config.dtype)
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    remedy = "Set --dtype to bfloat16, float16 or float32"
+    _refuse([(dtype not in FLOAT_TYPES, f"models in {dtype}", remedy)])
+
+
+def check_quantization(method: str) -> None:
+    _refuse([(True, f"{method} quantization", "Use an unquantized checkpoint, and no --quantization")])
+
+
+def check_attention(layer: Any) -> None:
+    """Takes an AttentionSelectorConfig, which vLLM makes as it builds each layer."""
+    kinds = (
+        (layer.head_size > MAX_HEAD_SIZE, f"a head size of {layer.head_size} (over {MAX_HEAD_SIZE})"),
+        (layer.attn_type != "decoder" or layer.use_non_causal, "non-causal attention"),
+        (layer.use_sparse or layer.use_rswa, "sparse attention"),
+    )
+    _refuse(
+        [
+            *((hit, name, _OTHER_MODEL) for hit, name in kinds),
+            (layer.use_mm_prefix, "bidirectional image attention", "Add --language-model-only"),
+            (layer.use_batch_invariant, "in batch-invariant mode", "Unset VLLM_BATCH_INVARIANT"),
+        ]
+    )

@@ -1,0 +1,62 @@
+"""The process that holds the model."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's stand-ins for streams and events)
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from hw_plugin import kv_cache, slow_paths
+from hw_plugin.host import Host
+from hw_plugin.layers import activation
+from hw_plugin.model_runner import HwModelRunner
+from hw_plugin.native import library
+
+logger = init_logger("vllm.hw_plugin")
+
+
+class HwWorker(Worker):
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        # The kernels have the only thread pool. torch's would spin on the same cores, and it
+        # hangs in a forked process whose parent has used it.
+        torch.set_num_threads(1)
+        # vLLM compiles a few helpers on first use, which would stall a request for seconds.
+        torch.compiler.set_stance("force_eager")
+        isa, threads = library.chosen_isa(), Host().threads()
+        library.configure(isa, threads)
+        logger.info("Running %s kernels on %d threads.", isa, threads)
+        for message in slow_paths.of_this_machine():
+            slow_paths.note(message)
+        activation.register()
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = HwModelRunner(self.vllm_config, self.device)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[object]:
+        return kv_cache.HugePages() if tag == "kv_cache" else nullcontext()
+
+    def determine_available_memory(self) -> int:
+        layers = self.model_runner.get_kv_cache_layer_configs().values()
+        per_request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        per_block = sum(layer.spec.page_size_bytes for layer in layers)
+        return kv_cache.size(self.vllm_config, per_request, per_block, Host().memory())
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        self.model_runner.warming_up_model()
+        self.model_runner.capture_model()
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def sleep(self, level: int = 1) -> None:
+        raise NotImplementedError("vllm-hw-plugin has no sleep mode: weights stay in host memory.")

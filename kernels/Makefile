@@ -1,0 +1,41 @@
+# The one recipe for the kernels: setup.py builds the library with it, and the tests build
+# their sanitized and cross-compiled runners with it.
+OUT ?= ../build/kernels
+OPT ?= -O2
+FLAGS := -std=c++17 $(OPT) -fPIC -pthread -fvisibility=hidden -ffp-contract=fast -fno-math-errno \
+	-Wall -Wextra -I. -MMD $(CXXFLAGS)
+
+# Least demanding first. The linker keeps the first copy of a shared inline function, so in
+# this order no instruction set ends up calling code that was compiled for a higher one.
+MACHINE := $(shell $(CXX) -dumpmachine)
+ISAS := portable
+ifneq ($(filter x86_64%,$(MACHINE)),)
+ISAS += avx2 avx512 avx512_bf16
+endif
+ifneq ($(filter aarch64%,$(MACHINE)),)
+ISAS += neon
+endif
+
+ISA_avx2 := -DHW_AVX2 -mavx2 -mfma -mf16c
+ISA_avx512 := -DHW_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+ISA_avx512_bf16 := $(ISA_avx512) -DHW_BF16_DOT -mavx512bf16
+ISA_neon := -DHW_NEON
+
+OBJECTS := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard *.cpp ops/*.cpp)) $(ISAS:%=$(OUT)/simd/%.o)
+
+$(OUT)/libkernels.so: $(OBJECTS)
+	$(CXX) $(FLAGS) -shared $^ -o $@ $(LDFLAGS)
+
+# A program around the same objects: make MAIN=main.cpp $OUT/main
+$(OUT)/main: $(MAIN) $(OBJECTS)
+	$(CXX) $(FLAGS) $(MAIN) $(OBJECTS) -o $@ $(LDFLAGS)
+
+$(ISAS:%=$(OUT)/simd/%.o): $(OUT)/simd/%.o: simd/kernels.cpp Makefile
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) -DHW_ISA=$* $(ISA_$*) -c $< -o $@
+
+$(OUT)/%.o: %.cpp Makefile
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) -c $< -o $@
+
+-include $(OBJECTS:.o=.d)

@@ -1,0 +1,134 @@
+// Decodes programs and runs their calls.
+#include "api.h"
+
+#include <pthread.h>
+
+#include <cstring>
+#include <mutex>
+#include <string>
+
+#include "isa.h"
+#include "ops/check.h"
+#include "ops/registry.h"
+#include "pool.h"
+
+namespace hw {
+
+std::vector<Operator>& operators() {
+  static std::vector<Operator> all;
+  return all;
+}
+
+namespace {
+
+// The pool and the shared scratch memory serve one caller at a time.
+std::mutex running;
+
+[[maybe_unused]] const int fork_handlers = pthread_atfork(
+    [] { running.lock(); }, [] { running.unlock(); },
+    [] {
+      forget_threads();
+      running.unlock();
+    });
+
+class Reader {
+ public:
+  Reader(const i64* words, i64 count) : next_(words), left_(count) {}
+
+  bool done() const { return left_ <= 0; }
+
+  i64 word() {
+    require(left_-- > 0, "the program is cut short");
+    return *next_++;
+  }
+
+  Value argument(const std::vector<Value>& inputs) {
+    switch (const i64 kind = word()) {
+      case kNone:
+        return {};
+      case kInt:
+        return word();
+      case kFloat: {
+        const i64 bits = word();
+        double value;
+        std::memcpy(&value, &bits, sizeof value);
+        return value;
+      }
+      case kInput:
+        return inputs[in_range(word(), inputs.size(), "program input")];
+      default:
+        return tensor(static_cast<DType>(kind));
+    }
+  }
+
+ private:
+  Tensor tensor(DType type) {
+    require(type >= DType::f32 && type <= DType::u8, "unknown kind of argument");
+    const i64 dims = word();
+    require(dims >= 1 && dims <= kMaxDims, "tensors must have 1 to 4 dimensions");
+    Tensor t{reinterpret_cast<char*>(word()), type, static_cast<int>(dims), {}, {}};
+    for (int d = 0; d < dims; ++d) t.shape[d] = word();
+    for (int d = 0; d < dims; ++d) t.stride[d] = word();
+    for (int d = 0; d < dims; ++d) require(t.shape[d] >= 0, "a tensor has a negative size");
+    require(t.data || t.rows() * t.cols() == 0, "a tensor has no memory");
+    return t;
+  }
+
+  const i64* next_;
+  i64 left_;
+};
+
+// Runs `body(context)` alone, and turns an exception into a message.
+template <class Body>
+const char* guarded(Body body) {
+  thread_local std::string message;
+  const char* context = "kernels";
+  try {
+    std::lock_guard<std::mutex> lock(running);
+    body(context);
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = std::string(context) + ": " + error.what();
+    return message.c_str();
+  }
+}
+
+}  // namespace
+}  // namespace hw
+
+using namespace hw;
+
+i64 hw_operator(const char* name) {
+  for (size_t id = 0; id < operators().size(); ++id) {
+    if (std::strcmp(operators()[id].name, name) == 0) return id;
+  }
+  return -1;
+}
+
+const char* hw_isas() { return supported_isas(); }
+
+const char* hw_configure(const char* isa, i64 threads) {
+  return guarded([&](const char*&) {
+    require(threads >= 1 && threads <= kMaxThreads, "the thread count must be from 1 to 1024");
+    select_isa(isa);
+    set_threads(static_cast<int>(threads));
+  });
+}
+
+const char* hw_run(const i64* program, i64 words, const i64* inputs, i64 input_words) {
+  return guarded([&](const char*& context) {
+    static std::vector<Value> given, arguments;
+    given.clear();
+    for (Reader reader(inputs, input_words); !reader.done();) {
+      given.push_back(reader.argument(given));
+    }
+    for (Reader reader(program, words); !reader.done();) {
+      const Operator& op = operators()[in_range(reader.word(), operators().size(), "operator")];
+      context = op.name;
+      require(reader.word() == op.arity, "wrong number of arguments");
+      arguments.clear();
+      for (i64 i = 0; i < op.arity; ++i) arguments.push_back(reader.argument(given));
+      op.run(arguments.data());
+    }
+  });
+}

@@ -1,0 +1,31 @@
+// The library's C interface.
+//
+// A program is a run of 64-bit words holding any number of calls. One format serves a single
+// eager call and a whole captured forward pass.
+//
+//   call:     operator id, argument count, arguments
+//   argument: kNone | kInt, value | kFloat, bits of a double | kInput, index
+//             | DType, dimensions, address, shape..., strides...
+//
+// kInput stands for one of the arguments in `inputs`, which are given anew on each run.
+#pragma once
+
+#include <cstdint>
+
+enum ArgumentKind : int64_t { kNone, kInt, kFloat, kInput };
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// The id of an operator, or -1.
+int64_t hw_operator(const char* name);
+
+// Instruction sets that this processor runs, best first, separated by spaces.
+const char* hw_isas();
+
+// These return null on success, or a message that lasts until the thread's next call.
+const char* hw_configure(const char* isa, int64_t threads);
+const char* hw_run(const int64_t* program, int64_t words, const int64_t* inputs,
+                   int64_t input_words);
+}
+#pragma GCC visibility pop

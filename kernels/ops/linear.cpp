@@ -1,0 +1,80 @@
+// Packed weights: making them, multiplying by them, and looking rows up in them.
+#include <cstring>
+
+#include "isa.h"
+#include "ops/check.h"
+#include "ops/registry.h"
+#include "pool.h"
+
+namespace hw {
+namespace {
+
+void check_packed(const Tensor& packed, i64 outputs, i64 inputs) {
+  const i64 group = group_of(packed.type), step = kPanel * group;
+  require(outputs > 0 && inputs > 0, "the weight is empty");
+  check_floats(packed, "packed", {ceil_div(outputs, kPanel), ceil_div(inputs, group), step});
+  require((packed.shape[1] == 1 || packed.stride[1] == step), "packed panels must be contiguous");
+}
+
+// Copies one row of a weight between its plain and its packed form, `Unit` bytes at a time.
+template <size_t Unit>
+void copy_units(char* to, i64 to_step, const char* from, i64 from_step, i64 bytes) {
+  for (; bytes >= i64(Unit); bytes -= Unit, to += to_step, from += from_step) {
+    std::memcpy(to, from, Unit);
+  }
+  if (bytes) std::memcpy(to, from, bytes);
+}
+
+void copy_row(const Tensor& packed, i64 row, char* plain, i64 inputs, bool into_packed) {
+  const i64 element = size_of(packed.type), unit = element * group_of(packed.type);
+  char* column = packed.data + row / kPanel * packed.stride[0] * element + row % kPanel * unit;
+  const auto copy = unit == 4 ? copy_units<4> : copy_units<2>;
+  if (into_packed) {
+    copy(column, kPanel * unit, plain, unit, inputs * element);
+  } else {
+    copy(plain, unit, column, kPanel * unit, inputs * element);
+  }
+}
+
+void pack(const Tensor& packed, const Tensor& weight) {
+  check_floats(weight, "weight", {kAny, kAny});
+  require(packed.type == weight.type, "packed and weight must have one type");
+  const i64 outputs = weight.shape[0], inputs = weight.shape[1];
+  check_packed(packed, outputs, inputs);
+  const i64 element = size_of(packed.type);
+  parallel_for(packed.shape[0], [&](i64 panel) {
+    std::memset(packed.data + panel * packed.stride[0] * element, 0,
+                packed.shape[1] * packed.shape[2] * element);
+    for (i64 row = panel * kPanel; row < std::min(outputs, (panel + 1) * kPanel); ++row) {
+      copy_row(packed, row, weight.row(row), inputs, true);
+    }
+  });
+}
+HW_OPERATOR(pack);
+
+// out[i] = weight[ids[i]], which lets tied embeddings be stored once.
+void packed_rows(const Tensor& out, const Tensor& packed, const Tensor& ids, i64 outputs) {
+  check_ints(ids, "ids", {kAny});
+  check_floats(out, "out", {ids.shape[0], kAny});
+  require(packed.type == out.type, "packed and out must have one type");
+  check_packed(packed, outputs, out.cols());
+  for (i64 i = 0; i < ids.shape[0]; ++i) in_range(ids.index(i), outputs, "id");
+  parallel_rows(ids.shape[0], out.cols(), [&](i64 first, i64 last) {
+    for (i64 i = first; i < last; ++i) copy_row(packed, ids.index(i), out.row(i), out.cols(), false);
+  });
+}
+HW_OPERATOR(packed_rows);
+
+// out = x @ weight.T + bias
+void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const MaybeTensor& bias) {
+  check_floats(x, "x", {kAny, kAny});
+  check_floats(out, "out", {x.shape[0], kAny});
+  check_packed(packed, out.cols(), x.cols());
+  require(x.type == packed.type, "x and packed must have one type");
+  if (bias) check_floats(*bias, "bias", {out.cols()});
+  if (x.shape[0] > 0) kernels().linear(out, x, packed, bias);
+}
+HW_OPERATOR(linear);
+
+}  // namespace
+}  // namespace hw

@@ -1,0 +1,154 @@
+// Attention for many queries. It is bound by arithmetic. With the queries in the lanes, keys and
+// values are only ever broadcast, so the cache needs no transposing, and softmax no reduction.
+#pragma once
+
+#include "simd/attention_common.h"
+
+namespace hw::HW_ISA::attention::prefill {
+
+// A strip is two vectors of queries. Its tile keeps sums in three quarters of the registers.
+constexpr int kStrip = 2 * kLanes;
+constexpr int kTileRows = kRegisters * 3 / 8;
+
+// Keys per softmax update: whole tiles, and enough to amortise rescaling the output.
+constexpr i64 kKeys = 96;
+
+// Queries per task, which share the cost of converting keys and values to floats.
+constexpr i64 kTaskRows = 128;
+
+// out[Rows, kStrip] = out * fade + a[Rows, steps] @ b[steps, kStrip]. Null `fade` means zero.
+template <int Rows>
+void tile(float* out, const V* fade, const float* a, i64 a_row, i64 a_step, const float* b,
+          i64 steps) {
+  V sum[Rows][2];
+  HW_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    HW_UNROLL
+    for (int v = 0; v < 2; ++v) {
+      sum[r][v] = fade ? load(out + r * kStrip + v * kLanes) * fade[v] : V{};
+    }
+  }
+  for (i64 s = 0; s < steps; ++s, a += a_step, b += kStrip) {
+    const V low = load(b), high = load(b + kLanes);
+    HW_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const V x = splat(a[r * a_row]);
+      sum[r][0] += x * low;
+      sum[r][1] += x * high;
+    }
+  }
+  HW_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    store(out + r * kStrip, sum[r][0]);
+    store(out + r * kStrip + kLanes, sum[r][1]);
+  }
+}
+
+HW_INLINE void product(float* out, const V* fade, i64 rows, const float* a, i64 a_row, i64 a_step,
+                       const float* b, i64 steps) {
+  for (i64 r = 0; r < rows; r += kTileRows) {
+    with_count<kTileRows>(rows - r, [&](auto n) {
+      tile<n()>(out + r * kStrip, fade, a + r * a_row, a_row, a_step, b, steps);
+    });
+  }
+}
+
+struct Strip {
+  float *q, *out;  // [head size, kStrip]
+  i64 first_position, last_position;
+  alignas(64) float position[kStrip], slope[kStrip], top[kStrip], total[kStrip];
+};
+
+inline void begin(const Batch& b, const Task& task, i64 first, Strip& strip) {
+  alignas(64) float row[kMaxHeadSize];
+  const i64 last = std::min(first + kStrip, task.first_row + task.rows) - 1;
+  strip.first_position = b.position(task.request, first);
+  strip.last_position = b.position(task.request, last);
+  for (int lane = 0; lane < kStrip; ++lane) {
+    const i64 r = std::min(first + lane, last), head = b.head(task, r);
+    widen(row, b.row_of(b.query, task, r), b.query.type, b.size);
+    for (i64 d = 0; d < b.size; ++d) strip.q[d * kStrip + lane] = row[d] * b.scale;
+    strip.position[lane] = float(b.position(task.request, r));
+    strip.slope[lane] = b.slope(head);
+    strip.top[lane] = std::max(b.sink(head), kLowest);
+    strip.total[lane] = strip.top[lane] > kLowest ? 1.0f : 0.0f;
+  }
+  std::fill_n(strip.out, b.size * kStrip, 0.0f);
+}
+
+// Turns the scores of keys [first, first + count) into weights, for half a strip.
+// Returns the factor by which what came before must fade.
+inline V soften(const Batch& b, Strip& strip, int lane, float* scores, i64 first, i64 count) {
+  const V position = load(strip.position + lane), slope = load(strip.slope + lane);
+  const V before = load(strip.top + lane);
+  const float reach = b.window ? -float(b.window) : -INFINITY;
+  // Keys that every query of the strip sees, and whose scores stand as they are.
+  const i64 plain_first = b.first_key(strip.last_position);
+  const i64 plain_last = b.slopes || b.soft_cap > 0 ? -1 : strip.first_position;
+  V top = before, sum{};
+  scores += lane;
+  for (i64 t = 0; t < count; ++t) {
+    V score = load(scores + t * kStrip);
+    if (first + t < plain_first || first + t > plain_last) {
+      const V distance = float(first + t) - position;
+      score = distance > 0.0f ? splat(-INFINITY) : b.adjust(score, slope, distance);
+      score = distance > reach ? score : splat(-INFINITY);
+      store(scores + t * kStrip, score);
+    }
+    top = max(top, score);
+  }
+  for (i64 t = 0; t < count; ++t) {
+    const V weight = exp_negative(load(scores + t * kStrip) - top);
+    store(scores + t * kStrip, weight);
+    sum += weight;
+  }
+  const V fade = exp_negative(before - top);
+  store(strip.top + lane, top);
+  store(strip.total + lane, load(strip.total + lane) * fade + sum);
+  return fade;
+}
+
+inline void end(const Batch& b, const Task& task, i64 first, const Strip& strip) {
+  alignas(64) float row[kMaxHeadSize];
+  std::fill(row + b.size, row + b.padded, 0.0f);
+  for (int lane = 0; lane < kStrip && first + lane < task.first_row + task.rows; ++lane) {
+    const float inverse = 1 / strip.total[lane];
+    for (i64 d = 0; d < b.size; ++d) row[d] = strip.out[d * kStrip + lane] * inverse;
+    narrow(b.row_of(b.out, task, first + lane), b.out.type, row, b.size);
+  }
+}
+
+template <class T>
+void attend(const Batch& b, const Task& task) {
+  const i64 strip_count = ceil_div(task.rows, kStrip), strip_floats = b.size * kStrip;
+  // An odd number of cache lines between tokens, so that a column of them spans all of L1's sets.
+  const i64 stride = round_up(2 * b.size, 32) + 16;
+  float* scores = thread_scratch(kKeys * (kStrip + stride) + 2 * strip_count * strip_floats);
+  float* kv = scores + kKeys * kStrip;
+  Strip strips[kTaskRows / kStrip];
+  for (i64 s = 0; s < strip_count; ++s) {
+    strips[s].q = kv + kKeys * stride + 2 * s * strip_floats;
+    strips[s].out = strips[s].q + strip_floats;
+    begin(b, task, task.first_row + s * kStrip, strips[s]);
+  }
+  for (i64 first = task.first_key; first < task.last_key; first += kKeys) {
+    const T* tokens[kKeys];
+    const i64 count = std::min(kKeys, task.last_key - first);
+    b.locate(tokens, task, first, count);
+    for (i64 t = 0; t < count; ++t) widen(kv + t * stride, tokens[t], b.cache.type, 2 * b.size);
+    for (i64 s = 0; s < strip_count; ++s) {
+      Strip& strip = strips[s];
+      const i64 from = std::max(first, b.first_key(strip.first_position));
+      const i64 keys = std::min(first + count, strip.last_position + 1) - from;
+      if (keys <= 0) continue;
+      const float* key = kv + (from - first) * stride;
+      product(scores, nullptr, keys, key, stride, 1, strip.q, b.size);
+      const V fade[2] = {soften(b, strip, 0, scores, from, keys),
+                         soften(b, strip, kLanes, scores, from, keys)};
+      product(strip.out, fade, b.size, key + b.size, 1, stride, scores, keys);
+    }
+  }
+  for (i64 s = 0; s < strip_count; ++s) end(b, task, task.first_row + s * kStrip, strips[s]);
+}
+
+}  // namespace hw::HW_ISA::attention::prefill

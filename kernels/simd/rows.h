@@ -1,0 +1,158 @@
+// Row-wise kernels. Each widens a row to floats in L1, works there and narrows the result, so
+// that one body serves every mix of types and every length.
+#pragma once
+
+#include "simd/math.h"
+
+namespace hw::HW_ISA::rows {
+
+// Calls `body(row, a, b)` for each row of `t`, with two buffers that each hold a row.
+template <class Body>
+void each_row(const Tensor& t, Body body) {
+  parallel_rows(t.rows(), t.cols(), [&](i64 first, i64 last) {
+    const i64 padded = round_up(t.cols(), 16);
+    float* buffers = thread_scratch(2 * padded);
+    for (i64 r = first; r < last; ++r) body(r, buffers, buffers + padded);
+  });
+}
+
+inline void read(float* to, const Tensor& t, i64 row) { widen(to, t.row(row), t.type, t.cols()); }
+inline void write(const Tensor& t, i64 row, float* from) {
+  narrow(t.row(row), t.type, from, t.cols());
+}
+
+template <class Function>
+HW_INLINE void update(float* a, i64 count, Function f) {
+  for (i64 i = 0; i < count; i += kLanes) store(a + i, f(load(a + i)));
+}
+
+template <class Function>
+HW_INLINE void update(float* a, const float* b, i64 count, Function f) {
+  for (i64 i = 0; i < count; i += kLanes) store(a + i, f(load(a + i), load(b + i)));
+}
+
+inline void combine(float* a, const float* b, i64 count, Arithmetic operation) {
+  switch (operation) {
+    case Arithmetic::add:
+      return update(a, b, count, [](V x, V y) { return x + y; });
+    case Arithmetic::subtract:
+      return update(a, b, count, [](V x, V y) { return x - y; });
+    case Arithmetic::multiply:
+      return update(a, b, count, [](V x, V y) { return x * y; });
+    default:
+      return update(a, b, count, [](V x, V y) { return x / y; });
+  }
+}
+
+inline void combine(float* a, float* spare, const Tensor& t, i64 row, Arithmetic operation) {
+  read(spare, t, row);
+  combine(a, spare, t.cols(), operation);
+}
+
+inline void norm(const Norm& n) {
+  const i64 count = n.x.cols();
+  each_row(n.x, [&](i64 row, float* x, float* spare) {
+    read(x, n.x, row);
+    if (n.residual) {
+      combine(x, spare, *n.residual, row, Arithmetic::add);
+      write(*n.residual_out, row, x);
+    }
+    if (n.center) {
+      V sum{};
+      for (i64 i = 0; i < count; i += kLanes) sum += load(x + i);
+      update(x, count, [mean = sum_of(sum) / count](V v) { return v - mean; });
+      std::fill(x + count, x + round_up(count, kLanes), 0.0f);
+    }
+    V squares{};
+    for (i64 i = 0; i < count; i += kLanes) squares += load(x + i) * load(x + i);
+    const float scale = 1 / std::sqrt(sum_of(squares) / count + n.epsilon);
+    update(x, count, [scale](V v) { return v * scale; });
+    if (n.weight) combine(x, spare, *n.weight, 0, Arithmetic::multiply);
+    if (n.bias) combine(x, spare, *n.bias, 0, Arithmetic::add);
+    write(n.out, row, x);
+  });
+}
+
+inline void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& table,
+                   bool neox) {
+  const i64 heads = x.shape[1], half = table.cols() / 2, padded = round_up(x.cols(), 16);
+  parallel_rows(x.shape[0], heads * x.cols(), [&](i64 first, i64 last) {
+    float *head = thread_scratch(2 * padded), *cos = head + padded, *sin = cos + half;
+    for (i64 token = first; token < last; ++token) {
+      read(cos, table, positions.index(token));
+      for (i64 h = 0; h < heads; ++h) {
+        read(head, x, token * heads + h);
+        for (i64 i = 0; neox && i < half; i += kLanes) {
+          const i64 n = half - i;
+          const V a = load(head + i, n), b = load(head + half + i, n);
+          const V c = load(cos + i, n), s = load(sin + i, n);
+          store(head + i, a * c - b * s, n);
+          store(head + half + i, b * c + a * s, n);
+        }
+        for (i64 i = 0; !neox && i < half; ++i) {
+          const float a = head[2 * i], b = head[2 * i + 1];
+          head[2 * i] = a * cos[i] - b * sin[i];
+          head[2 * i + 1] = b * cos[i] + a * sin[i];
+        }
+        write(out, token * heads + h, head);
+      }
+    }
+  });
+}
+
+inline void activate(float* a, i64 count, Activation function) {
+  switch (function) {
+    case Activation::silu:
+      return update(a, count, [](V x) { return x * sigmoid(x); });
+    case Activation::gelu:
+      return update(a, count, [](V x) { return x * normal_cdf(x); });
+    case Activation::gelu_tanh:  // (1 + tanh(u)) / 2 is sigmoid(2u), and this is 2 * sqrt(2 / pi).
+      return update(a, count,
+                    [](V x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
+    case Activation::quick_gelu:
+      return update(a, count, [](V x) { return x * sigmoid(1.702f * x); });
+    case Activation::relu:
+      return update(a, count, [](V x) { return max(V{}, x); });
+    case Activation::relu2:
+      return update(a, count, [](V x) { return max(V{}, x) * max(V{}, x); });
+    case Activation::tanh:
+      return update(a, count, [](V x) { return tanh(x); });
+    default:
+      return update(a, count, [](V x) { return sigmoid(x); });
+  }
+}
+
+inline void activation(const Tensor& out, const Tensor& x, const MaybeTensor& gated,
+                       Activation function) {
+  each_row(x, [&](i64 row, float* a, float* spare) {
+    read(a, x, row);
+    activate(a, x.cols(), function);
+    if (gated) combine(a, spare, *gated, row, Arithmetic::multiply);
+    write(out, row, a);
+  });
+}
+
+inline void arithmetic(const Tensor& out, const Tensor& a, const MaybeTensor& b, float scalar,
+                       Arithmetic operation) {
+  each_row(a, [&](i64 row, float* x, float* y) {
+    read(x, a, row);
+    if (b && b->stride[b->dims - 1] != 0) {
+      read(y, *b, row);
+    } else {
+      if (b) widen(y, b->row(row), b->type, 1);
+      const V repeated = splat(b ? y[0] : scalar);
+      for (i64 i = 0; i < a.cols(); i += kLanes) store(y + i, repeated);
+    }
+    combine(x, y, a.cols(), operation);
+    write(out, row, x);
+  });
+}
+
+inline void convert(const Tensor& out, const Tensor& x) {
+  each_row(x, [&](i64 row, float* a, float*) {
+    read(a, x, row);
+    write(out, row, a);
+  });
+}
+
+}  // namespace hw::HW_ISA::rows

@@ -1,0 +1,144 @@
+// Draws one token. Top-k and top-p each come down to a cut-off logit, found by selection among
+// the few tokens that could be it. Ties with the cut-off are kept.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "simd/math.h"
+
+namespace hw::HW_ISA::sampling {
+
+// Tokens per chunk. A chunk's maximum and total weight let later passes skip most of them.
+constexpr i64 kChunk = 64;
+
+class Row {
+ public:
+  explicit Row(const Draw& draw) : chunks_(ceil_div(draw.size, kChunk)) {
+    const i64 padded = chunks_ * kChunk;
+    logits_ = thread_scratch(2 * padded + 2 * chunks_);
+    weights_ = logits_ + padded;
+    peaks_ = weights_ + padded;
+    masses_ = peaks_ + chunks_;
+    widen(logits_, draw.logits, draw.type, draw.size);
+    std::fill(logits_ + draw.size, logits_ + padded, -INFINITY);
+    const bool divide = !draw.greedy && draw.temperature != 1;
+    for (i64 c = 0; c < chunks_; ++c) {
+      V peak = splat(-INFINITY);
+      for (float* p = logits_ + c * kChunk; p < logits_ + (c + 1) * kChunk; p += kLanes) {
+        if (divide) store(p, load(p) / draw.temperature);
+        peak = max(load(p), peak);  // In this order NaN loses, as it does every later comparison.
+      }
+      peaks_[c] = max_of(peak);
+      top_ = std::max(top_, peaks_[c]);
+    }
+  }
+
+  float top() const { return top_; }
+  float logit(i64 token) const { return logits_[token]; }
+
+  i64 best() const {
+    const float* chunk = logits_ + (std::find(peaks_, peaks_ + chunks_, top_) - peaks_) * kChunk;
+    return top_ == -INFINITY ? 0 : std::find(chunk, chunk + kChunk, top_) - logits_;
+  }
+
+  float top_k_cut(i64 k) const {
+    std::vector<float> values;
+    const auto kth = [&] {
+      if (i64(values.size()) < k) return -INFINITY;
+      std::nth_element(values.begin(), values.begin() + k - 1, values.end(), std::greater<>());
+      return values[k - 1];
+    };
+    // The k highest chunk maxima are k tokens, so the cut-off is no lower than the least of them.
+    values.assign(peaks_, peaks_ + chunks_);
+    const float floor = kth();
+    values.clear();
+    each_from(floor, [&](i64 token) { values.push_back(logits_[token]); });
+    return kth();
+  }
+
+  // Gives tokens from `cut` up their softmax weights, unnormalised, and returns the total.
+  double weigh(float cut) {
+    double total = 0;
+    for (i64 c = 0; c < chunks_; ++c) {
+      V mass{};
+      for (i64 i = c * kChunk; peaks_[c] >= cut && i < (c + 1) * kChunk; i += kLanes) {
+        const V logit = load(logits_ + i);
+        store(weights_ + i, logit >= cut ? exp_negative(logit - top_) : V{});
+        mass += load(weights_ + i);
+      }
+      total += masses_[c] = sum_of(mass);
+    }
+    return total;
+  }
+
+  // The highest cut-off that keeps a share `p` of the weight. Follows weigh(cut).
+  float top_p_cut(float p, float cut, double total) const {
+    // The tokens under this floor weigh less than 1 - p even all together.
+    const float floor = top_ + std::log(float((1 - p) * total / (chunks_ * kChunk)));
+    std::vector<std::pair<float, float>> tokens;
+    each_from(std::min(std::max(cut, floor), top_),
+              [&](i64 token) { tokens.emplace_back(logits_[token], weights_[token]); });
+    const auto higher = [](const auto& a, const auto& b) { return a.first > b.first; };
+    auto first = tokens.begin(), last = tokens.end();
+    for (double wanted = p * total; last - first > 1;) {
+      const auto middle = first + (last - first) / 2;
+      std::nth_element(first, middle, last, higher);
+      double mass = 0;
+      for (auto token = first; token < middle; ++token) mass += token->second;
+      if (mass >= wanted) {
+        last = middle;
+      } else {
+        wanted -= mass;
+        first = middle;
+      }
+    }
+    return first->first;
+  }
+
+  // The token at which the running weight passes `target`. Follows weigh().
+  i64 pick(double target) const {
+    // Rounding can leave the target just past the end, so each search keeps its last candidate.
+    const auto search = [&](const float* masses, i64 count) {
+      i64 found = 0;
+      for (i64 i = 0; i < count; ++i) {
+        if (masses[i] == 0) continue;
+        found = i;
+        if (target < masses[i]) return found;
+        target -= masses[i];
+      }
+      target = INFINITY;
+      return found;
+    };
+    const i64 first = search(masses_, chunks_) * kChunk;
+    return first + search(weights_ + first, kChunk);
+  }
+
+ private:
+  template <class Visit>
+  void each_from(float floor, Visit visit) const {
+    for (i64 c = 0; c < chunks_; ++c) {
+      for (i64 i = c * kChunk; peaks_[c] >= floor && i < (c + 1) * kChunk; ++i) {
+        if (logits_[i] >= floor) visit(i);
+      }
+    }
+  }
+
+  const i64 chunks_;
+  float *logits_, *weights_, *peaks_, *masses_;
+  float top_ = -INFINITY;
+};
+
+inline i64 draw(const Draw& d) {
+  Row row(d);
+  if (d.greedy || !std::isfinite(row.top())) return row.best();
+  float cut = d.top_k > 0 && d.top_k < d.size ? row.top_k_cut(d.top_k) : -INFINITY;
+  double total = row.weigh(cut);
+  if (d.top_p < 1) total = row.weigh(cut = row.top_p_cut(d.top_p, cut, total));
+  for (i64 token = 0; d.mask && token < d.size; ++token) {
+    if (row.logit(token) < cut) reinterpret_cast<float*>(d.logits)[token] = -INFINITY;
+  }
+  return row.pick(d.uniform * total);
+}
+
+}  // namespace hw::HW_ISA::sampling

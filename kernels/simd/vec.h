@@ -1,0 +1,200 @@
+// The vector layer: all that differs between instruction sets. Arithmetic is the compiler's
+// generic vector syntax, so only conversions and the bfloat16 dot product need intrinsics.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+
+#include "isa.h"
+#include "pool.h"
+
+#if defined(HW_AVX2) || defined(HW_AVX512)
+#include <immintrin.h>
+#elif defined(HW_NEON)
+#include <arm_neon.h>
+#endif
+
+#define HW_INLINE inline __attribute__((always_inline))
+#define HW_UNROLL _Pragma("GCC unroll 32")
+
+namespace hw::HW_ISA {
+
+// HW_WIDE gives plain C++ the shape of AVX-512, so that its tiling can be tested anywhere.
+#if defined(HW_AVX512) || defined(HW_WIDE)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(HW_AVX2)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(HW_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+#if defined(HW_BF16_DOT)
+constexpr bool kHasDot = true;
+#else
+constexpr bool kHasDot = false;
+#endif
+
+constexpr i64 kCacheLine = 64;
+
+typedef float V __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t U __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+typedef float V4 __attribute__((vector_size(16)));
+
+enum class BF16 : uint16_t {};
+enum class F16 : uint16_t {};
+
+template <class Vector>
+HW_INLINE Vector load_bits(const void* from) {
+  Vector v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+// Subtracting zero, unlike adding it, changes no value, so this compiles to a bare broadcast.
+HW_INLINE V splat(float x) { return x - V{}; }
+HW_INLINE U splat_bits(uint32_t x) { return x + U{}; }
+
+#if defined(HW_AVX512)
+// The zero-masked forms are the same instructions, and spare a false warning from GCC 12.
+HW_INLINE U extend(Halves h) { return U(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(h))); }
+HW_INLINE Halves truncate(U u) { return Halves(_mm512_maskz_cvtepi32_epi16(0xffff, __m512i(u))); }
+HW_INLINE V from_f16(Halves h) { return V(_mm512_maskz_cvtph_ps(0xffff, __m256i(h))); }
+HW_INLINE Halves to_f16(V v) { return Halves(_mm512_maskz_cvtps_ph(0xffff, __m512(v), 0)); }
+#elif defined(HW_AVX2)
+HW_INLINE U extend(Halves h) { return U(_mm256_cvtepu16_epi32(__m128i(h))); }
+HW_INLINE Halves truncate(U u) {
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(u)),
+                                 _mm256_extracti128_si256(__m256i(u), 1)));
+}
+HW_INLINE V from_f16(Halves h) { return V(_mm256_cvtph_ps(__m128i(h))); }
+HW_INLINE Halves to_f16(V v) { return Halves(_mm256_cvtps_ph(__m256(v), 0)); }
+#elif defined(HW_NEON)
+HW_INLINE U extend(Halves h) { return U(vmovl_u16(uint16x4_t(h))); }
+HW_INLINE Halves truncate(U u) { return Halves(vmovn_u32(uint32x4_t(u))); }
+HW_INLINE V from_f16(Halves h) { return V(vcvt_f32_f16(float16x4_t(h))); }
+HW_INLINE Halves to_f16(V v) { return Halves(vcvt_f16_f32(float32x4_t(v))); }
+#else
+HW_INLINE U extend(Halves h) { return __builtin_convertvector(h, U); }
+HW_INLINE Halves truncate(U u) { return __builtin_convertvector(u, Halves); }
+HW_INLINE V from_f16(Halves h) {
+  const U bits = extend(h), body = (bits & 0x7fff) << 13;
+  // Scaling moves the exponent from one bias to the other, and normalises subnormals.
+  const U magnitude = body >= 0x0f800000 ? body | 0x7f800000 : U(V(body) * 0x1p112f);
+  return V(magnitude | (bits & 0x8000) << 16);
+}
+HW_INLINE Halves to_f16(V v) {
+  const U body = U(v) & 0x7fffffff;
+  U bits = (body - 0x38000000 + 0xfff + (body >> 13 & 1)) >> 13;
+  // Beside 0.5, a float's last place is worth float16's smallest subnormal.
+  bits = body < 0x38800000 ? U(V(body) + 0.5f) - 0x3f000000 : bits;
+  bits = body >= 0x477ff000 ? splat_bits(0x7c00) : bits;
+  bits = body > 0x7f800000 ? splat_bits(0x7e00) : bits;
+  return truncate(bits | (U(v) >> 16 & 0x8000));
+}
+#endif
+
+// The two bfloat16 values in each lane.
+HW_INLINE V first_of_pairs(U pairs) { return V(pairs << 16); }
+HW_INLINE V second_of_pairs(U pairs) {
+#if defined(HW_AVX2)
+  // From memory, because the many-row tile has no register to spare for the mask.
+  static constexpr U mask = U{} + 0xffff0000;
+  asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(mask));
+  return V(pairs);
+#else
+  return V(pairs & 0xffff0000);
+#endif
+}
+
+HW_INLINE V dot_pairs(V sum, U a, U b) {
+#if defined(HW_AVX512) && defined(HW_BF16_DOT)
+  return V(_mm512_dpbf16_ps(__m512(sum), __m512bh(a), __m512bh(b)));
+#else
+  return sum + first_of_pairs(a) * first_of_pairs(b) + second_of_pairs(a) * second_of_pairs(b);
+#endif
+}
+
+// sum += a * b, for register tiles. With most registers in use, GCC's own choice among the
+// forms of this instruction moves and spills the sums, and loses a third of the speed.
+HW_INLINE void accumulate(V& sum, V a, V b) {
+#if defined(HW_AVX2) || defined(HW_AVX512)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
+HW_INLINE V load(const float* p) { return load_bits<V>(p); }
+HW_INLINE V load(const BF16* p) { return V(extend(load_bits<Halves>(p)) << 16); }
+HW_INLINE V load(const F16* p) { return from_f16(load_bits<Halves>(p)); }
+
+HW_INLINE void store(float* p, V v) { std::memcpy(p, &v, sizeof v); }
+HW_INLINE void store(BF16* p, V v) {
+  const U nearest_even = (U(v) + 0x7fff + (U(v) >> 16 & 1)) >> 16;
+  const Halves h = truncate(v == v ? nearest_even : splat_bits(0x7fc0));
+  std::memcpy(p, &h, sizeof h);
+}
+HW_INLINE void store(F16* p, V v) {
+  const Halves h = to_f16(v);
+  std::memcpy(p, &h, sizeof h);
+}
+
+// These touch only the first `count` elements, if that is under a vector. Other lanes load as 0.
+template <class T>
+HW_INLINE V load(const T* p, i64 count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(p);
+  T part[kLanes] = {};
+  std::copy_n(p, count, part);
+  return load(part);
+}
+
+template <class T>
+HW_INLINE void store(T* p, V v, i64 count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(p, v);
+  T part[kLanes];
+  store(part, v);
+  std::copy_n(part, count, p);
+}
+
+// Calls `body` with a null pointer to the C++ type of a float DType.
+template <class Body>
+HW_INLINE void with_type(DType type, Body body) {
+  if (type == DType::bf16) return body(static_cast<BF16*>(nullptr));
+  if (type == DType::f16) return body(static_cast<F16*>(nullptr));
+  body(static_cast<float*>(nullptr));
+}
+
+// Calls `body` with `n`, from 1 to Max, as a compile-time constant.
+template <int Max, class Body>
+HW_INLINE void with_count(i64 n, Body body) {
+  if constexpr (Max > 1) {
+    if (n < Max) return with_count<Max - 1>(n, body);
+  }
+  body(std::integral_constant<int, Max>{});
+}
+
+// Converts a row to floats, and fills its last vector with zeros.
+inline void widen(float* to, const void* from, DType type, i64 count) {
+  with_type(type, [&](auto* tag) {
+    const auto* p = static_cast<const std::remove_pointer_t<decltype(tag)>*>(from);
+    for (i64 i = 0, n = count; i < n; i += kLanes) store(to + i, load(p + i, n - i));
+  });
+}
+
+inline void narrow(void* to, DType type, const float* from, i64 count) {
+  with_type(type, [&](auto* tag) {
+    auto* p = static_cast<decltype(tag)>(to);
+    for (i64 i = 0, n = count; i < n; i += kLanes) store(p + i, load(from + i), n - i);
+  });
+}
+
+// Takes an integer, since the address may lie beyond the array.
+HW_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
+}  // namespace hw::HW_ISA
