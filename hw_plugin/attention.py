@@ -75,7 +75,9 @@ class HwAttentionImpl(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self.sliding_window = sliding_window
         self.soft_cap = logits_soft_cap
-        self.slopes = None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
+        self.slopes = (
+            None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
+        )
         self.sinks = sinks
         self.owns_cache = kv_sharing_target_layer_name is None
 

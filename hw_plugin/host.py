@@ -101,6 +101,14 @@ class Host:
                 free = min(free, int(limit) - max(0, int(used) - cached))
         return Memory(total, max(0, free))
 
+    def processor(self) -> str:
+        fields = (line.partition(":") for line in _read(self._root / "proc/cpuinfo").splitlines())
+        info = {key.strip(): value.strip() for key, _, value in fields}
+        # A virtual machine often hides the product's name, but not these numbers.
+        keys = "cpu family", "model", "CPU implementer", "CPU part"
+        numbers = ", ".join(f"{key} {info[key]}" for key in keys if key in info)
+        return f"{info.get('model name', os.uname().machine)} ({numbers.replace('cpu ', '')})"
+
     def huge_pages(self) -> bool:
         """Whether asking for transparent huge pages has any effect."""
         modes = _read(self._root / "sys/kernel/mm/transparent_hugepage/enabled")

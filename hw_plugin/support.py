@@ -81,13 +81,18 @@ def check_dtype(dtype: torch.dtype) -> None:
 
 
 def check_quantization(method: str) -> None:
-    _refuse([(True, f"{method} quantization", "Use an unquantized checkpoint, and no --quantization")])
+    _refuse(
+        [(True, f"{method} quantization", "Use an unquantized checkpoint, and no --quantization")]
+    )
 
 
 def check_attention(layer: Any) -> None:
     """Takes an AttentionSelectorConfig, which vLLM makes as it builds each layer."""
     kinds = (
-        (layer.head_size > MAX_HEAD_SIZE, f"a head size of {layer.head_size} (over {MAX_HEAD_SIZE})"),
+        (
+            layer.head_size > MAX_HEAD_SIZE,
+            f"a head size of {layer.head_size} (over {MAX_HEAD_SIZE})",
+        ),
         (layer.attn_type != "decoder" or layer.use_non_causal, "non-causal attention"),
         (layer.use_sparse or layer.use_rswa, "sparse attention"),
     )

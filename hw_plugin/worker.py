@@ -12,7 +12,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from hw_plugin import kv_cache, slow_paths
 from hw_plugin.host import Host
-from hw_plugin.layers import activation
+from hw_plugin.layers import activation, linear
 from hw_plugin.model_runner import HwModelRunner
 from hw_plugin.native import library
 
@@ -57,6 +57,12 @@ class HwWorker(Worker):
         self.model_runner.capture_model()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def token_cost(self) -> dict[str, int]:
+        """What one token takes in the packed matrices, and adds to the KV cache."""
+        layers = self.model_runner.get_kv_cache_layer_configs().values()
+        kv_bytes = sum(layer.spec.page_size_bytes // layer.spec.block_size for layer in layers)
+        return linear.token_cost(self.get_model()) | {"kv_bytes": kv_bytes}
 
     def sleep(self, level: int = 1) -> None:
         raise NotImplementedError("vllm-hw-plugin has no sleep mode: weights stay in host memory.")

@@ -24,12 +24,12 @@ namespace {
 // The pool and the shared scratch memory serve one caller at a time.
 std::mutex running;
 
-[[maybe_unused]] const int fork_handlers = pthread_atfork(
-    [] { running.lock(); }, [] { running.unlock(); },
-    [] {
-      forget_threads();
-      running.unlock();
-    });
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { running.lock(); }, [] { running.unlock(); },
+                   [] {
+                     forget_threads();
+                     running.unlock();
+                   });
 
 class Reader {
  public:

@@ -12,9 +12,10 @@
 
 namespace hw {
 
-#define HW_DECLARE(isa)       \
-  namespace isa {             \
-  extern const Kernels table; \
+// Weak, so that a test can build only the instruction sets that it runs.
+#define HW_DECLARE(isa)                             \
+  namespace isa {                                   \
+  extern const Kernels table __attribute__((weak)); \
   }
 HW_DECLARE(portable)
 HW_DECLARE(avx2)
@@ -46,6 +47,8 @@ std::vector<Isa> detect() {
   found.push_back({"neon", &neon::table});
 #endif
   found.push_back({"portable", &portable::table});
+  found.erase(std::remove_if(found.begin(), found.end(), [](Isa isa) { return !isa.table; }),
+              found.end());
   return found;
 }
 

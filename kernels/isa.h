@@ -14,7 +14,19 @@ constexpr i64 group_of(DType type) { return type == DType::bf16 ? 2 : 1; }
 
 constexpr i64 kMaxHeadSize = 512;
 
-enum class Activation : i64 { silu, gelu, gelu_tanh, quick_gelu, relu, relu2, tanh, sigmoid, end };
+enum class Activation : i64 {
+  silu,
+  gelu,
+  gelu_tanh,
+  quick_gelu,
+  relu,
+  relu2,
+  tanh,
+  sigmoid,
+  cos,
+  sin,
+  end
+};
 enum class Arithmetic : i64 { add, subtract, multiply, divide, end };
 
 struct Norm {
@@ -52,6 +64,7 @@ struct Kernels {
   void (*norm)(const Norm&);
   void (*rotary)(const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& table,
                  bool neox);
+  void (*rotate_halves)(const Tensor& out, const Tensor& x, const Tensor& cos, const Tensor& sin);
   void (*activation)(const Tensor& out, const Tensor& x, const MaybeTensor& gated, Activation);
   void (*arithmetic)(const Tensor& out, const Tensor& a, const MaybeTensor& b, float scalar,
                      Arithmetic);

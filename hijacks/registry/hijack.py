@@ -49,7 +49,13 @@ class Hijack:
     """A named change to code that has no hook for it. It applies wholly or not at all."""
 
     def __init__(
-        self, name: str, *, summary: str, reason: str, retire_when: str, requires: Iterable[str] = ()
+        self,
+        name: str,
+        *,
+        summary: str,
+        reason: str,
+        retire_when: str,
+        requires: Iterable[str] = (),
     ) -> None:
         """`requires` names the optional packages without which there is nothing to patch."""
         if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
@@ -102,6 +108,24 @@ class Hijack:
         if any(target.displaced() for target in self.targets):
             return State.FAILED
         return State.ACTIVE if all(target.applied for target in self.targets) else State.PENDING
+
+    def describe(self) -> dict[str, Any]:
+        displaced = [target.path for target in self.targets if target.displaced()]
+        detail = str(self.error or "")
+        if displaced:
+            detail = f"Other code has replaced {', '.join(displaced)}."
+        elif self.state is State.UNAVAILABLE:
+            detail = f"It needs {', '.join(self.missing_packages())}."
+        return {
+            "name": self.name,
+            "state": self.state.value,
+            "toggle": self.toggle,
+            "summary": self.summary,
+            "targets": [target.path for target in self.targets],
+            "reason": self.reason,
+            "retire_when": self.retire_when,
+            "detail": detail,
+        }
 
     def install(self) -> None:
         """Patches the targets that are imported, and each of the others as it is imported."""

@@ -19,28 +19,36 @@ aten = torch.ops.aten
 
 def _rows(x: Any, types: Any = FLOAT_TYPES) -> bool:
     return (
-        isinstance(x, Tensor) and x.dtype in types and 1 <= x.dim() <= MAX_DIMS and x.stride(-1) == 1
+        isinstance(x, Tensor)
+        and x.dtype in types
+        and 1 <= x.dim() <= MAX_DIMS
+        and x.stride(-1) == 1
     )
+
+
+def _like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """With x's order of dimensions, as torch does, so that a transpose back costs no copy."""
+    out = torch.empty_like(x, dtype=dtype)
+    return out if out.stride(-1) == 1 else x.new_empty(x.shape, dtype=dtype)
 
 
 def _arithmetic(operation: Arithmetic, in_place: bool, a: Any, b: Any, alpha: Any = 1) -> Any:
     scalar = isinstance(b, int | float)
-    if not (_rows(a) and alpha == 1 and (scalar or b.dtype in FLOAT_TYPES)):
+    operands = [a] if scalar else [a, b]
+    if alpha != 1 or not all(isinstance(x, Tensor) and x.dtype in FLOAT_TYPES for x in operands):
         return NotImplemented
-    if not scalar and (
-        torch.broadcast_shapes(a.shape, b.shape) != a.shape or b.expand_as(a).stride(-1) > 1
-    ):
+    operands = [*torch.broadcast_tensors(*operands)]
+    if not all(1 <= x.dim() <= MAX_DIMS and x.stride(-1) <= 1 for x in operands):
         return NotImplemented
-    out = a if in_place else a.new_empty(a.shape, dtype=torch.result_type(a, b))
-    operands = (None, float(b)) if scalar else (b.expand_as(a), 0.0)
-    call("arithmetic", out, a, *operands, operation)
+    out = a if in_place else _like(operands[0], torch.result_type(a, b))
+    call("arithmetic", out, *operands, *((None, float(b)) if scalar else (0.0,)), operation)
     return out
 
 
 def _can_copy(dtype: torch.dtype, x: Tensor) -> bool:
     floats = dtype in FLOAT_TYPES and x.dtype in FLOAT_TYPES
-    widening = (dtype, x.dtype) == (torch.int64, torch.int32)
-    return _rows(x, TYPE_CODES) and (floats or widening or dtype == x.dtype)
+    cast = (x.dtype, dtype) in ((torch.int32, torch.int64), (torch.int64, torch.float32))
+    return _rows(x, TYPE_CODES) and (floats or cast or dtype == x.dtype)
 
 
 def _copy_into(out: Tensor, x: Tensor, non_blocking: bool = False) -> Any:
@@ -79,7 +87,12 @@ def _gelu(x: Tensor, approximate: str = "none") -> Any:
 
 
 def _layer_norm(
-    x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
 ) -> Any:
     return ops.layer_norm(x, weight, bias, eps) if _rows(x) and len(shape) == 1 else NotImplemented
 
@@ -102,6 +115,9 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.relu.default: partial(_activation, Activation.RELU),
     aten.tanh.default: partial(_activation, Activation.TANH),
     aten.sigmoid.default: partial(_activation, Activation.SIGMOID),
+    aten.cos.default: partial(_activation, Activation.COS),
+    aten.sin.default: partial(_activation, Activation.SIN),
+    aten.neg.default: lambda x: _arithmetic(Arithmetic.MULTIPLY, False, x, -1),
     aten.layer_norm.default: _layer_norm,
     aten.embedding.default: _embedding,
     **{

@@ -1,29 +1,17 @@
 """Gives a trace's temporaries their places in one block of memory."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 
-from hw_plugin.graph.trace import Trace, View
+from hw_plugin.graph.trace import Trace, temporaries
 from hw_plugin.native import pages
 
 # Keeps buffers whose sizes are powers of two from all starting in the same cache set.
 _STAGGER = 5 * pages.CACHE_LINE
 
 
-def _temporaries(value: Any) -> Iterator[int]:
-    if isinstance(value, View):
-        if isinstance(value.buffer, int):
-            yield value.buffer
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _temporaries(item)
-
-
 def plan(trace: Trace) -> tuple[dict[int, int], int]:
     """Each temporary's offset, and the total size. Those never alive together share a slot."""
-    uses = [sorted(set(_temporaries(step))) for step in (*trace.steps, trace.result)]
+    uses = [sorted(set(temporaries(step))) for step in (*trace.steps, trace.result)]
     last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
     slot_of: dict[int, int] = {}
     capacities: list[int] = []

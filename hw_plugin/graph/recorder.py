@@ -32,10 +32,7 @@ def _key(tensor: Tensor) -> StorageWeakRef:
 
 
 def _has_storage(value: Any) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
-    )
+    return isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def _depends_on_values(operator: Any, args: Sequence[Any]) -> bool:
@@ -83,7 +80,9 @@ class _Recorder(TorchDispatchMode):
         buffer = self._buffers.setdefault(_key(value), Fixed(storage))
         if isinstance(buffer, int):
             self.sizes[buffer] = max(self.sizes[buffer], storage.nbytes())
-        return View(buffer, value.dtype, int(value.storage_offset()), (*value.shape,), value.stride())
+        return View(
+            buffer, value.dtype, int(value.storage_offset()), (*value.shape,), value.stride()
+        )
 
     def kernel(self, name: str, arguments: Sequence[Any]) -> None:
         described = [self._inputs.get(id(a)) or self.describe(a) for a in arguments]

@@ -49,7 +49,9 @@ class Graph:
                 storage = value.buffer.storage
             else:
                 offset += self._offsets[value.buffer] // value.dtype.itemsize
-            return torch.empty(0, dtype=value.dtype).set_(storage, offset, value.shape, value.stride)
+            return torch.empty(0, dtype=value.dtype).set_(
+                storage, offset, value.shape, value.stride
+            )
         if isinstance(value, tuple | list):
             return rebuild(value, [self._realise(item) for item in value])
         return value

@@ -11,6 +11,7 @@ from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 
 from hw_plugin import slow_paths
+from hw_plugin.graph.fusion import fuse
 from hw_plugin.graph.memory import Arena
 from hw_plugin.graph.recorder import record
 from hw_plugin.graph.replay import Graph
@@ -118,7 +119,7 @@ class GraphRunner:
                 library.call("copy", copies[name], arguments[name])
             return self._eager(**arguments | copies)
 
-        return record(forward, _inputs(signature, arguments, metadata))
+        return fuse(record(forward, _inputs(signature, arguments, metadata)))
 
     def _add_exact(self, tokens: int, trace: Trace, again: Trace) -> None:
         if trace != again:

@@ -1,5 +1,6 @@
 """What one forward pass did, as plain values that can be compared and extrapolated."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,16 @@ class Trace(NamedTuple):
     steps: tuple[Kernel | Break, ...]
     sizes: tuple[int, ...]  # Of each temporary, in bytes.
     result: View
+
+
+def temporaries(value: Any) -> Iterator[int]:
+    """Those that a step, or any part of a trace, refers to."""
+    if isinstance(value, View):
+        if isinstance(value.buffer, int):
+            yield value.buffer
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from temporaries(item)
 
 
 def rebuild(model: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:

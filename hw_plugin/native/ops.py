@@ -20,6 +20,8 @@ class Activation(IntEnum):
     RELU2 = 5
     TANH = 6
     SIGMOID = 7
+    COS = 8
+    SIN = 9
 
 
 class Arithmetic(IntEnum):
@@ -99,7 +101,9 @@ def rotary(x: Tensor, positions: Tensor, head_size: int, table: Tensor, neox: bo
 
 def activation(x: Tensor, function: Activation, gated: Tensor | None = None) -> Tensor:
     out = x.new_empty(x.shape)
-    call("activation", out, _dense_rows(x), gated if gated is None else _dense_rows(gated), function)
+    call(
+        "activation", out, _dense_rows(x), gated if gated is None else _dense_rows(gated), function
+    )
     return out
 
 

@@ -82,9 +82,8 @@ void positions_and_lengths(const Tensor& requests_, const Tensor& starts_, const
     lengths.set(b, computed(requests(b)) + starts(b + 1) - starts(b));
   }
   for (i64 b = requests.size(); b < lengths.size(); ++b) lengths.set(b, 0);
-  each_token(requests_, starts_, [&](i64 request, i64 t, i64 offset) {
-    positions.set(t, computed(request) + offset);
-  });
+  each_token(requests_, starts_,
+             [&](i64 request, i64 t, i64 offset) { positions.set(t, computed(request) + offset); });
 }
 HW_OPERATOR(positions_and_lengths);
 

@@ -60,7 +60,8 @@ void packed_rows(const Tensor& out, const Tensor& packed, const Tensor& ids, i64
   check_packed(packed, outputs, out.cols());
   for (i64 i = 0; i < ids.shape[0]; ++i) in_range(ids.index(i), outputs, "id");
   parallel_rows(ids.shape[0], out.cols(), [&](i64 first, i64 last) {
-    for (i64 i = first; i < last; ++i) copy_row(packed, ids.index(i), out.row(i), out.cols(), false);
+    for (i64 i = first; i < last; ++i)
+      copy_row(packed, ids.index(i), out.row(i), out.cols(), false);
   });
 }
 HW_OPERATOR(packed_rows);

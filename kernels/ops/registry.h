@@ -49,7 +49,6 @@ bool add_operator(const char* name, void (*)(Parameters...)) {
   return true;
 }
 
-#define HW_OPERATOR(name) \
-  [[maybe_unused]] const bool name##_added = add_operator<name>(#name, name)
+#define HW_OPERATOR(name) [[maybe_unused]] const bool name##_added = add_operator<name>(#name, name)
 
 }  // namespace hw

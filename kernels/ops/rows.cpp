@@ -43,6 +43,18 @@ void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, const T
 }
 HW_OPERATOR(rotary);
 
+// Rotary embedding as transformers spells it: out = x * cos + cat(-second half, first half) * sin,
+// with one row of `cos` and `sin` for each token.
+void rotate_halves(const Tensor& out, const Tensor& x, const Tensor& cos, const Tensor& sin) {
+  check_floats(x, "x", {kAny, kAny, kAny});
+  check_floats_like(out, "out", x);
+  require(out.type == x.type && x.cols() % 2 == 0, "out and x must have one type, and even heads");
+  check_floats(cos, "cos", {x.shape[0], x.cols()});
+  check_floats_like(sin, "sin", cos);
+  if (!empty(x)) kernels().rotate_halves(out, x, cos, sin);
+}
+HW_OPERATOR(rotate_halves);
+
 // out = function(x) * gated
 void activation(const Tensor& out, const Tensor& x, const MaybeTensor& gated, i64 function) {
   check_floats(x, "x");
@@ -56,27 +68,34 @@ HW_OPERATOR(activation);
 // out = a (operation) b, or `scalar` in place of a missing b.
 void arithmetic(const Tensor& out, const Tensor& a, const MaybeTensor& b, double scalar,
                 i64 operation) {
-  check_floats(a, "a");
-  check_floats_like(out, "out", a);
-  if (b) {
-    // A stride of 0 repeats one value along the row.
-    Tensor dense = *b;
-    if (dense.stride[dense.dims - 1] == 0) dense.stride[dense.dims - 1] = 1;
-    check_floats_like(dense, "b", a);
-  }
+  check_floats(out, "out");
+  // An operand with a stride of 0 repeats one value along each row.
+  const auto check_operand = [&](Tensor t, const char* name) {
+    if (t.stride[t.dims - 1] == 0) t.stride[t.dims - 1] = 1;
+    check_floats_like(t, name, out);
+  };
+  check_operand(a, "a");
+  if (b) check_operand(*b, "b");
   in_range(operation, i64(Arithmetic::end), "operation");
   if (!empty(a)) kernels().arithmetic(out, a, b, float(scalar), Arithmetic(operation));
 }
 HW_OPERATOR(arithmetic);
 
-// Within one type, between float types, or from int32 to int64.
+template <class From, class To>
+void cast_row(char* to, const char* from, i64 count) {
+  std::copy_n(reinterpret_cast<const From*>(from), count, reinterpret_cast<To*>(to));
+}
+
+// Within one type, between float types, from int32 to int64, or from int64 to float32.
 void copy(const Tensor& out, const Tensor& x) {
   check_shape(out, "out", x.shape, x.dims);
   check_dense_rows(out, "out");
   check_dense_rows(x, "x");
   const bool same = x.type == out.type, floats = is_float(x.type) && is_float(out.type);
-  require(same || floats || (x.type == DType::i32 && out.type == DType::i64),
-          "there is no conversion between these types");
+  const auto cast = x.type == DType::i32 && out.type == DType::i64   ? cast_row<int32_t, i64>
+                    : x.type == DType::i64 && out.type == DType::f32 ? cast_row<i64, float>
+                                                                     : nullptr;
+  require(same || floats || cast, "there is no conversion between these types");
   if (empty(x)) return;
   if (floats && !same) return kernels().convert(out, x);
   parallel_rows(x.rows(), x.cols(), [&](i64 first, i64 last) {
@@ -84,8 +103,7 @@ void copy(const Tensor& out, const Tensor& x) {
       if (same) {
         std::memmove(out.row(r), x.row(r), x.cols() * size_of(x.type));
       } else {
-        std::copy_n(reinterpret_cast<int32_t*>(x.row(r)), x.cols(),
-                    reinterpret_cast<i64*>(out.row(r)));
+        cast(out.row(r), x.row(r), x.cols());
       }
     }
   });

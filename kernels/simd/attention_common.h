@@ -58,7 +58,8 @@ struct Batch : Attention {
     const i64 block_size = cache.shape[2];
     for (i64 i = 0, block = first / block_size, offset = first % block_size; i < count; ++block) {
       const T* base = cache.at<T>(block_table.index(task.request, block), task.kv_head);
-      for (; offset < block_size && i < count; ++offset) tokens[i++] = base + offset * cache.stride[2];
+      for (; offset < block_size && i < count; ++offset)
+        tokens[i++] = base + offset * cache.stride[2];
       offset = 0;
     }
   }

@@ -112,7 +112,8 @@ void attend(const Batch& b, const Task& task) {
         constexpr int kCount = heads();
         for (i64 t = 0; t < count; t += 4) {
           for (i64 i = t + kKeys; head == 0 && i < std::min(known, t + kKeys + 4); ++i) {
-            for (i64 at = 0; at < token_bytes; at += kCacheLine) prefetch(uintptr_t(tokens[i]) + at);
+            for (i64 at = 0; at < token_bytes; at += kCacheLine)
+              prefetch(uintptr_t(tokens[i]) + at);
           }
           score_four<T, kCount>(scores + t, q + head * b.padded, tokens + t, size, b.padded);
         }

@@ -8,8 +8,9 @@
 namespace hw::HW_ISA {
 
 extern const Kernels table;
-const Kernels table = {linear::run,          attention::run,       rows::norm,    rows::rotary,
-                       rows::activation,     rows::arithmetic,     rows::convert, sampling::draw,
+const Kernels table = {linear::run,          attention::run,       rows::norm,
+                       rows::rotary,         rows::rotate_halves,  rows::activation,
+                       rows::arithmetic,     rows::convert,        sampling::draw,
                        machine::read_memory, machine::multiply_add};
 
 }  // namespace hw::HW_ISA

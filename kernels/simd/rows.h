@@ -73,6 +73,18 @@ inline void norm(const Norm& n) {
   });
 }
 
+// Turns each pair (x[i], x[half + i]). The second half has its own cosines and sines, `apart` on.
+template <class T>
+HW_INLINE void turn_halves(T* out, const T* x, const float* cos, const float* sin, i64 half,
+                           i64 apart) {
+  for (i64 i = 0; i < half; i += kLanes) {
+    const i64 n = half - i;
+    const V a = load(x + i, n), b = load(x + half + i, n);
+    store(out + i, a * load(cos + i, n) - b * load(sin + i, n), n);
+    store(out + half + i, b * load(cos + apart + i, n) + a * load(sin + apart + i, n), n);
+  }
+}
+
 inline void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& table,
                    bool neox) {
   const i64 heads = x.shape[1], half = table.cols() / 2, padded = round_up(x.cols(), 16);
@@ -82,13 +94,7 @@ inline void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, 
       read(cos, table, positions.index(token));
       for (i64 h = 0; h < heads; ++h) {
         read(head, x, token * heads + h);
-        for (i64 i = 0; neox && i < half; i += kLanes) {
-          const i64 n = half - i;
-          const V a = load(head + i, n), b = load(head + half + i, n);
-          const V c = load(cos + i, n), s = load(sin + i, n);
-          store(head + i, a * c - b * s, n);
-          store(head + half + i, b * c + a * s, n);
-        }
+        if (neox) turn_halves(head, head, cos, sin, half, 0);
         for (i64 i = 0; !neox && i < half; ++i) {
           const float a = head[2 * i], b = head[2 * i + 1];
           head[2 * i] = a * cos[i] - b * sin[i];
@@ -97,6 +103,24 @@ inline void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, 
         write(out, token * heads + h, head);
       }
     }
+  });
+}
+
+inline void rotate_halves(const Tensor& out, const Tensor& x, const Tensor& cos,
+                          const Tensor& sin) {
+  const i64 heads = x.shape[1], half = x.cols() / 2, padded = round_up(x.cols(), 16);
+  with_type(x.type, [&](auto* tag) {
+    using T = std::remove_pointer_t<decltype(tag)>;
+    parallel_rows(x.shape[0], heads * x.cols(), [&](i64 first, i64 last) {
+      float* angles = thread_scratch(2 * padded);
+      for (i64 token = first; token < last; ++token) {
+        read(angles, cos, token);
+        read(angles + padded, sin, token);
+        for (i64 h = 0; h < heads; ++h) {
+          turn_halves(out.at<T>(token, h), x.at<T>(token, h), angles, angles + padded, half, half);
+        }
+      }
+    });
   });
 }
 
@@ -117,8 +141,13 @@ inline void activate(float* a, i64 count, Activation function) {
       return update(a, count, [](V x) { return max(V{}, x) * max(V{}, x); });
     case Activation::tanh:
       return update(a, count, [](V x) { return tanh(x); });
-    default:
+    case Activation::sigmoid:
       return update(a, count, [](V x) { return sigmoid(x); });
+    // Rotary angles reach millions of radians and come once a step, so libm's exactness wins.
+    case Activation::cos:
+      return void(std::transform(a, a + count, a, [](float x) { return std::cos(x); }));
+    default:
+      return void(std::transform(a, a + count, a, [](float x) { return std::sin(x); }));
   }
 }
 
@@ -132,17 +161,21 @@ inline void activation(const Tensor& out, const Tensor& x, const MaybeTensor& ga
   });
 }
 
+inline void fill(float* to, float value, i64 count) {
+  for (i64 i = 0; i < count; i += kLanes) store(to + i, splat(value));
+}
+
+inline void read_operand(float* to, const Tensor& t, i64 row) {
+  if (t.stride[t.dims - 1] != 0) return read(to, t, row);
+  widen(to, t.row(row), t.type, 1);
+  fill(to, to[0], t.cols());
+}
+
 inline void arithmetic(const Tensor& out, const Tensor& a, const MaybeTensor& b, float scalar,
                        Arithmetic operation) {
   each_row(a, [&](i64 row, float* x, float* y) {
-    read(x, a, row);
-    if (b && b->stride[b->dims - 1] != 0) {
-      read(y, *b, row);
-    } else {
-      if (b) widen(y, b->row(row), b->type, 1);
-      const V repeated = splat(b ? y[0] : scalar);
-      for (i64 i = 0; i < a.cols(); i += kLanes) store(y + i, repeated);
-    }
+    read_operand(x, a, row);
+    b ? read_operand(y, *b, row) : fill(y, scalar, a.cols());
     combine(x, y, a.cols(), operation);
     write(out, row, x);
   });

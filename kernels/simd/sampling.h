@@ -53,7 +53,7 @@ class Row {
     values.assign(peaks_, peaks_ + chunks_);
     const float floor = kth();
     values.clear();
-    each_from(floor, [&](i64 token) { values.push_back(logits_[token]); });
+    each_between(floor, INFINITY, [&](i64 token) { values.push_back(logits_[token]); });
     return kth();
   }
 
@@ -74,14 +74,28 @@ class Row {
 
   // The highest cut-off that keeps a share `p` of the weight. Follows weigh(cut).
   float top_p_cut(float p, float cut, double total) const {
-    // The tokens under this floor weigh less than 1 - p even all together.
+    // The tokens under `low` weigh less than 1 - p even all together.
     const float floor = top_ + std::log(float((1 - p) * total / (chunks_ * kChunk)));
+    float low = std::min(std::max(cut, floor), top_), high = std::nextafter(top_, INFINITY);
+    // A vector pass costs what selecting among a few hundred tokens does. Eight leave that many
+    // even of a flat distribution.
+    double above = 0;
+    for (int pass = 0; pass < 8; ++pass) {
+      const float middle = low + (high - low) / 2;
+      const double mass = mass_from(middle);
+      if (mass >= p * total) {
+        low = middle;
+      } else {
+        high = middle, above = mass;
+      }
+    }
     std::vector<std::pair<float, float>> tokens;
-    each_from(std::min(std::max(cut, floor), top_),
-              [&](i64 token) { tokens.emplace_back(logits_[token], weights_[token]); });
+    each_between(low, high,
+                 [&](i64 token) { tokens.emplace_back(logits_[token], weights_[token]); });
+    if (tokens.empty()) return low;
     const auto higher = [](const auto& a, const auto& b) { return a.first > b.first; };
     auto first = tokens.begin(), last = tokens.end();
-    for (double wanted = p * total; last - first > 1;) {
+    for (double wanted = p * total - above; last - first > 1;) {
       const auto middle = first + (last - first) / 2;
       std::nth_element(first, middle, last, higher);
       double mass = 0;
@@ -115,11 +129,29 @@ class Row {
   }
 
  private:
-  template <class Visit>
-  void each_from(float floor, Visit visit) const {
+  double mass_from(float cut) const {
+    V mass[2] = {};
     for (i64 c = 0; c < chunks_; ++c) {
-      for (i64 i = c * kChunk; peaks_[c] >= floor && i < (c + 1) * kChunk; ++i) {
-        if (logits_[i] >= floor) visit(i);
+      if (peaks_[c] < cut) continue;
+      HW_UNROLL
+      for (int v = 0; v < kChunk / kLanes; ++v) {
+        const i64 i = c * kChunk + v * kLanes;
+        mass[v % 2] += load(logits_ + i) >= cut ? load(weights_ + i) : V{};
+      }
+    }
+    return sum_of(mass[0] + mass[1]);
+  }
+
+  template <class Visit>
+  void each_between(float low, float high, Visit visit) const {
+    for (i64 c = 0; c < chunks_; ++c) {
+      const i64 first = c * kChunk;
+      V found{};
+      for (i64 i = first; peaks_[c] >= low && i < first + kChunk; i += kLanes) {
+        found += (load(logits_ + i) >= low) & (load(logits_ + i) < high) ? splat(1) : V{};
+      }
+      for (i64 i = first, left = i64(sum_of(found)); left > 0; ++i) {
+        if ((logits_[i] >= low) & (logits_[i] < high)) visit(i), --left;
       }
     }
   }

@@ -1,0 +1,77 @@
+"""Measure speed and memory, as ratios within one run."""
+
+import argparse
+import importlib
+import json
+import os
+import shlex
+import sys
+from datetime import date
+from importlib import metadata
+from pathlib import Path
+
+from hw_plugin import Refusal, activation
+from hw_plugin.host import Host
+
+from .workloads import DEFAULT_WORKLOADS, WORKLOADS
+
+SUITES = {
+    "generate": "tokens a second through LLM.generate (the default)",
+    "kernels": "the matrix products alone, on the model's layer shapes",
+    "serving": "decoding through vllm serve, against offline",
+    "footprint": "start-up time and resident memory",
+}
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or folder")
+    suites = "; ".join(f"{name}: {does}" for name, does in SUITES.items())
+    add("--suite", type=str.lower, choices=SUITES, default="generate", help=suites)
+    add("--rows", type=str.lower, nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
+    add("--rounds", type=_positive, default=5)
+    add(
+        "--dtype",
+        type=str.lower,
+        choices=("auto", "bfloat16", "float16", "float32"),
+        default="auto",
+    )
+    add("--llama-cpp", type=Path, metavar="BINARY", help="llama.cpp's llama-batched-bench")
+    add("--gguf", type=Path, metavar="FILE", help="the same model, for llama.cpp")
+    add("--skip-soak", action="store_true", help="leave the 2,000 requests out of `footprint`")
+    add("--out", type=Path, default=Path("hw-plugin-bench"), help="writes OUT.json and OUT.svg")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    decision = activation.decide()
+    if not decision.active:
+        raise Refusal(f"There is nothing to measure: {decision.reason}.")
+    if not os.access(arguments.out.parent, os.W_OK):
+        raise Refusal(f"Cannot write to the folder {arguments.out.parent}. Choose another --out.")
+    from hw_plugin.native import library
+
+    from . import chart, report
+
+    library.configure()
+    result = importlib.import_module(f"{__name__}.{arguments.suite}").measure(arguments)
+    setting = {
+        "model": arguments.model,
+        "processor": Host().processor(),
+        "isa": library.chosen_isa(),
+        "threads": Host().threads(),
+        "vllm": metadata.version("vllm"),
+        "date": date.today().isoformat(),
+        "command": shlex.join(["hw-plugin", *sys.argv[1:]]),
+    }
+    title = "{model} on {processor}, {isa}, {threads} threads".format(**setting)
+    print(f"{title}\n\n{report.table(result)}")
+    Path(f"{arguments.out}.json").write_text(json.dumps(setting | result.as_json(), indent=2))
+    Path(f"{arguments.out}.svg").write_text(chart.draw(title, result), encoding="utf-8")
+    print(f"\nWrote {arguments.out}.json and {arguments.out}.svg")
+    return 0

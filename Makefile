@@ -1,0 +1,61 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 8000
+
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+CXX_FILES := $(wildcard kernels/*.cpp kernels/*.h kernels/*/*.cpp kernels/*/*.h tests/*/*.cpp)
+LIBRARY := hw_plugin/native/libkernels.so
+
+.PHONY: setup serve test test-emulated test-full lint format docs lock wheel
+
+setup: $(LIBRARY)
+
+serve: setup
+	$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)
+
+test: setup
+	$(BIN)/pytest -m "not emulated and not full" $(ARGS)
+
+# Needs qemu-user, and the cross compiler for whichever of x86-64 and AArch64 this is not.
+test-emulated: setup
+	$(BIN)/pytest -m emulated $(ARGS)
+
+test-full: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(MAKE) -s -C kernels -j2 OUT=../build/strict CXXFLAGS=-Werror
+
+format:
+	$(BIN)/ruff check --fix --exit-zero --quiet .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+# Rewrites the table that ends docs/hijacks.md.
+docs: setup
+	sed -i '/^| Hijack and switch/,$$d' docs/hijacks.md
+	$(BIN)/hw-plugin patches --markdown >> docs/hijacks.md
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate -o requirements.txt
+
+wheel: $(BIN)/uv
+	$(BIN)/uv build --wheel
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/requirements.stamp: requirements.txt | $(BIN)/uv
+	$(INSTALL) --compile-bytecode -r requirements.txt
+	touch $@
+
+$(LIBRARY): .venv/requirements.stamp pyproject.toml setup.py kernels/Makefile $(CXX_FILES)
+	$(INSTALL) --no-deps --reinstall-package vllm-hw-plugin -e .
+	touch $@

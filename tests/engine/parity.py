@@ -1,0 +1,95 @@
+"""Parity: vLLM's log-probabilities against those of transformers, in float32, on the same tokens.
+
+As a program, checks one model in a process of its own: python -m tests.engine.parity MODEL
+"""
+
+import contextlib
+import functools
+import random
+import sys
+
+import torch
+from transformers import AutoModelForCausalLM
+from vllm import LLM, SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The mean and the worst difference allowed.
+LIMITS = {torch.float32: (0.002, 0.02), torch.bfloat16: (0.04, 0.5), torch.float16: (0.04, 0.5)}
+TEXTS = [
+    "Hello",
+    "The capital of France is",
+    "def fibonacci(n):\n    if n < 2:\n        return n\n",
+    "The history of computing is longer than the history of computing hardware. It includes "
+    "methods meant for pen and paper, or for chalk and slate, with or without the aid of tables. "
+    "Counting came first, then numerals, and much later the idea that a machine could follow",
+]
+
+
+@contextlib.contextmanager
+def engine(model, **options):
+    llm = LLM(str(model), **{"kv_cache_memory_bytes": 1 << 29} | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def on_runner(llm, function):
+    return llm.collective_rpc(lambda worker: function(worker.model_runner))[0]
+
+
+def graph_steps(llm):
+    return on_runner(llm, lambda runner: dict(runner.graphs.steps))
+
+
+@functools.lru_cache(1)
+def _reference(model):
+    # Only the eager implementation applies soft caps.
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+@torch.no_grad()
+def reference_logprobs(model, tokens, last=0):
+    """Row i predicts token i + 1. With `last`, only that many rows from the end."""
+    logits = _reference(str(model))(torch.tensor([tokens]), logits_to_keep=last).logits
+    return logits[0, -last:].log_softmax(-1)
+
+
+def assert_parity(llm, outputs):
+    """Of the chosen tokens, and of the prompts' where they were asked for."""
+    differences = []
+    for output in outputs:
+        (answer,) = output.outputs
+        tokens = [*output.prompt_token_ids, *answer.token_ids]
+        ours = [*(output.prompt_logprobs or [None])[1:], *answer.logprobs]
+        theirs = reference_logprobs(llm.model_config.model, tokens[:-1], len(ours))
+        for token, found, expected in zip(tokens[-len(ours) :], ours, theirs, strict=True):
+            differences.append(abs(found[token].logprob - expected[token]))
+    mean, worst = torch.tensor(differences).mean(), torch.tensor(differences).max()
+    print(f"parity over {len(differences)} tokens: mean {mean:.5f}, worst {worst:.5f}")
+    mean_limit, worst_limit = LIMITS[llm.model_config.dtype]
+    assert mean <= mean_limit
+    assert worst <= worst_limit
+
+
+def scored(max_tokens=24, **options):
+    defaults = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
+    return SamplingParams(max_tokens=max_tokens, **defaults | options)
+
+
+def random_prompts(lengths, vocabulary=250):
+    rng = random.Random(0)
+    return [{"prompt_token_ids": rng.choices(range(3, vocabulary), k=n)} for n in lengths]
+
+
+def check_texts(llm):
+    assert_parity(llm, llm.generate(TEXTS, scored(prompt_logprobs=0), use_tqdm=False))
+
+
+if __name__ == "__main__":
+    with engine(sys.argv[1]) as started:
+        check_texts(started)
+        wrapped = on_runner(started, lambda runner: hasattr(runner.block_tables, "prepare"))
+        print(f"block_tables applied: {wrapped}")

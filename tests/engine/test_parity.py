@@ -1,0 +1,87 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.engine import tiny
+from tests.engine.parity import (
+    SMOL,
+    assert_parity,
+    check_texts,
+    engine,
+    graph_steps,
+    on_runner,
+    random_prompts,
+    scored,
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (SMOL, {"dtype": "float32"}),
+        (SMOL, {"dtype": "float16", "enforce_eager": True}),
+        ("openai-community/gpt2", {"dtype": "bfloat16"}),
+        pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", {}, marks=pytest.mark.full),
+    ],
+    ids=["135M-float32", "135M-float16-eager", "gpt2", "1.7B"],
+)
+def test_real_models(model, options):
+    with engine(model, max_model_len=512, **options) as llm:
+        check_texts(llm)
+        if not options.get("enforce_eager"):
+            assert on_runner(llm, lambda runner: runner.graphs.general.breaks) == []
+
+
+def test_with_every_hijack_off():
+    command = [sys.executable, "-m", "tests.engine.parity", SMOL]
+    env = os.environ | {"HW_PLUGIN_HIJACKS": "off"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "block_tables applied: False" in done.stdout
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_families(family, tmp_path):
+    """Prompts in chunks beside decodes, requests joining and leaving, up to the full length."""
+    lengths = [1, 31, 32, 33, 100, 5, 64, 7, 2, 90, tiny.LENGTH - 1, 17]
+    counts = [40, 3, 33, 9, tiny.LENGTH - 100, 1, 2, 70, 5, 6, 1, 20]
+    params = [scored(n, prompt_logprobs=0, temperature=1, seed=n) for n in counts]
+    with tiny.start(tiny.save(tmp_path, family)) as llm:
+        before = graph_steps(llm)
+        assert_parity(llm, llm.generate(random_prompts(lengths), params, use_tqdm=False))
+        assert graph_steps(llm)["eager"] == before["eager"]
+
+
+def test_the_portable_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("HW_PLUGIN_ISA", " Portable")
+    monkeypatch.setenv("HW_PLUGIN_THREADS", "3")
+    with tiny.start(tiny.save(tmp_path, "llama"), dtype="bfloat16", block_size=8) as llm:
+        assert_parity(llm, llm.generate(random_prompts([50, 3]), scored(), use_tqdm=False))
+
+
+def test_after_preemption(tmp_path):
+    options = {"num_gpu_blocks_override": 8, "disable_log_stats": False}
+    with tiny.start(tiny.save(tmp_path, "llama"), **options) as llm:
+        params = scored(100, temperature=1, seed=3)
+        prompts = random_prompts([20, 25, 30, 9])
+        together = llm.generate(prompts, params, use_tqdm=False)
+        metrics = {metric.name: metric for metric in llm.get_metrics()}
+        assert metrics["vllm:num_preemptions"].value > 0
+        assert_parity(llm, together)
+        alone = llm.generate(prompts[-1], params, use_tqdm=False)
+        assert alone[0].outputs[0].token_ids == together[-1].outputs[0].token_ids
+
+
+def test_reloading_weights(tmp_path):
+    first = tiny.save(tmp_path / "first", "llama", tie_word_embeddings=True)
+    second = tiny.save(
+        tmp_path / "second", "llama", tie_word_embeddings=True, initializer_range=0.2
+    )
+    with tiny.start(first) as llm:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+        outputs = llm.generate(random_prompts([20]), scored(), use_tqdm=False)
+        llm.model_config.model = str(second)
+        assert_parity(llm, outputs)
+        assert graph_steps(llm)["replayed"] >= 24

@@ -1,0 +1,57 @@
+"""Tiny models with random weights, one for each thing that an architecture can do differently."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.engine.parity import engine
+
+LENGTH = 160
+_SIZES = {
+    "vocab_size": 251,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": LENGTH,
+    # Large enough that attention is sharp, and a mistake shows in the logits.
+    "initializer_range": 0.12,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+_GROUPED = {"num_key_value_heads": 2}
+FAMILIES = {
+    "llama": _GROUPED,
+    "qwen2": _GROUPED,  # Biases.
+    "qwen3": _GROUPED | {"head_dim": 20},  # Norms on each head.
+    "mistral": _GROUPED | {"sliding_window": 24},
+    # Soft caps, and a sliding and a full layer in two KV groups.
+    "gemma2": _GROUPED | {"head_dim": 16, "sliding_window": 24, "attn_logit_softcapping": 1.0},
+    "bloom": {},  # ALiBi.
+    "gpt_neox": {"rotary_pct": 0.5},  # Partial rotary embedding, and parallel blocks.
+    "cohere": _GROUPED,  # Interleaved rotary embedding, and a norm in plain torch.
+}
+
+
+def save(folder, family, **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **_SIZES | FAMILIES.get(family, {}) | changes)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # Norms start at 1 and biases at 0, which would hide a lot.
+                parameter += torch.randn_like(parameter) * 0.1
+    model.save_pretrained(folder)
+    return folder
+
+
+def start(folder, **options):
+    defaults = {
+        "dtype": "float32",
+        "skip_tokenizer_init": True,
+        "max_model_len": LENGTH,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 64,
+        "kv_cache_memory_bytes": 1 << 23,
+    }
+    return engine(folder, **defaults | options)

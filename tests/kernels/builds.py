@@ -1,0 +1,77 @@
+"""Builds of the kernels that run in a process of their own."""
+
+import os
+import platform
+import struct
+import subprocess
+from pathlib import Path
+
+import torch
+
+from hw_plugin.native import library
+
+ROOT = Path(__file__).parents[2]
+
+
+def build(name, **variables):
+    out = f"../build/{name}"
+    options = [f"{key}={value}" for key, value in variables.items()]
+    make = ["make", "-s", "-C", ROOT / "kernels", f"-j{os.cpu_count()}", f"OUT={out}", *options]
+    subprocess.run([*make, "MAIN=../tests/kernels/runner.cpp", f"{out}/main"], check=True)
+    return ROOT / "build" / name / "main"
+
+
+def sanitized(name, **variables):
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -Werror -Wno-psabi"
+    return build(name, OPT="-O1", CXXFLAGS=flags, **variables)
+
+
+def for_machine(machine):
+    compiler = "g++" if machine == platform.machine() else f"{machine}-linux-gnu-g++"
+    return build(machine, CXX=compiler, CXXFLAGS="-Werror", LDFLAGS="-static")
+
+
+def _words(values):
+    return struct.pack(f"{len(values) + 1}q", len(values), *values)
+
+
+def _bytes(data):
+    return struct.pack("q", len(data)) + data
+
+
+class Remote:
+    """A handler for library.diverted."""
+
+    def __init__(self, *command):
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.best_isa = self._receive().decode()
+
+    def _receive(self):
+        header = self.process.stdout.read(8)
+        assert header, f"the kernels crashed, with status {self.process.wait()}"
+        return self.process.stdout.read(struct.unpack("q", header)[0])
+
+    def __call__(self, name, arguments):
+        words, buffers = [0, len(arguments)], {}
+        for argument in arguments:
+            encoded = library.encode([argument])
+            if isinstance(argument, torch.Tensor):
+                storage = argument.untyped_storage()
+                whole = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+                buffers.setdefault(storage.data_ptr(), (whole, []))[1].append(len(words) + 2)
+                encoded[2] = argument.storage_offset() * argument.element_size()
+            words += encoded
+        message = [_bytes(name.encode() + b"\0"), _words(words), _words([len(buffers)])]
+        message += (_bytes(whole.tobytes()) + _words(uses) for whole, uses in buffers.values())
+        self.process.stdin.write(b"".join(message))
+        self.process.stdin.flush()
+        error = self._receive()
+        for whole, _ in buffers.values():
+            whole[:] = memoryview(self._receive())
+        if error:
+            raise library.KernelError(error.decode())
+
+    def close(self):
+        self.process.stdin.close()
+        self.process.stdout.close()
+        assert self.process.wait() == 0

@@ -1,0 +1,123 @@
+import itertools
+
+import pytest
+import torch
+
+from hw_plugin.native import ops
+from hw_plugin.native.library import KernelError
+from tests.kernels.values import assert_close, strided
+
+
+def reference(q, k, v, scale, window=None, soft_cap=None, slopes=None, sinks=None):
+    k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * scale
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    distance = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
+    if slopes is not None:
+        scores += slopes[:, None, None].double() * distance
+    scores.masked_fill_((distance > 0) | (distance <= -(window or len(k))), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
+
+
+def check(rng, dtype, requests, size, group, kv_heads=2, **options):
+    """`requests` are (queries, length). Every slot that no request owns holds NaN."""
+    block_size = rng.choice([1, 7, 16, 32])
+    counts = [-(-length // block_size) for _, length in requests]
+    blocks = iter(rng.sample(range(sum(counts) + 1), sum(counts)))
+    cache = torch.full((sum(counts) + 1, kv_heads, block_size, 2 * size), torch.nan, dtype=dtype)
+    table = torch.full((len(requests), max(counts) + 1), -5, dtype=torch.int32)
+    starts = [0, *itertools.accumulate(queries for queries, _ in requests)]
+    query = strided(rng, starts[-1], kv_heads * group, size, dtype=dtype)
+    options["scale"], expected = size**-0.5, []
+    for index, (queries, length) in enumerate(requests):
+        table[index, : counts[index]] = torch.tensor([*itertools.islice(blocks, counts[index])])
+        positions = torch.arange(length)
+        slots = table[index, positions // block_size] * block_size + positions % block_size
+        k, v = (strided(rng, length, kv_heads, size, dtype=dtype) for _ in range(2))
+        ops.write_kv(cache, k, v, slots)
+        expected.append(reference(query[starts[index] :][:queries], k, v, **options))
+    out = torch.full(query.shape, torch.nan, dtype=dtype)
+    lengths = torch.tensor([length for _, length in requests], dtype=torch.int32)
+    ops.attention(out, query, cache, torch.tensor(starts).int(), lengths, table, **options)
+    assert_close(out, torch.cat(expected), 1e-5)
+
+
+def mixed(rng, longest=120):
+    lengths = [rng.randint(1, longest) for _ in range(rng.randint(1, 3))]
+    return [(rng.choice([1, min(n, 3), rng.randint(1, n), n]), n) for n in lengths]
+
+
+@pytest.mark.parametrize("size", [1, 5, 16, 40, 64, 67, 136, 512])
+def test_head_sizes(rng, dtype, size):
+    check(rng, dtype, [(1, 37), (19, 24)], size, group=2, kv_heads=1)
+
+
+def test_mixed_batches_with_every_mix_of_options(rng, dtype):
+    for window, soft_cap, alibi, sinks in itertools.product([False, True], repeat=4):
+        group = rng.choice([1, 2, 3, 4, 5, 9])
+        check(
+            rng,
+            dtype,
+            mixed(rng),
+            rng.randint(2, 24),
+            group,
+            window=rng.choice([1, 5, 33, 100]) if window else None,
+            soft_cap=rng.choice([0.7, 50.0]) if soft_cap else None,
+            slopes=torch.rand(2 * group) / 4 if alibi else None,
+            sinks=strided(rng, 2 * group, dtype=dtype, scale=3) if sinks else None,
+        )
+
+
+def test_long_requests_are_split_and_merged(rng, dtype):
+    check(rng, dtype, [(1, 1500)], 16, 3, sinks=torch.randn(6))
+    check(rng, dtype, [(150, 400), (0, 9), (1, 700)], 8, 1, window=250)
+
+
+def test_the_cache_holds_each_token_as_key_then_value(rng, dtype):
+    cache = torch.zeros(3, 2, 4, 10, dtype=dtype)
+    k, v = (strided(rng, 3, 2, 5, dtype=dtype) for _ in range(2))
+    ops.write_kv(cache, k, v, torch.tensor([11, -1, 1]))
+    expected = torch.zeros_like(cache)
+    expected[2, :, 3], expected[0, :, 1] = torch.cat([k, v], -1)[[0, 2]]
+    assert torch.equal(cache, expected)
+
+
+@pytest.mark.parametrize(
+    ("message", "change"),
+    [
+        ("block 3 is outside", {"block_table": torch.tensor([[0, 3]])}),
+        ("block -1 is outside", {"block_table": torch.tensor([[-1, 0]])}),
+        ("outruns its block table", {"lengths": torch.tensor([9])}),
+        ("shorter than its query", {"lengths": torch.tensor([1])}),
+        ("must run from 0", {"query_starts": torch.tensor([0, 3])}),
+        ("query_starts has shape", {"query_starts": torch.tensor([0])}),
+        ("multiple of the KV heads", {"cache": torch.zeros(3, 3, 4, 16)}),
+        ("cache has shape", {"cache": torch.zeros(3, 2, 4, 8)}),
+        ("out has shape", {"out": torch.zeros(1, 4, 8)}),
+        ("slopes has shape", {"slopes": torch.zeros(3)}),
+        ("from 1 to 512", {"query": torch.zeros(2, 4, 513), "out": torch.zeros(2, 4, 513)}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_attention_raises(message, change):
+    good = {
+        "out": torch.zeros(2, 4, 8),
+        "query": torch.zeros(2, 4, 8),
+        "cache": torch.zeros(3, 2, 4, 16),
+        "query_starts": torch.tensor([0, 2]),
+        "lengths": torch.tensor([6]),
+        "block_table": torch.tensor([[0, 2]]),
+    }
+    ops.attention(**good, scale=1)
+    with pytest.raises(KernelError, match=message):
+        ops.attention(**good | change, scale=1)
+
+
+def test_a_bad_slot_writes_nothing():
+    cache, k = torch.zeros(3, 2, 4, 10), torch.ones(2, 2, 5)
+    with pytest.raises(KernelError, match="slot 12 is outside"):
+        ops.write_kv(cache, k, k, torch.tensor([0, 12]))
+    assert not cache.any()

@@ -1,0 +1,55 @@
+"""The matrix products alone, on a model's layer shapes, with no weight in cache."""
+
+import argparse
+import itertools
+from array import array
+
+import torch
+from vllm.config import ModelConfig
+
+from hw_plugin.machine import Limits, seconds
+from hw_plugin.native import library, ops, pages
+
+from .report import OURS, Result, rounds
+
+# Well beyond any last-level cache.
+_WEIGHT_BYTES = 1 << 30
+
+
+def _layer_shapes(model: ModelConfig) -> list[tuple[int, int]]:
+    """[outputs, inputs] of the attention projections, and of a gated feed-forward block."""
+    hidden, head = model.get_hidden_size(), model.get_head_size()
+    queries = model.hf_text_config.num_attention_heads * head
+    inner = getattr(model.hf_text_config, "intermediate_size", None) or 4 * hidden
+    fused = queries + 2 * model.get_total_num_kv_heads() * head
+    return [(fused, hidden), (hidden, queries), (2 * inner, hidden), (hidden, inner)]
+
+
+def measure(arguments: argparse.Namespace) -> Result:
+    model = ModelConfig(arguments.model, dtype=arguments.dtype)
+    shapes, dtype = _layer_shapes(model), model.dtype
+    layer = [ops.pack(torch.randn(shape).to(dtype)) for shape in shapes]
+    layers = -(-_WEIGHT_BYTES // sum(weight.nbytes for weight in layer))
+    weights = pages.allocate_all([(weight.shape, dtype) for weight in layer] * layers)
+    for weight, values in zip(weights, itertools.cycle(layer)):
+        weight.copy_(values)
+    size = sum(weight.nbytes for weight in weights)
+    limits, result = Limits(), Result()
+    heights = {"1 row": 1, "4 rows": 4, "16 rows": 16, "512 rows": 512}
+    for _, label in rounds(arguments.rounds, heights):
+        rows = heights[label]
+        sides = [
+            (torch.zeros(rows, n).to(dtype), torch.randn(rows, k).to(dtype)) for n, k in shapes
+        ]
+        program = array("q")
+        for weight, (out, x) in zip(weights, itertools.cycle(sides)):
+            program.extend(library.encode_call("linear", out, x, weight, None))
+        # The best of four, as the read rate is.
+        elapsed = min(seconds(library.run, program) for _ in range(4 if rows < 512 else 1))
+        read_rate, peak = limits.read_rate(), limits.arithmetic_peak(dtype)
+        result.add_limits(read_rate, peak)
+        flops = 2 * rows * size / dtype.itemsize
+        unit, work, limit = ("GB/s", size, read_rate) if rows <= 4 else ("GFLOP/s", flops, peak)
+        result.add(label, unit, OURS, work / elapsed / 1e9)
+        result.add(label, unit, "limit", limit / 1e9)
+    return result

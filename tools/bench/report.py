@@ -1,0 +1,85 @@
+"""Measurements from alternating rounds, and the table that compares them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from tqdm import tqdm
+
+OURS = "hw-plugin"
+
+
+@dataclass
+class Row:
+    unit: str
+    # One value a round, for us and for each thing that we are compared with.
+    series: dict[str, list[float]] = field(default_factory=dict)
+
+    def ratios(self, other: str) -> list[float]:
+        """Round by round, because the machine's own speed drifts between them."""
+        return [a / b for a, b in zip(self.series[OURS], self.series[other], strict=True)]
+
+    def others(self) -> list[str]:
+        return [name for name in self.series if name != OURS]
+
+
+@dataclass
+class Result:
+    rows: dict[str, Row] = field(default_factory=dict)
+    machine: dict[str, list[float]] = field(default_factory=dict)
+
+    def add(self, label: str, unit: str, series: str, value: float) -> None:
+        self.rows.setdefault(label, Row(unit)).series.setdefault(series, []).append(value)
+
+    def add_limits(self, read_rate: float, peak: float) -> None:
+        self.machine.setdefault("memory read rate, GB/s", []).append(read_rate / 1e9)
+        self.machine.setdefault("arithmetic peak, GFLOP/s", []).append(peak / 1e9)
+
+    def as_json(self) -> dict[str, Any]:
+        rows = [
+            {
+                "label": label,
+                "unit": row.unit,
+                "rounds": row.series,
+                "median": {name: median(values) for name, values in row.series.items()},
+                "ratio": {name: median(row.ratios(name)) for name in row.others()},
+            }
+            for label, row in self.rows.items()
+        ]
+        return {"machine": self.machine, "rows": rows}
+
+
+def rounds(count: int, labels: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Each round's number with each label, under a progress bar."""
+    labels = list(labels)
+    steps = tqdm([(number, label) for number in range(count) for label in labels], unit="row")
+    for number, label in steps:
+        steps.set_description(f"round {number + 1} of {count}: {label}")
+        yield number, label
+
+
+def number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _spread(values: list[float]) -> str:
+    return f"{number(median(values))} ({number(min(values))} to {number(max(values))})"
+
+
+def table(result: Result) -> str:
+    """In Markdown. A cell is the median, with the lowest and the highest round."""
+    others = list(dict.fromkeys(name for row in result.rows.values() for name in row.others()))
+    lines = [["", "unit", OURS, *(cell for name in others for cell in (name, f"x {name}"))]]
+    for label, row in result.rows.items():
+        lines.append([label, row.unit, _spread(row.series[OURS])])
+        for name in others:
+            known = name in row.series
+            lines[-1] += (
+                (_spread(row.series[name]), _spread(row.ratios(name))) if known else ("", "")
+            )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    text = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
+    notes = [f"{name}: {_spread(values)}" for name, values in result.machine.items()]
+    return "\n".join([*text, *([""] if notes else []), *notes])

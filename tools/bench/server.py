@@ -1,0 +1,59 @@
+"""Runs `vllm serve` on loopback for as long as a block lasts."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import requests
+from vllm.utils.network_utils import get_open_port
+
+from hw_plugin import Refusal
+
+VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
+_START_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Popen
+    log: Path
+
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def wait_until_healthy(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(requests.ConnectionError):
+                if requests.get(f"{self.url}/health", timeout=60).ok:
+                    return
+            time.sleep(0.5)
+        raise Refusal(f"vllm serve did not start. Its last words:\n{self.log.read_text()[-4000:]}")
+
+
+@contextmanager
+def launch(model: str, *options: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """The server is still starting when the block begins."""
+    port = str(get_open_port())
+    command = [*VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, *options]
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = psutil.Popen(
+            command, stdout=log, stderr=subprocess.STDOUT, env={**os.environ, **(env or {})}
+        )
+        server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+        try:
+            yield server
+        finally:
+            if process.poll() is None:
+                family = server.processes()
+                process.terminate()
+                for survivor in psutil.wait_procs(family, timeout=20)[1]:
+                    survivor.kill()

@@ -1,0 +1,26 @@
+"""The rows of the benchmark."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Workload:
+    label: str
+    requests: int
+    prompt: int
+    decode: int  # Tokens timed after each prompt. With 0, the prompt itself is timed.
+    sampled: bool = False  # Temperature 0.8 and top-p 0.95, as against greedy.
+
+
+_ONE = Workload("decode, 1 request", 1, 128, 128)
+_MANY = Workload("decode, 16 requests", 16, 128, 64)
+
+WORKLOADS = {
+    "prefill": Workload("prefill of 512", 1, 512, 0),
+    "decode": _ONE,
+    "decode16": _MANY,
+    "long": Workload("decode at 4,096", 1, 4096, 64),
+    "sampled": replace(_ONE, label="top-p, 1 request", sampled=True),
+    "sampled16": replace(_MANY, label="top-p, 16 requests", sampled=True),
+}
+DEFAULT_WORKLOADS = ("prefill", "decode", "decode16")
