@@ -19,6 +19,12 @@ class HwPlatform(Platform):
     # Inductor would need a compiler at run time.
     simple_compile_backend = "eager"
 
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        # vLLM runs a float32 checkpoint in the first. Rounding GPT-2's weights to bfloat16
+        # alone takes its log-probabilities out of parity.
+        return [torch.float16, torch.bfloat16, torch.float32]
+
     @classmethod
     def import_kernels(cls) -> None:
         runner_ops.register()
@@ -52,6 +58,12 @@ class HwPlatform(Platform):
         # The cores that would schedule the next step are busy running this one.
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from hw_plugin import request_limits
+
+        request_limits.check(params)
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:

@@ -1,5 +1,6 @@
 """One hijack: its declaration, its switch and its life."""
 
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -143,7 +144,7 @@ class Hijack:
                 self._apply(module, [target for target in self.targets if target.module == name])
 
         for name in dict.fromkeys(target.module for target in self.targets):
-            wrapt.register_post_import_hook(lambda module, name=name: on_import(module, name), name)
+            wrapt.register_post_import_hook(functools.partial(on_import, name=name), name)
 
     def import_targets(self) -> None:
         """Leaves nothing pending."""
@@ -172,8 +173,8 @@ class Hijack:
         self.undo()
         problem = cause if isinstance(cause, Drift) else repr(cause)
         self.error = HijackError(
-            f"The hijack {self.name!r} cannot patch {target.path}: {problem}. Install versions that "
-            f"match, or set {self.toggle}=0 to run without this hijack."
+            f"The hijack {self.name!r} cannot patch {target.path}: {problem}. Install versions "
+            f"that match, or set {self.toggle}=0 to run without this hijack."
         )
         # Whoever is importing the target may swallow the exception.
         logger.error("%s", self.error)

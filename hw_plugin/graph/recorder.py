@@ -134,7 +134,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def record(function: Callable[[], Any], inputs: Sequence[Tensor]) -> Trace:
-    """`inputs` differ on each replay. They may be passed to our kernels, whole, and nowhere else."""
+    """`inputs` differ on each replay. They may go to our kernels, whole, and nowhere else."""
     recorder = _Recorder(inputs)
     with library.diverted(recorder.kernel), _ReadGuard(recorder.refuse), recorder:
         result = function()

@@ -52,7 +52,7 @@ class GraphRunner:
         self._traces: list[Trace] | None = None
         self.steps: Counter[str] = Counter()
         self.clear()
-        model.forward = self._forward  # type: ignore[assignment]
+        model.forward = self._forward
 
     def close(self) -> None:
         del self._model.forward

@@ -1,5 +1,6 @@
 """What one forward pass did, as plain values that can be compared and extrapolated."""
 
+import ctypes
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ class Fixed:
     def __init__(self, storage: torch.UntypedStorage, literal: bool = False) -> None:
         self.storage = storage
         # A literal is built anew on each pass, so only its contents can be the same.
-        self._identity = bytes(storage.tolist()) if literal else storage.data_ptr()
+        address = storage.data_ptr()
+        self._identity = ctypes.string_at(address, storage.nbytes()) if literal else address
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fixed) and self._identity == other._identity

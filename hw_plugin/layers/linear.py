@@ -90,7 +90,7 @@ def unpack_model(model: nn.Module) -> None:
     """Undoes pack_model."""
     plain_methods = {packed: plain for plain, packed in _PACKED_METHODS.items()}
     for module in model.modules():
-        if method := plain_methods.get(type(getattr(module, "quant_method", None))):  # type: ignore[arg-type]
+        if method := plain_methods.get(type(getattr(module, "quant_method", None))):
             module.quant_method = method()
         for name, weight in module._parameters.items():
             if isinstance(weight, PackedWeight):

@@ -16,17 +16,6 @@ def noted(text):
     return [m for ms in slow_paths.of_running_engines().values() for m in ms if text in m]
 
 
-def test_control_flow_on_data_runs_eagerly_and_says_so_once(tmp_path):
-    # transformers compares the highest position with the table's length on every pass.
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
-    with tiny.start(tiny.save(tmp_path, "llama", rope_parameters=rope)) as llm:
-        check(llm)
-        assert "replayed" not in graph_steps(llm)
-        (message,) = noted("runs eagerly")
-        assert "depend on data" in message
-    assert not noted("runs eagerly")
-
-
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     with tiny.start(tiny.save(tmp_path_factory.mktemp("llama"), "llama")) as llm:
@@ -63,3 +52,12 @@ def test_a_branch_on_the_token_count_gets_a_graph_for_each_size(llama):
     before = graph_steps(llama)
     assert_parity(llama, llama.generate(random_prompts([1, 50])[1], scored(1), use_tqdm=False))
     assert graph_steps(llama) == before | {"replayed": before["replayed"] + 1}
+
+
+def test_control_flow_on_data_runs_eagerly_and_says_so_once(llama):
+    for _ in range(2):
+        recapture_with(llama, lambda x: x if x.isfinite().all() else x * 0)
+    check(llama)
+    assert "replayed" not in graph_steps(llama)
+    (message,) = noted("runs eagerly, with no graph")
+    assert "depend on data" in message

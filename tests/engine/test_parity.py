@@ -22,7 +22,7 @@ from tests.engine.parity import (
     [
         (SMOL, {"dtype": "float32"}),
         (SMOL, {"dtype": "float16", "enforce_eager": True}),
-        ("openai-community/gpt2", {"dtype": "bfloat16"}),
+        ("openai-community/gpt2", {}),
         pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", {}, marks=pytest.mark.full),
     ],
     ids=["135M-float32", "135M-float16-eager", "gpt2", "1.7B"],

@@ -159,6 +159,7 @@ def test_structured_output(client):
         {"extra": {"allowed_token_ids": list(range(1025))}},
         {"extra": {"min_tokens": 1, "stop_token_ids": list(range(200))}},
         {"extra": {"bad_words": [f"word{i}" for i in range(3000)]}},
+        {"extra": {"min_tokens": 1, "stop_token_ids": [2**40]}},
         {"seed": 2**70},
     ],
     ids=lambda request: str(request)[:40],

@@ -1,0 +1,37 @@
+"""Limits of vLLM's CPU runner, checked as a request arrives.
+
+The runner itself meets them in the middle of a step, where an exception ends the engine.
+"""
+
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.v1.worker.cpu import logits_processors as runner
+
+# The model's own end-of-sequence tokens join the request's stop tokens after this check.
+MAX_STOP_TOKENS = runner.MAX_NUM_STOP_TOKEN_IDS - 16
+# The runner adds these to a prompt's length, in int32.
+MAX_COUNT = 2**30
+
+
+def check(params: Any) -> None:
+    if not isinstance(params, SamplingParams):
+        return
+    stops = (params.stop_token_ids or ()) if params.min_tokens else ()
+    for name, items, most in (
+        ("logit_bias", params.logit_bias, runner.MAX_NUM_LOGIT_BIAS_TOKENS),
+        ("allowed_token_ids", params.allowed_token_ids, runner.MAX_NUM_ALLOWED_TOKEN_IDS),
+        ("stop_token_ids", stops, MAX_STOP_TOKENS),
+    ):
+        if len(items or ()) > most:
+            message = f"{name} has {len(items)} entries, and the most allowed is {most}."
+            raise VLLMValidationError(message, parameter=name)
+    for name, value, low, high in (
+        ("seed", params.seed, -(2**63), 2**63 - 1),
+        ("max_tokens", params.max_tokens, 0, MAX_COUNT),
+        *(("stop_token_ids", token, 0, MAX_COUNT) for token in stops),
+    ):
+        if value is not None and not low <= value <= high:
+            message = f"{name} must be from {low} to {high}."
+            raise VLLMValidationError(message, parameter=name, value=value)

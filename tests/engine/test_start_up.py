@@ -1,0 +1,148 @@
+"""What a user sees when the platform stands down or refuses."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from vllm.engine.arg_utils import EngineArgs
+
+from tests.engine import tiny
+from tests.engine.parity import SMOL
+
+BIN = Path(sys.executable).parent
+
+
+def run(*command, **env):
+    return subprocess.run(
+        [BIN / command[0], *command[1:]], env=os.environ | env, capture_output=True, text=True
+    )
+
+
+def distribution(folder, name, version, entry_points=""):
+    """Found before what is really installed, with `folder` on PYTHONPATH."""
+    info = folder / f"{name}-{version}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    (info / "entry_points.txt").write_text(entry_points)
+    return str(folder)
+
+
+def assert_serve_stops_with(message, **env):
+    done = run("vllm", "serve", SMOL, "--host", "127.0.0.1", **env)
+    assert done.returncode != 0
+    assert message in done.stderr.splitlines()[-1]
+    assert "Device string" not in done.stderr + done.stdout
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"HW_PLUGIN_THREADS": "many"}, "HW_PLUGIN_THREADS='many' is not valid"),
+        ({"HW_PLUGIN_HIJACK_BLOCKTABLE": "0"}, "Did you mean HW_PLUGIN_HIJACK_BLOCK_TABLES?"),
+        ({"VLLM_TARGET_DEVICE": "cpu"}, "Unset it to use vllm-hw-plugin"),
+    ],
+    ids=["value", "hijack", "target-device"],
+)
+def test_a_bad_setting_is_the_last_thing_printed(env, message):
+    assert_serve_stops_with(message, **env)
+    doctor = run("hw-plugin", "doctor", **env)
+    assert doctor.returncode == 1
+    assert message in doctor.stdout
+
+
+def test_an_unsupported_vllm_is_refused_but_can_be_checked(tmp_path):
+    path = distribution(tmp_path, "vllm", "0.36.0")
+    assert_serve_stops_with("does not support vLLM 0.36.0", PYTHONPATH=path)
+    check = run("hw-plugin", "patches", "--check", "--json", PYTHONPATH=path)
+    assert check.returncode == 0
+    for entry in json.loads(check.stdout):
+        assert entry["state"] == "active"
+        assert entry.keys() >= {"name", "toggle", "summary", "targets"}
+
+
+def test_drift_fails_the_check_and_stops_an_engine(tmp_path):
+    """On a copy of vLLM, made of links, in which one parameter is renamed."""
+    changed = Path("vllm/v1/worker/cpu/standalone_model_runner.py")
+    site = Path(metadata.distribution("vllm").locate_file(""))
+    subprocess.run(["cp", "-rs", site / "vllm", tmp_path], check=True)
+    (tmp_path / changed).unlink()
+    (tmp_path / changed).write_text((site / changed).read_text().replace("input_batch: I", "b: I"))
+    check = run("hw-plugin", "patches", "--check", PYTHONPATH=str(tmp_path))
+    assert check.returncode == 1
+    assert "block_tables: failed" in check.stdout
+    serve = run("vllm", "serve", SMOL, "--host", "127.0.0.1", PYTHONPATH=str(tmp_path))
+    assert serve.returncode != 0
+    assert "set HW_PLUGIN_HIJACK_BLOCK_TABLES=0" in serve.stdout + serve.stderr
+
+
+RIVAL = """
+from vllm.platforms.interface import Platform, PlatformEnum
+
+class Rival(Platform):
+    _enum, device_name, device_type = PlatformEnum.OOT, "rival", "cpu"
+
+def claim():
+    return "rival.Rival"
+"""
+OBSERVE = """
+import hijacks, torch, vllm.plugins
+from vllm.platforms import current_platform
+vllm.plugins.load_general_plugins()
+patched = any(hijack.state != "off" for hijack in hijacks.declared())
+print(type(current_platform).__name__, patched, hasattr(torch.ops._C, "post_update_cpu"))
+"""
+
+
+def test_it_stands_down_for_another_plugin_and_patches_nothing(tmp_path):
+    (tmp_path / "rival.py").write_text(RIVAL)
+    path = distribution(tmp_path, "rival", "1", "[vllm.platform_plugins]\nrival = rival:claim\n")
+    assert run("python", "-c", OBSERVE, PYTHONPATH=path).stdout.endswith("Rival False False\n")
+    doctor = run("hw-plugin", "doctor", PYTHONPATH=path).stdout
+    assert "not active: the platform plugin 'rival' claims this machine" in doctor
+    chosen = run("hw-plugin", "doctor", PYTHONPATH=path, VLLM_PLUGINS="hw_plugin").stdout
+    assert "active: nothing else claims" in chosen
+
+
+def test_it_stands_down_for_an_accelerator_unless_told_otherwise(tmp_path):
+    (tmp_path / "libtpu.py").touch()  # All that vLLM looks for to find a TPU.
+    doctor = run("hw-plugin", "doctor", PYTHONPATH=str(tmp_path)).stdout
+    assert "not active: vLLM has a working tpu accelerator" in doctor
+    forced = run("python", "-c", OBSERVE, PYTHONPATH=str(tmp_path), HW_PLUGIN="ON")
+    assert "HwPlatform True" in forced.stdout
+
+
+def test_off():
+    assert run("python", "-c", OBSERVE, HW_PLUGIN="off").stdout.endswith("Platform False False\n")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantization": "fp8"}, "fp8 quantization"),
+        ({"kv_cache_dtype": "fp8"}, "Drop --kv-cache-dtype"),
+        ({"enable_lora": True}, "Drop --enable-lora"),
+        ({"tensor_parallel_size": 3}, "Drop --tensor-parallel-size"),
+        ({"cpu_offload_gb": 1}, "Drop --cpu-offload-gb"),
+        ({"attention_backend": "FLASH_ATTN"}, "Drop --attention-backend"),
+        ({"compilation_config": {"mode": 3}}, "torch.compile"),
+        ({"runner": "pooling"}, "pooling models"),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+            "Drop --speculative-config",
+        ),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_options_that_we_cannot_run(options, message):
+    with pytest.raises(ValueError, match=f"vllm-hw-plugin cannot run.*{message}"):
+        EngineArgs(SMOL, **options).create_engine_config()
+
+
+def test_a_model_that_we_cannot_run(tmp_path):
+    model = str(tiny.save(tmp_path, "mixtral", num_key_value_heads=2))
+    with pytest.raises(ValueError, match=r"cannot run mixture-of-experts models \(Mixtral"):
+        EngineArgs(model, skip_tokenizer_init=True).create_engine_config()

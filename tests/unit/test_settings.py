@@ -1,0 +1,50 @@
+import platform
+
+import pytest
+
+from hw_plugin import Refusal, activation, settings
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [(v, True) for v in ("1", "TRUE", "On", " yes\r\n", "")]
+    + [(v, False) for v in ("0", "False", "OFF ", "no")],
+)
+def test_switches_as_people_type_them(monkeypatch, value, expected):
+    monkeypatch.setenv("HW_PLUGIN_HIJACKS", value)
+    assert settings.switch("HW_PLUGIN_HIJACKS", True) is expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("HW_PLUGIN", "maybe", "HW_PLUGIN='maybe'.*auto, on or off"),
+        ("HW_PLUGIN_HIJACKS", "2", "HW_PLUGIN_HIJACKS='2'.*yes/no"),
+        ("HW_PLUGIN_ISA", "sse9", "one of portable"),
+        *(("HW_PLUGIN_THREADS", n, "from 1 to 1024") for n in ("0", "-1", "1.5", "two", "9999")),
+        ("HW_PLUGIN_THREAD", "2", "Did you mean HW_PLUGIN_THREADS"),
+        ("hw_plugin_isa", "avx2", "Did you mean HW_PLUGIN_ISA"),
+    ],
+)
+def test_bad_settings_name_the_cause(monkeypatch, name, value, message):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(Refusal, match=message):
+        settings.check()
+
+
+def test_the_isa_is_a_cap(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setenv("HW_PLUGIN_ISA", "AVX-512")
+    # What Kubernetes adds for a service named hw-plugin is not a misspelling.
+    monkeypatch.setenv("HW_PLUGIN_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("HW_PLUGIN_PORT", "tcp://127.0.0.1:8000")
+    settings.check()
+    assert settings.allowed_isas() == ("portable", "avx2", "avx512")
+
+
+def test_supported_vllm_versions():
+    for version in ("0.35.0", "0.35.3+cpu", "0.35.1rc1"):
+        activation.check_vllm_version(version)
+    for version in ("0.34.9", "0.36.0", "0.36.0rc1"):
+        with pytest.raises(Refusal, match=f"does not support vLLM {version}"):
+            activation.check_vllm_version(version)
