@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
-from vllm.v1.worker.cpu.sampler import CPUSampler
+from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 
 from hw_plugin.native import library, ops
 
@@ -42,11 +42,29 @@ class HwSampler(CPUSampler):
         self._reports_processed = (
             model.logprobs_mode in PROCESSED_LOGPROBS_MODES or model.return_sampling_mask
         )
+        self._reports_more = (
+            self.compute_nans or model.return_sampling_mask or model.enable_trace_replay
+        )
         self._only_draws = np.ones(requests.max_num_reqs, dtype=bool)
+        self._only_a_token = np.zeros(requests.max_num_reqs, dtype=bool)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> None:
         super().add_request(req_idx, sampling_params)
         self._only_draws[req_idx] = _only_draws(sampling_params)
+        scored = sampling_params.logprobs is not None or sampling_params.logprob_token_ids
+        self._only_a_token[req_idx] = self._only_draws[req_idx] and not scored
+
+    def __call__(self, logits: Tensor, input_batch: Any) -> SamplerOutput:
+        requests = input_batch.idx_mapping_np
+        if self._reports_more or not self._only_a_token[requests].all():
+            return super().__call__(logits, input_batch)
+        # vLLM's bookkeeping here is a dozen torch calls, which a small model's step feels.
+        lengths, states = input_batch.seq_lens.numpy(), self.sampling_states
+        options = states.temperature, states.seeds, torch.from_numpy(lengths - 1)
+        tokens = ops.sample(logits, input_batch.idx_mapping, *options, states.top_k, states.top_p)
+        kept = (lengths >= self.req_states.prefill_len_np[requests]).astype(np.int32)
+        counts = torch.from_numpy(kept), torch.from_numpy(np.zeros_like(kept))
+        return SamplerOutput(tokens.view(-1, 1), None, None, *counts)
 
     def sample(
         self,

@@ -25,6 +25,8 @@ class Graph:
 
     def __init__(self, first: Trace, second: Trace, tokens: range, arena: memory.Arena) -> None:
         self.tokens = tokens
+        # Equal literals have different addresses, which must not be taken for a slope.
+        second = extrapolate(first, second, 1)
         self.breaks = [str(step.operator) for step in first.steps if isinstance(step, Break)]
         self.kernels = len(first.steps) - len(self.breaks)
         # Holding the trace keeps alive all the memory that the programs point into.

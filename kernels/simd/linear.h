@@ -205,7 +205,8 @@ class Product {
     if (rows <= 0) return;
     constexpr i64 kWidth = kTilePanels * kPanel;
     const i64 strips = ceil_div(panels, kTilePanels), tiles = ceil_div(rows, kTileRows);
-    float* sums = thread_scratch(strips * rows * kWidth);
+    const i64 stride = strips * kWidth + 16;
+    float* sums = thread_scratch(rows * stride);
     for (i64 pass = 0; pass < passes_; ++pass) {
       const i64 steps = steps_in(pass);
       for (i64 strip = 0; strip < strips; ++strip) {
@@ -221,17 +222,14 @@ class Product {
         for (i64 t = 0, done = 0; t < tiles; ++t, ahead.offset += ahead.advance * steps) {
           const i64 height = rows / tiles + (t < rows % tiles);
           with_count<kTileRows>(height, [&](auto n) {
-            tile<W, n(), kTilePanels>(sums + (strip * rows + done) * kWidth, kWidth, pass > 0,
+            tile<W, n(), kTilePanels>(sums + done * stride + strip * kWidth, stride, pass > 0,
                                       x_at(pass, row + done), w, steps, ahead);
           });
           done += height;
         }
       }
     }
-    for (i64 strip = 0; strip < strips; ++strip) {
-      finish(sums + strip * rows * kWidth, kWidth, row, rows, panel + strip * kTilePanels,
-             kTilePanels);
-    }
+    finish(sums, stride, row, rows, panel, panels);
   }
 
   const Tensor &out_, &packed_;

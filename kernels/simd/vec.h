@@ -181,14 +181,20 @@ HW_INLINE void with_count(i64 n, Body body) {
 inline void widen(float* to, const void* from, DType type, i64 count) {
   with_type(type, [&](auto* tag) {
     const auto* p = static_cast<const std::remove_pointer_t<decltype(tag)>*>(from);
-    for (i64 i = 0, n = count; i < n; i += kLanes) store(to + i, load(p + i, n - i));
+    float* const out = to;
+    const i64 whole = count / kLanes * kLanes;
+    for (i64 i = 0; i < whole; i += kLanes) store(out + i, load(p + i));
+    if (whole < count) store(out + whole, load(p + whole, count - whole));
   });
 }
 
 inline void narrow(void* to, DType type, const float* from, i64 count) {
   with_type(type, [&](auto* tag) {
     auto* p = static_cast<decltype(tag)>(to);
-    for (i64 i = 0, n = count; i < n; i += kLanes) store(p + i, load(from + i), n - i);
+    const float* const in = from;
+    const i64 whole = count / kLanes * kLanes;
+    for (i64 i = 0; i < whole; i += kLanes) store(p + i, load(in + i));
+    if (whole < count) store(p + whole, load(in + whole), count - whole);
   });
 }
 

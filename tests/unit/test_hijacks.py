@@ -40,9 +40,7 @@ def test_it_lives_in_the_module_of_its_name(hijack):
 
 
 def test_declaring_imports_neither_vllm_nor_torch():
-    code = (
-        "import sys, hijacks; hijacks.declared(); sys.exit(len({'vllm', 'torch'} & {*sys.modules}))"
-    )
+    code = "import sys, hijacks; hijacks.declared(); assert not {'vllm', 'torch'} & {*sys.modules}"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
