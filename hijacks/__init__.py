@@ -1,19 +1,22 @@
-"""Where the plugin cuts into vLLM. Each module here declares one hijack, named `hijack`."""
+"""Where the plugin cuts into vLLM. Each public module here declares one hijack, named `hijack`."""
 
 import functools
 import importlib
+import os
 import pkgutil
+from typing import Any
 
 from hijacks.registry import Hijack, HijackError, Registry, State
 from hw_plugin import activation
 
-__all__ = ["Hijack", "HijackError", "Registry", "State", "declared", "install"]
+__all__ = ["Hijack", "HijackError", "Registry", "State", "declared", "install", "report"]
 
 
 @functools.cache
 def declared() -> Registry:
     """All of the plugin's hijacks. Declaring them imports nothing from vLLM."""
     names = [module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg]
+    names = [name for name in names if not name.startswith("_")]
     return Registry(importlib.import_module(f"{__name__}.{name}").hijack for name in names)
 
 
@@ -21,3 +24,9 @@ def install() -> None:
     """The vllm.general_plugins entry point, which vLLM calls in each of its processes."""
     if activation.decide().active:
         declared().install()
+
+
+def report(process: str) -> dict[str, Any]:
+    """Every hijack's state in this process."""
+    states = [hijack.describe() for hijack in declared()]
+    return {"process": process, "pid": os.getpid(), "hijacks": states}

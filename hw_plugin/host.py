@@ -74,13 +74,22 @@ class Host:
             cores.setdefault(_read(path) or str(cpu), []).append(cpu)
         return list(cores.values())
 
-    def threads(self, cpus: set[int] | None = None) -> int:
+    def numa_nodes(self, cpus: set[int] | None = None) -> list[list[list[int]]]:
+        """The cores, grouped by NUMA node."""
+        nodes: dict[str, list[list[int]]] = {}
+        for core in self.cores(cpus):
+            links = (self._root / f"sys/devices/system/cpu/cpu{core[0]}").glob("node[0-9]*")
+            nodes.setdefault(next((link.name for link in links), ""), []).append(core)
+        return list(nodes.values())
+
+    def threads(self, cpus: set[int] | None = None, ranks: int = 1) -> int:
+        """For a process that has these CPUs, and shares the quota with so many ranks in all."""
         if chosen := settings.threads():
             return chosen
         count = min(len(self.cores(cpus)), settings.MAX_THREADS)
         quota = self.cpu_quota()
         # Rounding up would have the cgroup freeze every thread for part of each period.
-        return count if quota is None else max(1, min(count, math.floor(quota)))
+        return count if quota is None else max(1, min(count, math.floor(quota / ranks)))
 
     def memory(self) -> Memory:
         info = _fields(self._root / "proc/meminfo")
@@ -100,6 +109,11 @@ class Host:
                 total = min(total, int(limit))
                 free = min(free, int(limit) - max(0, int(used) - cached))
         return Memory(total, max(0, free))
+
+    def peak_resident(self) -> int:
+        """The most memory that this process has held, in bytes."""
+        status = _read(self._root / "proc/self/status")
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
     def processor(self) -> str:
         fields = (line.partition(":") for line in _read(self._root / "proc/cpuinfo").splitlines())

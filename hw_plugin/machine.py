@@ -20,7 +20,7 @@ class Limits:
 
     def __init__(self) -> None:
         # Well beyond any last-level cache.
-        size = min(2 << 30, Host().memory().free // 4) // 4 * 4
+        size = min(1 << 30, Host().memory().free // 4) // 4 * 4
         self._words = pages.allocate(size).view(torch.int32).fill_(1)
         self._result = torch.zeros(1, dtype=torch.int64)
 

@@ -3,8 +3,11 @@
 from typing import Any
 
 import torch
+from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from hw_plugin import slow_paths
+from hw_plugin.disagg.polling import PollingKVConnector
 from hw_plugin.graph.runner import GraphRunner
 from hw_plugin.layers import linear
 from hw_plugin.sampler import HwSampler, HwStructuredOutputs
@@ -16,6 +19,8 @@ class HwModelRunner(StandaloneCPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         linear.pack_model(self.model)
+        if self.supports_mm_inputs:
+            slow_paths.note("The multimodal encoder's convolutions and attention run on torch.")
         self.sampler: HwSampler | None
         if self.sampler is not None:
             self.sampler = HwSampler(self.vllm_config, self.req_states)
@@ -39,13 +44,22 @@ class HwModelRunner(StandaloneCPUModelRunner):
 
         vLLM's own warm-up runs the largest batch, which takes a CPU minutes.
         """
-        _, hidden_states = self._dummy_run(1)
-        if hidden_states is not None:
-            self._dummy_sampler_run(hidden_states)
+        hidden_states, last = self._dummy_run(1)
+        if self.pooling_runner is not None:
+            self._dummy_pooler_run(hidden_states)
+        elif last is not None:
+            self._dummy_sampler_run(last)
 
-    def capture_model(self) -> None:
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        self.kv_connector: Any
+        if isinstance(self.kv_connector, ActiveKVConnector):
+            self.kv_connector = PollingKVConnector(self.kv_connector)
+
+    def capture_model(self, prefill_tokens: int = 0) -> None:
         if self.graphs:
-            self.graphs.capture(self._dummy_run)
+            self.graphs.capture(self._dummy_run, prefill_tokens)
+            self.kv_connector.set_disabled(False)  # A dummy run that raises leaves it disabled.
 
     def shutdown(self) -> None:
         if self.graphs:

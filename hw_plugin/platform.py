@@ -6,7 +6,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from hw_plugin import support
+from hw_plugin import placement, support
 from hw_plugin.host import Host
 from hw_plugin.native import runner_ops
 
@@ -54,6 +54,7 @@ class HwPlatform(Platform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "hw_plugin.worker.HwWorker"
+        placement.note_local_engines(vllm_config)
         vllm_config.parallel_config.disable_custom_all_reduce = True
         # The cores that would schedule the next step are busy running this one.
         vllm_config.scheduler_config.async_scheduling = False
@@ -91,6 +92,11 @@ class HwPlatform(Platform):
     @classmethod
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
         support.check_dtype(dtype)
+
+    @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        # The NIXL connector would pin the worker to one core of each node listed.
+        return []
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

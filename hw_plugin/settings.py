@@ -4,12 +4,19 @@ import difflib
 import os
 import platform
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal
 
 from hw_plugin import Refusal
 
 HIJACK_PREFIX = "HW_PLUGIN_HIJACK_"
-NAMES = ("HW_PLUGIN", "HW_PLUGIN_HIJACKS", "HW_PLUGIN_ISA", "HW_PLUGIN_THREADS")
+NAMES = (
+    "HW_PLUGIN",
+    "HW_PLUGIN_HIJACKS",
+    "HW_PLUGIN_ISA",
+    "HW_PLUGIN_THREADS",
+    "HW_PLUGIN_PROFILE_DIR",
+)
 MAX_THREADS = 1024
 
 _ON = ("1", "true", "on", "yes")
@@ -65,6 +72,11 @@ def allowed_isas() -> tuple[str, ...]:
         if isa.replace("_", "") == "".join(filter(str.isalnum, value)):
             return isas[:count]
     raise _invalid("HW_PLUGIN_ISA", f"one of {', '.join(isas)} on this {platform.machine()} host")
+
+
+def profile_dir() -> Path:
+    folder = os.environ.get("HW_PLUGIN_PROFILE_DIR", "").strip() or "hw-plugin-profiles"
+    return Path(os.path.expanduser(folder)).absolute()
 
 
 def nearest(name: str, names: Iterable[str], cutoff: float = 0) -> str | None:

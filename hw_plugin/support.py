@@ -1,6 +1,7 @@
 """What the platform cannot run, refused at start-up by name and with a remedy."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from hw_plugin.native.ops import MAX_HEAD_SIZE
 # Whether it is asked for, its name, and the remedy.
 Rule = tuple[object, str, str]
 
+# These do nothing between layers, where a replayed graph would not call them.
+_CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 _OTHER_MODEL = "Choose a dense decoder model"
 
 
@@ -28,7 +31,6 @@ def _model_rules(config: Any) -> Iterator[Rule]:
         (model.use_mla, "multi-head latent attention (MLA)"),
         (model.is_hybrid or model.is_attention_free, "state-space and hybrid models"),
         (model.is_encoder_decoder, "encoder-decoder models"),
-        (model.runner_type == "pooling", "pooling models"),
         (model.is_diffusion, "diffusion models"),
     ):
         yield hit, f"{kind} ({model.architecture})", _OTHER_MODEL
@@ -47,13 +49,10 @@ def _option_rules(config: Any) -> Iterator[Rule]:
     parallel, offload = config.parallel_config, config.offload_config
     for hit, name, flag in (
         (parallel.tensor_parallel_size > 1, "tensor parallelism", "--tensor-parallel-size"),
-        (parallel.pipeline_parallel_size > 1, "pipeline parallelism", "--pipeline-parallel-size"),
-        (parallel.data_parallel_size > 1, "data parallelism", "--data-parallel-size"),
         (parallel.use_ubatching, "two-batch overlap", "--enable-dbo and --ubatch-size"),
         (parallel.use_ray, "on Ray", "--distributed-executor-backend"),
         (config.speculative_config, "speculative decoding", "--speculative-config"),
         (config.lora_config, "LoRA adapters", "--enable-lora"),
-        (config.kv_transfer_config, "KV connectors", "--kv-transfer-config"),
         (config.cache_config.kv_offloading_size, "KV offloading", "--kv-offloading-size"),
         (config.ec_transfer_config, "encoder-cache connectors", "--ec-transfer-config"),
         (config.weight_transfer_config, "weight transfer", "--weight-transfer-config"),
@@ -64,6 +63,17 @@ def _option_rules(config: Any) -> Iterator[Rule]:
         (offload.prefetch.offload_group_size, "weight offloading", "--offload-group-size"),
     ):
         yield hit, name, f"Drop {flag}"
+    yield parallel.data_parallel_backend == "ray", "on Ray", "Drop --data-parallel-backend"
+    yield parallel.nnodes > 1, "one engine on several hosts", "Drop --nnodes"
+    if transfer := config.kv_transfer_config:
+        name, known = transfer.kv_connector, " or ".join(_CONNECTORS)
+        yield name not in _CONNECTORS, f"the KV connector {name}", f"Use {known}"
+        yield not find_spec("nixl"), f"{name} without NIXL", "Install the package's `disagg` extra"
+        yield (
+            transfer.kv_buffer_device != "cpu",
+            f"a KV buffer on {transfer.kv_buffer_device}",
+            "Drop kv_buffer_device from --kv-transfer-config",
+        )
 
 
 def check_config(config: Any) -> None:

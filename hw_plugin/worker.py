@@ -1,5 +1,6 @@
 """The process that holds the model."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -10,9 +11,9 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from hw_plugin import kv_cache, slow_paths
-from hw_plugin.host import Host
-from hw_plugin.layers import activation, linear
+from hw_plugin import kv_cache, placement, slow_paths
+from hw_plugin.host import Host, Memory
+from hw_plugin.layers import activation
 from hw_plugin.model_runner import HwModelRunner
 from hw_plugin.native import library
 
@@ -27,7 +28,12 @@ class HwWorker(Worker):
         torch.set_num_threads(1)
         # vLLM compiles a few helpers on first use, which would stall a request for seconds.
         torch.compiler.set_stance("force_eager")
-        isa, threads = library.chosen_isa(), Host().threads()
+        index, self._local_ranks = placement.local_place(self.vllm_config, self.local_rank)
+        if self._local_ranks > 1:
+            # Before the weights load, so that they land in this rank's own NUMA node.
+            cores = placement.share(Host().numa_nodes(), index, self._local_ranks)
+            os.sched_setaffinity(0, {cpu for core in cores for cpu in core})
+        isa, threads = library.chosen_isa(), Host().threads(ranks=self._local_ranks)
         library.configure(isa, threads)
         logger.info("Running %s kernels on %d threads.", isa, threads)
         for message in slow_paths.of_this_machine():
@@ -50,19 +56,15 @@ class HwWorker(Worker):
         layers = self.model_runner.get_kv_cache_layer_configs().values()
         per_request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
         per_block = sum(layer.spec.page_size_bytes for layer in layers)
-        return kv_cache.size(self.vllm_config, per_request, per_block, Host().memory())
+        host = Host().memory()
+        share = Memory(host.total // self._local_ranks, host.free // self._local_ranks)
+        return kv_cache.size(self.vllm_config, per_request, per_block, share)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.model_runner.warming_up_model()
         self.model_runner.capture_model()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
-
-    def token_cost(self) -> dict[str, int]:
-        """What one token takes in the packed matrices, and adds to the KV cache."""
-        layers = self.model_runner.get_kv_cache_layer_configs().values()
-        kv_bytes = sum(layer.spec.page_size_bytes // layer.spec.block_size for layer in layers)
-        return linear.token_cost(self.get_model()) | {"kv_bytes": kv_bytes}
 
     def sleep(self, level: int = 1) -> None:
         raise NotImplementedError("vllm-hw-plugin has no sleep mode: weights stay in host memory.")

@@ -4,6 +4,7 @@ import os
 os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    UCX_NET_DEVICES="lo",
     VLLM_NO_USAGE_STATS="1",
     VLLM_ALLOW_INSECURE_SERIALIZATION="1",
 )

@@ -3,12 +3,17 @@
 import argparse
 import contextlib
 import json
+import os
+import re
 import textwrap
+from collections.abc import Iterable
 from typing import Any
+
+import requests
 
 import hijacks
 from hijacks import Hijack, HijackError, State
-from hw_plugin import activation
+from hw_plugin import Refusal, activation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,12 +25,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="exit with 1 if a hijack does not fit the installed vLLM, whatever its version",
     )
+    parser.add_argument("--url", help="ask a server started with VLLM_PLUGINS=hw_plugin")
+    parser.add_argument("--api-key", help="for --url; the default is VLLM_API_KEY")
+
+
+def _by_owner(paths: Iterable[str]) -> list[str]:
+    """Folds the targets in one class into module:Class.{a, b}."""
+    names: dict[str, list[str]] = {}
+    for path in paths:
+        owner, name = re.fullmatch(r"(.*[.:])(\w+)", path).groups()  # type: ignore[union-attr]
+        names.setdefault(owner, []).append(name)
+    return [
+        owner + (f"{{{', '.join(group)}}}" if len(group) > 1 else group[0])
+        for owner, group in names.items()
+    ]
 
 
 def _markdown() -> str:
     rows = ["| Hijack and switch | Does | Why | Retire when | Targets |", "|---|---|---|---|---|"]
     for hijack in hijacks.declared():
-        targets = "<br>".join(f"`{target.path}`" for target in hijack.targets)
+        targets = "<br>".join(f"`{path}`" for path in _by_owner(t.path for t in hijack.targets))
         cells = hijack.summary, hijack.reason, hijack.retire_when, targets
         rows.append(f"| `{hijack.name}`<br>`{hijack.toggle}` | {' | '.join(cells)} |")
     return "\n".join(rows)
@@ -48,7 +67,7 @@ def _text(entry: dict[str, Any]) -> str:
         ("", entry["summary"]),
         ("note", entry["detail"]),
         ("switch", entry["toggle"]),
-        *(("target", target) for target in entry["targets"]),
+        *(("target", target) for target in _by_owner(entry["targets"])),
         ("why", entry["reason"]),
         ("retire when", entry["retire_when"]),
     ]
@@ -66,12 +85,47 @@ def _text(entry: dict[str, Any]) -> str:
     return "\n".join([f"{entry['name']}: {entry['state']}", *lines])
 
 
-def run(arguments: argparse.Namespace) -> int:
-    if arguments.markdown:
-        print(_markdown())
-        return 0
+def _fetch(url: str, key: str | None) -> list[dict[str, Any]]:
+    url = url.strip().rstrip("/").removesuffix("/v1")
+    address = f"{url if '://' in url else f'http://{url}'}/v1/hw_plugin/patches"
+    headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
+    remedies = {
+        401: "Give its key with --api-key.",
+        404: "Start it with VLLM_PLUGINS=hw_plugin.",
+    }
+    try:
+        reply = requests.get(address, headers=headers, timeout=120)
+        if reply.status_code in remedies:
+            raise Refusal(f"{address} answered {reply.status_code}. {remedies[reply.status_code]}")
+        reply.raise_for_status()
+        return reply.json()
+    except requests.RequestException as error:
+        raise Refusal(f"Cannot read {address}: {error}") from error
+
+
+def _live(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    processes = _fetch(arguments.url, arguments.api_key or os.environ.get("VLLM_API_KEY"))
+    lines = []
+    for process in processes:
+        lines.append(f"{process['process']} (pid {process['pid']})")
+        lines += (
+            "  {name:<20}{state:<13}{detail}".format(**e).rstrip() for e in process["hijacks"]
+        )
+    print(json.dumps(processes, indent=2) if arguments.json else "\n".join(lines))
+    return [entry for process in processes for entry in process["hijacks"]]
+
+
+def _local(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     activation.any_vllm_version.set(True)
     hijacks.declared().check_switches()
     entries = [_try(hijack, arguments.check) for hijack in hijacks.declared()]
     print(json.dumps(entries, indent=2) if arguments.json else "\n\n".join(map(_text, entries)))
+    return entries
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.markdown:
+        print(_markdown())
+        return 0
+    entries = _live(arguments) if arguments.url else _local(arguments)
     return int(arguments.check and any(entry["state"] == State.FAILED for entry in entries))

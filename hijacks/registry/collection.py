@@ -22,15 +22,12 @@ class Registry:
 
     def check_switches(self) -> None:
         """Raises for a bad value, or a switch that names no hijack."""
-        prefix = settings.HIJACK_PREFIX
-        names = [hijack.toggle.removeprefix(prefix) for hijack in self]
-        for variable in os.environ:
-            if variable.upper().startswith(prefix) and variable.removeprefix(prefix) not in names:
-                meant = settings.nearest(variable.upper().removeprefix(prefix), names)
-                raise Refusal(
-                    f"{variable} switches no hijack. Did you mean {prefix}{meant}? "
-                    "`hw-plugin patches` lists them all."
-                )
+        for prefix in {f"{hijack.prefix}_HIJACK_" for hijack in self}:
+            names = [hijack.toggle.removeprefix(prefix) for hijack in self]
+            for name in os.environ:
+                if name.upper().startswith(prefix) and name.removeprefix(prefix) not in names:
+                    meant = settings.nearest(name.upper().removeprefix(prefix), names)
+                    raise Refusal(f"{name} switches no hijack. Did you mean {prefix}{meant}?")
         for hijack in self:
             hijack.switched_on()
 

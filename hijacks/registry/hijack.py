@@ -57,6 +57,7 @@ class Hijack:
         reason: str,
         retire_when: str,
         requires: Iterable[str] = (),
+        prefix: str = "HW_PLUGIN",
     ) -> None:
         """`requires` names the optional packages without which there is nothing to patch."""
         if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
@@ -64,7 +65,8 @@ class Hijack:
         self.name = name
         self.summary, self.reason, self.retire_when = summary, reason, retire_when
         self.requires = tuple(requires)
-        self.toggle = settings.HIJACK_PREFIX + name.upper()
+        self.prefix = prefix
+        self.toggle = f"{prefix}_HIJACK_{name.upper()}"
         self.targets: list[Target] = []
         self.error: HijackError | None = None
         # wrapt cannot take an import hook back, so a hook checks that its token is still this one.
@@ -93,7 +95,7 @@ class Hijack:
         return declare
 
     def switched_on(self) -> bool:
-        return settings.switch(self.toggle, settings.switch("HW_PLUGIN_HIJACKS", True))
+        return settings.switch(self.toggle, settings.switch(f"{self.prefix}_HIJACKS", True))
 
     def missing_packages(self) -> list[str]:
         return [package for package in self.requires if not _exists(package)]
@@ -117,6 +119,9 @@ class Hijack:
             detail = f"Other code has replaced {', '.join(displaced)}."
         elif self.state is State.UNAVAILABLE:
             detail = f"It needs {', '.join(self.missing_packages())}."
+        elif self.state is State.PENDING:
+            modules = dict.fromkeys(target.module for target in self.targets if not target.applied)
+            detail = f"Not imported in this process: {', '.join(modules)}."
         return {
             "name": self.name,
             "state": self.state.value,

@@ -75,7 +75,7 @@ _PATTERNS = (
 
 def fuse(trace: Trace) -> Trace:
     old: Sequence[Any] = trace.steps
-    uses = [set(temporaries(step)) for step in (*old, trace.result)]
+    uses = [set(temporaries(step)) for step in (*old, trace.results)]
     last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
     names = tuple(step.name if isinstance(step, Kernel) else None for step in old)
     steps, start = [], 0

@@ -11,7 +11,7 @@ _STAGGER = 5 * pages.CACHE_LINE
 
 def plan(trace: Trace) -> tuple[dict[int, int], int]:
     """Each temporary's offset, and the total size. Those never alive together share a slot."""
-    uses = [sorted(set(temporaries(step))) for step in (*trace.steps, trace.result)]
+    uses = [sorted(set(temporaries(step))) for step in (*trace.steps, trace.results)]
     last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
     slot_of: dict[int, int] = {}
     capacities: list[int] = []

@@ -133,14 +133,14 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def record(function: Callable[[], Any], inputs: Sequence[Tensor]) -> Trace:
+def record(function: Callable[[], Sequence[Any]], inputs: Sequence[Tensor]) -> Trace:
     """`inputs` differ on each replay. They may go to our kernels, whole, and nowhere else."""
     recorder = _Recorder(inputs)
     with library.diverted(recorder.kernel), _ReadGuard(recorder.refuse), recorder:
-        result = function()
+        results = function()
     if recorder.refusal:
         raise Uncapturable(recorder.refusal)
-    if not _has_storage(result):
-        raise Uncapturable(f"it returns a {type(result).__name__}")
-    view = recorder.describe(result)
-    return Trace(tuple(recorder.steps), tuple(recorder.sizes), view)
+    if not all(map(_has_storage, results)):
+        raise Uncapturable("it returns something other than tensors")
+    views = recorder.describe(tuple(results))
+    return Trace(tuple(recorder.steps), tuple(recorder.sizes), views)

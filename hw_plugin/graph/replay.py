@@ -40,7 +40,7 @@ class Graph:
                 self._binders.append(self._program(*zip(*group, strict=True)))
             else:
                 self._binders += (self._break(*pair) for pair in group)
-        self._bound: tuple[int, list[Segment], Tensor] | None = None
+        self._bound: tuple[int, list[Segment], Sequence[Tensor]] | None = None
 
     def _realise(self, value: Any) -> Any:
         if isinstance(value, Opaque):
@@ -87,12 +87,12 @@ class Graph:
 
         return bind
 
-    def replay(self, tokens: int, inputs: Sequence[Tensor]) -> Tensor:
+    def replay(self, tokens: int, inputs: Sequence[Tensor]) -> list[Tensor]:
         if self._bound is None or self._bound[0] != tokens:
             distance = self.tokens.index(tokens)
-            result = extrapolate(self._first.result, self._second.result, distance)
+            result = extrapolate(self._first.results, self._second.results, distance)
             self._bound = tokens, [bind(distance) for bind in self._binders], self._realise(result)
-        _, segments, result = self._bound
+        _, segments, results = self._bound
         for segment in segments:
             segment(inputs)
-        return result.clone()  # The next replay reuses the arena.
+        return [result.clone() for result in results]  # The next replay reuses the arena.

@@ -3,10 +3,10 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 
@@ -15,6 +15,7 @@ from hw_plugin.graph.fusion import fuse
 from hw_plugin.graph.memory import Arena
 from hw_plugin.graph.recorder import record
 from hw_plugin.graph.replay import Graph
+from hw_plugin.graph.signature import Returned, Signature
 from hw_plugin.graph.trace import Trace, Uncapturable, extrapolate
 from hw_plugin.native import library
 
@@ -22,24 +23,6 @@ logger = init_logger("vllm.hw_plugin")
 
 # Runs the model on a made-up batch of so many tokens.
 DummyRun = Callable[[int], object]
-
-
-class Signature(NamedTuple):
-    """Where a step's inputs are. A graph serves only the signature that it was traced with."""
-
-    arguments: tuple[str, ...]  # Those that are tensors. The others are None.
-    layers: tuple[str, ...]  # One for each distinct attention metadata.
-
-
-def _tensor_arguments(arguments: dict[str, Any]) -> tuple[str, ...]:
-    return tuple(name for name, value in arguments.items() if value is not None)
-
-
-def _inputs(signature: Signature, arguments: dict[str, Any], metadata: Any) -> list[Tensor]:
-    inputs = [arguments[name] for name in signature.arguments]
-    for layer in signature.layers:
-        inputs += metadata[layer].tensors()
-    return inputs
 
 
 class GraphRunner:
@@ -65,14 +48,14 @@ class GraphRunner:
         self.general: Graph | None = None
         self.exact: dict[int, Graph] = {}
 
-    def capture(self, dummy_run: DummyRun, prefill_tokens: int | None = None) -> None:
+    def capture(self, dummy_run: DummyRun, prefill_tokens: int = 0) -> None:
         """Drops all graphs and captures again, for a step of `prefill_tokens` too."""
         start = time.perf_counter()
         self.clear()
         try:
             self._add_exact(1, *self._trace_dummies(dummy_run, 1, 1))
             self._add_general(dummy_run)
-            if prefill_tokens and not self._find(prefill_tokens):
+            if prefill_tokens and not self.find(prefill_tokens):
                 traces = self._trace_dummies(dummy_run, prefill_tokens, prefill_tokens)
                 self._add_exact(prefill_tokens, *traces)
         except Exception as error:
@@ -105,21 +88,22 @@ class GraphRunner:
 
     def _trace(self, arguments: dict[str, Any]) -> Trace:
         metadata = get_forward_context().attn_metadata
-        layers = {id(value): layer for layer, value in metadata.items()}
-        signature = Signature(_tensor_arguments(arguments), tuple(layers.values()))
+        signature = Signature.of(arguments, metadata)
         if self._signature not in (None, signature):
             raise Uncapturable("its arguments differ from step to step")
         self._signature = signature
+        inputs = signature.inputs(arguments, metadata)
 
-        def forward() -> Any:
+        def forward() -> list[Any]:
             # The model works on the graph's own copies, which it is free to slice and change.
-            copies = {}
-            for name in signature.arguments:
-                copies[name] = arguments[name].new_empty(arguments[name].shape)
-                library.call("copy", copies[name], arguments[name])
-            return self._eager(**arguments | copies)
+            copies = [given.new_empty(given.shape) for given in inputs[: len(signature.arguments)]]
+            for copy, given in zip(copies, inputs, strict=False):
+                library.call("copy", copy, given)
+            result = self._eager(**arguments | signature.as_arguments(copies))
+            self._returned = Returned.of(result)
+            return self._returned.flatten(result)
 
-        return fuse(record(forward, _inputs(signature, arguments, metadata)))
+        return fuse(record(forward, inputs))
 
     def _add_exact(self, tokens: int, trace: Trace, again: Trace) -> None:
         if trace != again:
@@ -143,7 +127,7 @@ class GraphRunner:
             "batch size is captured when it first comes, and longer steps run eagerly."
         )
 
-    def _find(self, tokens: int) -> Graph | None:
+    def find(self, tokens: int) -> Graph | None:
         if self.general and tokens in self.general.tokens:
             return self.general
         return self.exact.get(tokens)
@@ -151,18 +135,19 @@ class GraphRunner:
     def _forward(self, *positional: Any, **arguments: Any) -> Any:
         if self._traces is not None:
             self._traces.append(self._trace(arguments))
-            result = self._traces[-1].result
-            return torch.empty(result.shape, dtype=result.dtype)
+            views = self._traces[-1].results
+            return self._returned.rebuild([torch.empty(v.shape, dtype=v.dtype) for v in views])
         signature = self._signature
-        if signature and not positional and signature.arguments == _tensor_arguments(arguments):
+        if signature and not positional and signature.takes(arguments):
             metadata, tokens = get_forward_context().attn_metadata, arguments["positions"].shape[-1]
-            if metadata and tokens <= self._max_requests and not self._find(tokens):
+            if metadata and tokens <= self._max_requests and not self.find(tokens):
                 try:
                     self._add_exact(tokens, self._trace(arguments), self._trace(arguments))
                 except Exception as error:
                     self._give_up(error)
-            if metadata and (graph := self._find(tokens)):
+            if metadata and (graph := self.find(tokens)):
                 self.steps["replayed"] += 1
-                return graph.replay(tokens, _inputs(signature, arguments, metadata))
+                results = graph.replay(tokens, signature.inputs(arguments, metadata))
+                return self._returned.rebuild(results)
         self.steps["eager"] += 1
         return self._eager(*positional, **arguments)

@@ -61,7 +61,7 @@ class Break(NamedTuple):
 class Trace(NamedTuple):
     steps: tuple[Kernel | Break, ...]
     sizes: tuple[int, ...]  # Of each temporary, in bytes.
-    result: View
+    results: tuple[View, ...]
 
 
 def temporaries(value: Any) -> Iterator[int]:

@@ -96,16 +96,3 @@ def unpack_model(model: nn.Module) -> None:
             if isinstance(weight, PackedWeight):
                 weight.original.data = weight.unpack()
                 module._parameters[name] = weight.original
-
-
-def token_cost(model: nn.Module) -> dict[str, int]:
-    """Bytes read and FLOPs done by the packed layers, and by the LM head."""
-    methods = [(type(getattr(m, "quant_method", None)), m) for m in model.modules()]
-    layers: list[Any] = [m.weight for method, m in methods if method is PackedLinearMethod]
-    tables: list[Any] = [m.weight for method, m in methods if method is PackedEmbeddingMethod]
-    head = max(tables, key=Tensor.numel, default=torch.empty(0))
-    return {
-        "weight_bytes": sum(w.numel() * w.dtype.itemsize for w in (*layers, head)),
-        "layer_flops": 2 * sum(w.numel() for w in layers),
-        "head_flops": 2 * head.numel(),
-    }

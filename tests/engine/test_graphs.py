@@ -22,7 +22,7 @@ def llama(tmp_path_factory):
         yield llm
 
 
-def recapture_with(llm, extra, prefill_tokens=None):
+def recapture_with(llm, extra, prefill_tokens=0):
     """Gives the real model one more step on its hidden states, which must not change them."""
 
     def change(runner):

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import openai
 import pytest
-import requests
-import torch
 
 from hw_plugin.host import Host
 from hw_plugin_tools.bench.server import launch
-from tests.engine.parity import SMOL, TEXTS, reference_logprobs
+from tests.engine.http import assert_scores, metric
+from tests.engine.parity import SMOL, TEXTS
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -63,33 +62,19 @@ def test_streaming(client):
     assert "".join(pieces) == client.chat.completions.create(**request).choices[0].message.content
 
 
-def assert_scores(choice):
-    tokens = choice.prompt_token_ids + choice.token_ids
-    ours = torch.tensor([p for p in choice.logprobs.token_logprobs if p is not None])
-    theirs = reference_logprobs(SMOL, tokens[:-1], len(ours))
-    difference = (theirs[range(len(ours)), tokens[-len(ours) :]] - ours).abs()
-    assert difference.mean() < 0.04
-    assert difference.max() < 0.5
-
-
 def test_parity_of_prompt_and_answer(client):
-    assert_scores(complete(client, TEXTS[-1], logprobs=1, echo=True))
-
-
-def metric(server, name):
-    lines = requests.get(f"{server.url}/metrics").text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+    assert_scores(complete(client, TEXTS[-1], logprobs=1, echo=True).model_dump())
 
 
 def test_a_chunked_prompt_and_then_its_cached_prefix(servers, client):
     # Longer than the 2,048 tokens of one step.
     prompt = " ".join(f"{i}. {TEXTS[-1]}." for i in range(38))
-    before = metric(servers[0], "vllm:prefix_cache_hits_total")
+    before = metric(servers[0].url, "vllm:prefix_cache_hits_total")
     for ending in (" In short,", " And so,"):
         choice = complete(client, prompt + ending, logprobs=0, max_tokens=24)
         assert len(choice.prompt_token_ids) > 2048
-        assert_scores(choice)
-    assert metric(servers[0], "vllm:prefix_cache_hits_total") - before >= 2048
+        assert_scores(choice.model_dump())
+    assert metric(servers[0].url, "vllm:prefix_cache_hits_total") - before >= 2048
 
 
 def test_seeds_repeat_in_any_company(client):

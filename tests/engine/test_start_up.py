@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from tests.engine import tiny
@@ -129,7 +130,14 @@ def test_off():
         ({"cpu_offload_gb": 1}, "Drop --cpu-offload-gb"),
         ({"attention_backend": "FLASH_ATTN"}, "Drop --attention-backend"),
         ({"compilation_config": {"mode": 3}}, "torch.compile"),
-        ({"runner": "pooling"}, "pooling models"),
+        (
+            {
+                "kv_transfer_config": KVTransferConfig(
+                    kv_connector="ExampleConnector", kv_role="kv_both"
+                )
+            },
+            "Use Nixl",
+        ),
         (
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
             "Drop --speculative-config",

@@ -2,10 +2,20 @@
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from vllm import envs
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
 from tests.engine.parity import engine
 
 LENGTH = 160
+OPTIONS = {
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "max_model_len": LENGTH,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 64,
+    "kv_cache_memory_bytes": 1 << 23,
+}
 _SIZES = {
     "vocab_size": 251,
     "hidden_size": 72,
@@ -46,12 +56,12 @@ def save(folder, family, **changes):
 
 
 def start(folder, **options):
-    defaults = {
-        "dtype": "float32",
-        "skip_tokenizer_init": True,
-        "max_model_len": LENGTH,
-        "max_num_seqs": 8,
-        "max_num_batched_tokens": 64,
-        "kv_cache_memory_bytes": 1 << 23,
-    }
-    return engine(folder, **defaults | options)
+    return engine(folder, **OPTIONS | options)
+
+
+def forget_in_process_engine(threads):
+    """Such an engine leaves settings in this process that engines forked later would inherit."""
+    envs.disable_envs_cache()
+    destroy_model_parallel()
+    destroy_distributed_environment()
+    torch.set_num_threads(threads)

@@ -25,7 +25,7 @@ def trace(function, tokens):
 
     def forward():
         library.call("copy", x := torch.empty(tokens, 8), given)
-        return function(x)
+        return [function(x)]
 
     return fuse(record(forward, [given]))
 
@@ -37,7 +37,7 @@ def check(function):
     graph = Graph(first, second, range(2, 41), Arena())
     inputs = [torch.randn(tokens, 8) for tokens in (5, 5, 40, 2, 17)]
     # All replays come first, to show that one does not overwrite the result of another.
-    results = [graph.replay(len(x), [x]) for x in inputs]
+    results = [graph.replay(len(x), [x])[0] for x in inputs]
     torch.testing.assert_close(results, [function(x.clone()) for x in inputs], atol=1e-4, rtol=1e-4)
     return graph, [getattr(step, "name", None) for step in first.steps[1:]]
 
@@ -145,7 +145,7 @@ def test_dependence_on_data_is_caught(function):
 def test_computing_on_a_step_input_is_caught():
     lengths = torch.ones(3)
     with pytest.raises(Uncapturable, match="attention metadata"):
-        record(lambda: lengths[1:] + 1, [lengths])
+        record(lambda: [lengths[1:] + 1], [lengths])
 
 
 def test_state_in_python_and_sizes_that_are_not_linear_show_as_different_traces():

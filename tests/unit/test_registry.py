@@ -229,3 +229,11 @@ def test_a_pending_hijack_applies_in_a_forked_child(package):
     child.start()
     child.join()
     assert child.exitcode == 102
+
+
+def test_another_plugins_hijacks_have_their_own_switches(package, monkeypatch):
+    monkeypatch.setenv("HW_PLUGIN_HIJACKS", "0")
+    monkeypatch.setenv("HW_PLUGIN_HIJACK_BLOCK_TABLES", "0")
+    hijack = package.wrap(declare(prefix="THEIRS"), "double")
+    Registry([hijack]).install()
+    assert (hijack.toggle, package.load().double(1)) == ("THEIRS_HIJACK_SAMPLE", 102)

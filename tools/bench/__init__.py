@@ -19,6 +19,7 @@ SUITES = {
     "generate": "tokens a second through LLM.generate (the default)",
     "kernels": "the matrix products alone, on the model's layer shapes",
     "serving": "decoding through vllm serve, against offline",
+    "switches": "decoding with the hijacks on, against off",
     "footprint": "start-up time and resident memory",
 }
 

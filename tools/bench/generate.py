@@ -2,7 +2,10 @@
 
 import argparse
 from dataclasses import replace
+from typing import Any
 
+import hijacks
+from hw_plugin import Refusal
 from hw_plugin.machine import Limits
 
 from .llama_cpp import LlamaCpp
@@ -11,17 +14,39 @@ from .report import OURS, Result, rounds
 from .workloads import WORKLOADS, Workload
 
 
-def _limit(work: Workload, cost: dict[str, int], read_rate: float, peak: float) -> float:
-    """Tokens a second, if the matrix products' arithmetic, or the reading, were all there was."""
-    if not work.decode:
-        return peak / cost["layer_flops"]
-    context = work.prompt + work.decode / 2
-    reading = cost["weight_bytes"] + work.requests * context * cost["kv_bytes"]
-    arithmetic = work.requests * (cost["layer_flops"] + cost["head_flops"])
-    return work.requests / max(reading / read_rate, arithmetic / peak)
+def _limit(work: Workload, hfu: Any, read_rate: float, peak: float) -> float:
+    """Tokens a second, if the arithmetic, or the reading, were all there was."""
+    phase = hfu["decode" if work.decode else "prefill"]
+    tokens = work.requests * (work.decode or work.prompt)
+    return tokens / max(phase["flops"] / peak, phase["bytes"] / read_rate)
+
+
+def _look_inside(ours: Offline, work: Workload, result: Result) -> Any:
+    """One more run, with prefill and decode kept apart, as the engine's own utilities see it."""
+    engine = ours.llm.llm_engine.engine_core
+    engine.init_metric(use_unchunk_sched=True, min_prefill_batch=work.requests)
+    ours.rate(work)
+    hfu = engine.get_hfu_info(work.requests, work.prompt, work.decode + 1)
+    engine.init_metric()
+    prefill, decode = hfu["prefill"], hfu["decode"]
+    phase, memory = decode if work.decode else prefill, engine.get_memory_usage()
+    figures = {
+        "first token, ms": (prefill["measured_s"], 1e3),
+        "each token after, ms": (decode["measured_s"], 1e3 / max(work.decode, 1)),
+        "HFU, %": (phase["hfu"], 100),
+        "bandwidth, %": (phase["bandwidth_utilization"], 100),
+        "weights, MB": (memory["weights_bytes"], 1e-6),
+        "KV cache, MB": (memory["kv_cache_bytes"], 1e-6),
+        "peak, MB": (memory["peak_bytes"], 1e-6),
+    }
+    result.details[work.label] = {name: x and x * scale for name, (x, scale) in figures.items()}
+    return hfu
 
 
 def measure(arguments: argparse.Namespace) -> Result:
+    utilities = hijacks.declared()["engine_utilities"]
+    if not utilities.switched_on():
+        raise Refusal(f"This suite needs the engine utilities. Set {utilities.toggle}=1.")
     peer = None
     if arguments.llama_cpp or arguments.gguf:
         peer = LlamaCpp(arguments.llama_cpp, arguments.gguf)
@@ -29,8 +54,8 @@ def measure(arguments: argparse.Namespace) -> Result:
     works = {WORKLOADS[name].label: WORKLOADS[name] for name in arguments.rows}
     for work in works.values():
         ours.check(work)
-    (cost,) = ours.llm.collective_rpc("token_cost")
     limits, result = Limits(), Result()
+    hfu = {label: _look_inside(ours, works[label], result) for _, label in rounds(1, works)}
     for number, label in rounds(arguments.rounds, works):
         work = works[label]
         runs = [(OURS, ours.rate, work)]
@@ -44,5 +69,5 @@ def measure(arguments: argparse.Namespace) -> Result:
             if name == OURS:
                 machine = limits.read_rate(), limits.arithmetic_peak(ours.llm.model_config.dtype)
         result.add_limits(*machine)
-        result.add(label, "tok/s", "limit", _limit(work, cost, *machine))
+        result.add(label, "tok/s", "limit", _limit(work, hfu[label], *machine))
     return result

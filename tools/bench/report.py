@@ -28,6 +28,8 @@ class Row:
 class Result:
     rows: dict[str, Row] = field(default_factory=dict)
     machine: dict[str, list[float]] = field(default_factory=dict)
+    # Further figures for each row, from one run.
+    details: dict[str, dict[str, float | None]] = field(default_factory=dict)
 
     def add(self, label: str, unit: str, series: str, value: float) -> None:
         self.rows.setdefault(label, Row(unit)).series.setdefault(series, []).append(value)
@@ -47,7 +49,7 @@ class Result:
             }
             for label, row in self.rows.items()
         ]
-        return {"machine": self.machine, "rows": rows}
+        return {"machine": self.machine, "rows": rows, "details": self.details}
 
 
 def rounds(count: int, labels: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -67,6 +69,12 @@ def _spread(values: list[float]) -> str:
     return f"{number(median(values))} ({number(min(values))} to {number(max(values))})"
 
 
+def _markdown(lines: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
 def table(result: Result) -> str:
     """In Markdown. A cell is the median, with the lowest and the highest round."""
     others = list(dict.fromkeys(name for row in result.rows.values() for name in row.others()))
@@ -78,8 +86,12 @@ def table(result: Result) -> str:
             lines[-1] += (
                 (_spread(row.series[name]), _spread(row.ratios(name))) if known else ("", "")
             )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    text = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
-    notes = [f"{name}: {_spread(values)}" for name, values in result.machine.items()]
-    return "\n".join([*text, *([""] if notes else []), *notes])
+    blocks = [_markdown(lines)]
+    if result.details:
+        rows = [
+            [label, *("" if value is None else number(value) for value in figures.values())]
+            for label, figures in result.details.items()
+        ]
+        blocks.append(_markdown([["", *next(iter(result.details.values()))], *rows]))
+    blocks.append("\n".join(f"{name}: {_spread(v)}" for name, v in result.machine.items()))
+    return "\n\n".join(blocks).rstrip()

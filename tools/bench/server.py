@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,19 +36,17 @@ class Server:
                 if requests.get(f"{self.url}/health", timeout=60).ok:
                     return
             time.sleep(0.5)
-        raise Refusal(f"vllm serve did not start. Its last words:\n{self.log.read_text()[-4000:]}")
+        raise Refusal(f"{self.url} did not start. Its last words:\n{self.log.read_text()[-4000:]}")
 
 
 @contextmanager
-def launch(model: str, *options: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+def running(command: list[str], url: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
     """The server is still starting when the block begins."""
-    port = str(get_open_port())
-    command = [*VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, *options]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = psutil.Popen(
             command, stdout=log, stderr=subprocess.STDOUT, env={**os.environ, **(env or {})}
         )
-        server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+        server = Server(url, process, Path(log.name))
         try:
             yield server
         finally:
@@ -57,3 +55,11 @@ def launch(model: str, *options: str, env: Mapping[str, str] | None = None) -> I
                 process.terminate()
                 for survivor in psutil.wait_procs(family, timeout=20)[1]:
                     survivor.kill()
+
+
+def launch(
+    model: str, *options: str, env: Mapping[str, str] | None = None
+) -> AbstractContextManager[Server]:
+    port = str(get_open_port())
+    command = [*VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, *options]
+    return running(command, f"http://127.0.0.1:{port}", env)

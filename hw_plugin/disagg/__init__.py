@@ -1,0 +1,1 @@
+"""Serving on several instances: routing by rank, and moving KV caches between them."""

@@ -1,0 +1,131 @@
+"""The scheduler profile: one row for each step, written as a CSV file and a chart."""
+
+import csv
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from hw_plugin import settings
+from hw_plugin.utilities import profile_chart
+from hw_plugin.utilities.results import Profile, ProfileStarted
+from hw_plugin.utilities.steps import Step
+
+MAX_ROWS = 100_000
+
+
+@dataclass(slots=True)
+class Row:
+    time_s: float
+    waiting: int
+    running: int
+    admitted: int
+    preempted: int
+    finished: int
+    scheduled_tokens: int
+    prefill_tokens: int
+    decode_tokens: int
+    token_budget_usage: float
+    batch_usage: float
+    kv_usage: float
+
+
+COLUMNS = [field.name for field in fields(Row)]
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.rows: deque[Row] = deque(maxlen=MAX_ROWS)
+        self.dropped = 0
+        self._start = time.perf_counter()
+        self._in_flight: dict[int, Row] = {}
+
+    def scheduled(self, scheduler: Any, output: Any) -> None:
+        tokens, preempted = output.total_num_scheduled_tokens, len(output.preempted_req_ids or ())
+        if not (tokens or preempted):
+            return  # An engine that is waiting for something takes a thousand of these a second.
+        step, (running, waiting) = Step.of(scheduler, output), scheduler.get_request_counts()
+        row = self._in_flight[id(output)] = Row(
+            time_s=round(time.perf_counter() - self._start, 6),
+            waiting=waiting,
+            running=running,
+            admitted=len(output.scheduled_new_reqs),
+            preempted=preempted,
+            finished=0,
+            scheduled_tokens=tokens,
+            prefill_tokens=step.prefill_tokens,
+            decode_tokens=step.decode_tokens,
+            token_budget_usage=round(tokens / scheduler.max_num_scheduled_tokens, 6),
+            batch_usage=round(running / scheduler.max_num_running_reqs, 6),
+            kv_usage=round(scheduler.get_kv_cache_usage(), 6),
+        )
+        self.dropped += len(self.rows) == MAX_ROWS
+        self.rows.append(row)
+
+    def update(self, scheduler: Any, output: Any, update: Callable[[], Any]) -> Any:
+        before = len(scheduler.finished_req_ids)
+        result = update()
+        if row := self._in_flight.pop(id(output), None):
+            row.finished = len(scheduler.finished_req_ids) - before
+        return result
+
+
+def recording(scheduler: Any) -> Recording | None:
+    return getattr(scheduler, "hw_recording", None)
+
+
+def start_scheduler_profile(core: Any) -> ProfileStarted:
+    if recording(core.scheduler):
+        raise ValueError("A scheduler profile is already running. Stop it first.")
+    core.scheduler.hw_recording = Recording()
+    return {"directory": str(settings.profile_dir())}
+
+
+def _write(rows: list[Row], columns: dict[str, list[float]], rank: int) -> tuple[Path, Path]:
+    folder = settings.profile_dir()
+    name = f"scheduler-{time.strftime('%Y%m%d-%H%M%S')}-rank{rank}-{secrets.token_hex(4)}"
+    table, chart = folder / f"{name}.csv", folder / f"{name}.svg"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with table.open("x", newline="") as file:
+            csv.writer(file).writerows([COLUMNS, *map(astuple, rows)])
+        with chart.open("x", encoding="utf-8") as file:
+            file.write(profile_chart.draw(f"Scheduler profile, rank {rank}", columns))
+    except OSError as error:
+        raise OSError(
+            f"Cannot write the profile under {folder} (HW_PLUGIN_PROFILE_DIR): {error.strerror}. "
+            "The recording is kept, and goes on. Make that folder writable, and stop again."
+        ) from error
+    return table, chart
+
+
+def stop_scheduler_profile(core: Any) -> Profile:
+    recorded = recording(core.scheduler)
+    if not recorded:
+        raise ValueError("No scheduler profile is running. Call start_scheduler_profile first.")
+    rows = list(recorded.rows)
+    profile: Profile = {
+        "csv": None,
+        "chart": None,
+        "summary": {},
+        "steps": len(rows),
+        "dropped": recorded.dropped,
+        "message": "No step ran during the profile, so nothing was written.",
+    }
+    if rows:
+        columns = {name: [getattr(row, name) for row in rows] for name in COLUMNS}
+        table, chart = _write(rows, columns, core.vllm_config.parallel_config.data_parallel_index)
+        profile["csv"], profile["chart"] = str(table), str(chart)
+        profile["message"] = f"Wrote {len(rows)} steps."
+        for name, values in columns.items():
+            profile["summary"][name] = {
+                "min": min(values),
+                "mean": fmean(values),
+                "max": max(values),
+            }
+    core.scheduler.hw_recording = None
+    return profile

@@ -1,0 +1,74 @@
+"""What the scheduler put in each step, and how long the step took."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+HISTORY = 10_000
+
+
+def keys_seen(start: int, end: int, window: int | None = None) -> int:
+    """How many keys the tokens at positions [start, end) attend to, all together."""
+
+    def up_to(count: int) -> int:
+        rising = min(count, window or count)
+        return rising * (rising + 1) // 2 + (count - rising) * rising
+
+    return up_to(end) - up_to(start)
+
+
+@dataclass(slots=True)
+class Step:
+    prefill_tokens: int = 0
+    decode_tokens: int = 0
+    # Tokens and keys together tell one workload from another.
+    prefill_keys: int = 0
+    decode_keys: int = 0
+    number: int = 0
+    start: float = 0.0
+    end: float = 0.0
+
+    @classmethod
+    def of(cls, scheduler: Any, output: Any) -> "Step":
+        """Right after schedule(), which has already counted the step's tokens as computed."""
+        step, admitted = cls(), {request.req_id for request in output.scheduled_new_reqs}
+        for request_id, count in output.num_scheduled_tokens.items():
+            request = scheduler.requests[request_id]
+            end = request.num_computed_tokens
+            newest = end > request.num_prompt_tokens and not request.is_prefill_chunk
+            if count == 1 and newest and request_id not in admitted:
+                step.decode_tokens += 1
+                step.decode_keys += end
+            else:
+                step.prefill_tokens += count
+                step.prefill_keys += keys_seen(end - count, end)
+        return step
+
+
+class StepLog:
+    """Steps that scheduled tokens. They are numbered from the engine's start, as workers do."""
+
+    def __init__(self) -> None:
+        self.finished: deque[Step] = deque(maxlen=HISTORY)
+        self.dropped = 0
+        # Several at once under pipeline parallelism.
+        self._in_flight: dict[int, Step] = {}
+        self._count = 0
+
+    def clear(self) -> None:
+        self.finished.clear()
+        self._in_flight.clear()
+        self.dropped = 0
+
+    def scheduled(self, scheduler: Any, output: Any, start: float) -> None:
+        if output.total_num_scheduled_tokens:
+            step = self._in_flight[id(output)] = Step.of(scheduler, output)
+            step.number, step.start = self._count, start
+            self._count += 1
+
+    def completed(self, output: Any) -> None:
+        if step := self._in_flight.pop(id(output), None):
+            step.end = time.perf_counter()
+            self.dropped += len(self.finished) == HISTORY
+            self.finished.append(step)

@@ -1,0 +1,63 @@
+"""Steers vLLM's scheduler so that a step is all prefill or all decode, and prompts go whole."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+# The longest that a prompt waits for others to make up min_prefill_batch, in seconds.
+PATIENCE = 0.5
+
+
+def _prefilling(request: Any) -> bool:
+    """Once a preempted request has caught up to its newest token, that one is a decode."""
+    last = max(request.num_prompt_tokens, request.num_tokens - 1)
+    return request.is_prefill_chunk and request.num_computed_tokens < last
+
+
+class Unchunked:
+    def __init__(self, min_prefill_batch: int) -> None:
+        self._batch = min_prefill_batch
+        self._waiting_since: float | None = None
+        self._admitting = False
+        # After a prefill step that could admit nothing: the request counts then, and when.
+        self._stalled: tuple[tuple[int, int], float] | None = None
+
+    def _prefill_is_due(self, scheduler: Any) -> bool:
+        now, counts = time.monotonic(), scheduler.get_request_counts()
+        running, waiting = counts
+        if not waiting:
+            self._waiting_since, self._admitting = None, False
+        elif not self._admitting:
+            self._waiting_since = self._waiting_since or now
+            self._admitting = waiting >= self._batch or now - self._waiting_since >= PATIENCE
+        # Decoding frees the blocks that the prompts are waiting for.
+        if self._stalled and running:
+            counts_then, then = self._stalled
+            if counts == counts_then and now - then < PATIENCE:
+                return False
+        has_room = running < scheduler.max_num_active_reqs
+        return (self._admitting and has_room) or any(map(_prefilling, scheduler.running))
+
+    def schedule(self, scheduler: Any, schedule: Callable[[], Any]) -> Any:
+        config, prefill = scheduler.scheduler_config, self._prefill_is_due(scheduler)
+        saved = scheduler.max_num_active_reqs, config.enable_chunked_prefill
+        for request in scheduler.running:
+            if _prefilling(request) != prefill:
+                # It sits out the coming step, which is current_step + 1.
+                turn = max(request.next_decode_eligible_step, scheduler.current_step + 2)
+                request.next_decode_eligible_step = turn
+        first = scheduler.waiting.peek_request() if scheduler.waiting else None
+        too_long = bool(first and first.num_tokens > scheduler.max_num_scheduled_tokens)
+        if not (prefill and self._admitting):
+            scheduler.max_num_active_reqs = 0
+        elif too_long:
+            scheduler.max_num_active_reqs = min(saved[0], len(scheduler.running) + 1)
+        config.enable_chunked_prefill = too_long
+        try:
+            output = schedule()
+        finally:
+            scheduler.max_num_active_reqs, config.enable_chunked_prefill = saved
+        if prefill:
+            stalled = scheduler.get_request_counts(), time.monotonic()
+            self._stalled = None if output.total_num_scheduled_tokens else stalled
+        return output

@@ -1,0 +1,124 @@
+"""The utilities' counterparts on a worker, whose answers the engine core combines."""
+
+import functools
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention import Attention
+
+from hw_plugin.host import Host
+from hw_plugin.layers import linear
+from hw_plugin.machine import Limits
+from hw_plugin.utilities.cost import AttentionCost, ModelCost
+from hw_plugin.utilities.steps import HISTORY
+
+
+class Timer:
+    """Forward and encoder seconds of each step that had tokens."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        # The margin is for steps that this worker has run and the engine has not yet seen end.
+        self.steps: deque[tuple[float, float]] = deque(maxlen=2 * HISTORY)
+        self.count = 0
+        self.forward = self.encoder = self._start = 0.0
+        model.register_forward_pre_hook(self._enter)
+        model.register_forward_hook(self._leave)
+
+    @staticmethod
+    def of(worker: Any) -> "Timer":
+        # The model state is what runs the encoder.
+        state = worker.model_runner.model_state
+        if not hasattr(state, "hw_timer"):
+            state.hw_timer = Timer(worker.get_model())
+        return state.hw_timer
+
+    def _enter(self, *_: Any) -> None:
+        self._start = time.perf_counter()
+
+    def _leave(self, *_: Any) -> None:
+        self.forward += time.perf_counter() - self._start
+
+    def step(self, run: Callable[[], Any]) -> Any:
+        self.forward = self.encoder = 0.0
+        result = run()
+        self.steps.append((self.forward, self.encoder))
+        self.count += 1
+        return result
+
+
+def get_latency(worker: Any, first: int, count: int) -> list[tuple[float, float]]:
+    timer = Timer.of(worker)
+    start = max(0, first - (timer.count - len(timer.steps)))
+    return list(itertools.islice(timer.steps, start, start + count))
+
+
+def get_memory_usage(worker: Any) -> tuple[int, int, int]:
+    weights = sum(p.numel() * p.dtype.itemsize for p in worker.get_model().parameters())
+    storages = (cache.untyped_storage() for cache in worker.model_runner.kv_caches)
+    cache = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return weights, cache, Host().peak_resident()
+
+
+@functools.cache
+def _limits(dtype: torch.dtype) -> tuple[float, float]:
+    """Once, because it holds the engine up for a second or two."""
+    limits = Limits()
+    return limits.arithmetic_peak(dtype), limits.read_rate()
+
+
+def _attention_cost(layer: Any) -> AttentionCost:
+    return {
+        "flops": 4 * layer.num_heads * layer.head_size,
+        "bytes": 2 * layer.num_kv_heads * layer.head_size * layer.kv_cache_torch_dtype.itemsize,
+        "window": layer.sliding_window,
+    }
+
+
+def get_hfu_info(worker: Any) -> ModelCost:
+    """Of text tokens, so without any vision or audio tower."""
+    model, runner = worker.get_model(), worker.model_runner
+    if hasattr(model, "get_language_model"):
+        heads = [child for name, child in model.named_children() if name == "lm_head"]
+        model = torch.nn.ModuleList([model.get_language_model(), *heads])
+    layers: list[Any] = []
+    tables: list[Any] = []
+    uncounted = []
+    for name, module in model.named_modules():
+        method = getattr(module, "quant_method", None)
+        if isinstance(method, linear.PackedLinearMethod):
+            layers.append(module.weight)
+        elif isinstance(method, linear.PackedEmbeddingMethod):
+            tables.append(module.weight)
+        elif not isinstance(module, torch.nn.Embedding):
+            uncounted += [name for p in module.parameters(recurse=False) if p.dim() > 1]
+    # The LM head is the table with the whole vocabulary.
+    samples = runner.is_last_pp_rank and not runner.is_pooling_model
+    head = max((table.numel() for table in tables), default=0) if samples else 0
+    layer = sum(weight.numel() for weight in layers)
+    attention = worker.compilation_config.static_forward_context.values()
+    peak, read_rate = _limits(runner.dtype)
+    return {
+        "layer_flops": 2 * layer,
+        "head_flops": 2 * head,
+        "weight_bytes": (layer + head) * runner.dtype.itemsize,
+        "attention": [_attention_cost(a) for a in attention if isinstance(a, Attention)],
+        "uncounted": uncounted,
+        "peak_flops": peak,
+        "peak_bytes_per_s": read_rate,
+    }
+
+
+def recapture_model(worker: Any, prefill_tokens: int) -> tuple[int, bool]:
+    """How many graphs there now are, and whether one serves that prefill."""
+    worker.model_runner.capture_model(prefill_tokens)
+    graphs = worker.model_runner.graphs
+    return len(graphs.exact) + bool(graphs.general), bool(graphs.find(prefill_tokens))
+
+
+def response_remote_alloc_once(worker: Any) -> tuple[list[str], list[str]]:
+    held = worker.model_runner.kv_connector.poll()
+    return list(held.finished_sending or ()), list(held.finished_recving or ())

@@ -1,0 +1,44 @@
+"""Helpers for tests that talk to a server."""
+
+import time
+
+import requests
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.engine.parity import LIMITS, SMOL, reference_logprobs
+
+RANK = "X-data-parallel-rank"
+
+
+def metric(url, name, **labels):
+    """The sum over the samples that have these labels."""
+    families = text_string_to_metric_families(requests.get(f"{url}/metrics", timeout=60).text)
+    samples = [s for family in families for s in family.samples if s.name == name]
+    assert samples, f"there is no metric {name}"
+    return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+def post(url, route="/v1/completions", rank=None, timeout=300, **body):
+    headers = {} if rank is None else {RANK: str(rank)}
+    stream = body.get("stream", False)
+    return requests.post(url + route, json=body, headers=headers, stream=stream, timeout=timeout)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def assert_scores(*choices, model=SMOL, dtype=torch.bfloat16):
+    """Parity, of completions asked for with logprobs and return_token_ids."""
+    differences = []
+    for choice in choices:
+        tokens = choice["prompt_token_ids"] + choice["token_ids"]
+        ours = torch.tensor([p for p in choice["logprobs"]["token_logprobs"] if p is not None])
+        theirs = reference_logprobs(model, tokens[:-1], len(ours))
+        differences.append((theirs[range(len(ours)), tokens[-len(ours) :]] - ours).abs())
+    assert torch.cat(differences).mean() <= LIMITS[dtype][0]
+    assert torch.cat(differences).max() <= LIMITS[dtype][1]
