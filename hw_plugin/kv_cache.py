@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 import torch
 from torch.overrides import TorchFunctionMode
+from vllm import envs
 
 from hw_plugin import Refusal
 from hw_plugin.host import Memory
@@ -32,10 +33,8 @@ def _asked_for(config: Any, memory: Memory) -> tuple[int, str] | None:
     cache = config.cache_config
     if cache.kv_cache_memory_bytes is not None:
         return cache.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
-    if space := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip():
-        if not space.replace(".", "", 1).isdecimal():
-            raise Refusal(f"VLLM_CPU_KVCACHE_SPACE={space!r} is not a number of GiB.")
-        return int(float(space) * GIB), "VLLM_CPU_KVCACHE_SPACE"
+    if envs.VLLM_CPU_KVCACHE_SPACE:
+        return envs.VLLM_CPU_KVCACHE_SPACE * GIB, "VLLM_CPU_KVCACHE_SPACE"
     if cache.gpu_memory_utilization is not None:
         used = psutil.Process().memory_info().rss + _step_bytes(config)
         return int(cache.gpu_memory_utilization * memory.total) - used, "--gpu-memory-utilization"

@@ -52,10 +52,15 @@ class HwPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "hw_plugin.worker.HwWorker"
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "hw_plugin.worker.HwWorker"
+        parallel.disable_custom_all_reduce = True
         placement.note_local_engines(vllm_config)
-        vllm_config.parallel_config.disable_custom_all_reduce = True
+        alone = parallel.data_parallel_size > 1 and parallel.world_size == 1
+        if alone and parallel.distributed_executor_backend == "mp":
+            # vLLM's default gives each rank a second process, which spins on the worker's cores.
+            parallel.distributed_executor_backend = "uni"
         # The cores that would schedule the next step are busy running this one.
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False

@@ -1,5 +1,6 @@
 """What the platform cannot run, refused at start-up by name and with a remedy."""
 
+import os
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
@@ -64,6 +65,8 @@ def _option_rules(config: Any) -> Iterator[Rule]:
     ):
         yield hit, name, f"Drop {flag}"
     yield parallel.data_parallel_backend == "ray", "on Ray", "Drop --data-parallel-backend"
+    space = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "0")
+    yield not space.strip().isdecimal(), f"VLLM_CPU_KVCACHE_SPACE={space!r}", "Give whole GiB"
     yield parallel.nnodes > 1, "one engine on several hosts", "Drop --nnodes"
     if transfer := config.kv_transfer_config:
         name, known = transfer.kv_connector, " or ".join(_CONNECTORS)

@@ -22,7 +22,7 @@ PAGE = (Path(__file__).parents[2] / "docs/disaggregation.md").read_text()
 PREFILLER, DECODER, ROUTER = (f"http://127.0.0.1:{port}" for port in (8110, 8120, 8100))
 ENV = {
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-    "VLLM_CPU_KVCACHE_SPACE": "0.5",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_PLUGINS": "hw_plugin",
 }
 LEASE = 30

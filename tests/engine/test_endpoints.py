@@ -24,7 +24,7 @@ def url(tmp_path_factory):
     env = {
         "VLLM_PLUGINS": "hw_plugin",
         "HW_PLUGIN_PROFILE_DIR": str(tmp_path_factory.mktemp("profiles")),
-        "VLLM_CPU_KVCACHE_SPACE": "0.5",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     }
     options = "--api-key", "secret", "--distributed-executor-backend", "mp"

@@ -18,7 +18,7 @@ from tests.engine import tiny
 from tests.engine.http import RANK, eventually, metric, post
 from tests.engine.parity import SMOL, scored
 
-SMALL = {"VLLM_CPU_KVCACHE_SPACE": "0.25", "VLLM_PLUGINS": "hw_plugin"}
+SMALL = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_PLUGINS": "hw_plugin"}
 CHAT = [{"role": "user", "content": "Hi"}]
 GENERATING = [
     ("/v1/completions", {"prompt": "Hi", "max_tokens": 3}),

@@ -28,8 +28,8 @@ def test_what_the_user_asks_for(monkeypatch):
     assert 24 * GIB < size(40 * GIB, GIB, gpu_memory_utilization=0.5) < 32 * GIB
     with pytest.raises(Refusal, match="--gpu-memory-utilization asks for"):
         size(40 * GIB, GIB, gpu_memory_utilization=0.9)
-    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", " 2.5")
-    assert size(40 * GIB, GIB) == 2.5 * GIB
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", " 2")
+    assert size(40 * GIB, GIB) == 2 * GIB
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "4GB")
-    with pytest.raises(Refusal, match="not a number of GiB"):
+    with pytest.raises(ValueError, match="Give whole GiB"):
         size(40 * GIB, GIB)

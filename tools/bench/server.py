@@ -36,7 +36,10 @@ class Server:
                 if requests.get(f"{self.url}/health", timeout=60).ok:
                     return
             time.sleep(0.5)
-        raise Refusal(f"{self.url} did not start. Its last words:\n{self.log.read_text()[-4000:]}")
+        log = self.log.read_text()
+        # The cause is an engine's error, far above the API server's own traceback.
+        errors = "\n".join(line for line in log.splitlines() if " ERROR " in line)
+        raise Refusal(f"{self.url} did not start. Its last words:\n{(errors or log)[-4000:]}")
 
 
 @contextmanager
