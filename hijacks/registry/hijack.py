@@ -23,8 +23,8 @@ Declared = TypeVar("Declared")
 
 
 class State(StrEnum):
-    ACTIVE = "active"  # Every target is patched.
-    PENDING = "pending"  # A target is not imported yet, and is patched when it is.
+    ACTIVE = "active"  # Every target that this process has imported is patched.
+    PENDING = "pending"  # No target is imported yet. Each is patched when it is.
     OFF = "off"
     UNAVAILABLE = "unavailable"  # An optional package that it needs is not installed.
     FAILED = "failed"
@@ -110,7 +110,7 @@ class Hijack:
             return State.UNAVAILABLE if unavailable else State.OFF
         if any(target.displaced() for target in self.targets):
             return State.FAILED
-        return State.ACTIVE if all(target.applied for target in self.targets) else State.PENDING
+        return State.ACTIVE if any(target.applied for target in self.targets) else State.PENDING
 
     def describe(self) -> dict[str, Any]:
         displaced = [target.path for target in self.targets if target.displaced()]
@@ -119,7 +119,7 @@ class Hijack:
             detail = f"Other code has replaced {', '.join(displaced)}."
         elif self.state is State.UNAVAILABLE:
             detail = f"It needs {', '.join(self.missing_packages())}."
-        elif self.state is State.PENDING:
+        elif self._installed and not all(target.applied for target in self.targets):
             modules = dict.fromkeys(target.module for target in self.targets if not target.applied)
             detail = f"Not imported in this process: {', '.join(modules)}."
         return {

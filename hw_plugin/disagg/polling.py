@@ -6,6 +6,8 @@ from typing import Any
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
 
+from hw_plugin.disagg.push_watch import PushWatch
+
 # A worker with a process of its own polls this often, for this long after a step, and then
 # sleeps. An engine with transfers outstanding keeps taking steps, so none is left waiting.
 _INTERVAL, _WINDOW = 0.002, 0.5
@@ -31,6 +33,7 @@ class PollingKVConnector(ActiveKVConnector):
         # Takes over from the runner's, which has already registered the caches.
         self.__dict__.update(vars(active))
         self._held = KVConnectorOutput()
+        self._pushes = PushWatch()
         self._last_step = self._last_poll = 0.0
 
     def poll(self) -> Any:
@@ -53,6 +56,7 @@ class PollingKVConnector(ActiveKVConnector):
 
     def pre_forward(self, scheduler_output: Any, input_batch: Any = None, **options: Any) -> None:
         super().pre_forward(scheduler_output, input_batch, **options)
+        self._pushes.awaiting(scheduler_output.kv_connector_metadata)
         if input_batch is None or self._disabled:
             return
         # vLLM starts transfers after the forward pass, which on a CPU can take seconds. The peer
@@ -67,4 +71,8 @@ class PollingKVConnector(ActiveKVConnector):
             _merge(output, self._held)
             self._held = KVConnectorOutput()
             self._last_step = self._last_poll = time.monotonic()
+            self._pushes.arrived(output.finished_recving or ())
+            for request in self._pushes.orphans():
+                # Where the connector reports its own failures. The next step collects them.
+                self.kv_connector.connector_worker._failed_recv_reqs.put(request)
         return output

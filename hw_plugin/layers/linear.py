@@ -68,7 +68,8 @@ def pack_model(model: nn.Module) -> None:
     layers: list[Any] = [
         module
         for module in model.modules()
-        if type(getattr(module, "quant_method", None)) in _PACKED_METHODS
+        # Not getattr: vLLM's stand-in for a layer that it left out forwards that to the layer.
+        if type(vars(module).get("quant_method")) in _PACKED_METHODS
         and module.get_parameter("weight").dim() == 2
     ]
     weights = list(dict.fromkeys(layer.weight for layer in layers))

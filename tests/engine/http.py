@@ -19,7 +19,7 @@ def metric(url, name, **labels):
     return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
 
-def post(url, route="/v1/completions", rank=None, timeout=300, **body):
+def post(url, route="/v1/completions", rank=None, timeout=90, **body):
     headers = {} if rank is None else {RANK: str(rank)}
     stream = body.get("stream", False)
     return requests.post(url + route, json=body, headers=headers, stream=stream, timeout=timeout)

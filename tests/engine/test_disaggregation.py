@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -102,6 +103,8 @@ def test_parity_with_the_prompts_kv_from_the_prefiller(servers):
 
 
 def prefilled(body):
+    # The push connector pairs the two halves by their id.
+    body = body | {"request_id": uuid.uuid4().hex}
     first = body | {"max_tokens": 1, "kv_transfer_params": TO_DECODER}
     return body | {"kv_transfer_params": post(PREFILLER, **first).json()["kv_transfer_params"]}
 

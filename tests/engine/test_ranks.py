@@ -18,7 +18,11 @@ from tests.engine import tiny
 from tests.engine.http import RANK, eventually, metric, post
 from tests.engine.parity import SMOL, scored
 
-SMALL = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_PLUGINS": "hw_plugin"}
+SMALL = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_PLUGINS": "hw_plugin",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+}
 CHAT = [{"role": "user", "content": "Hi"}]
 GENERATING = [
     ("/v1/completions", {"prompt": "Hi", "max_tokens": 3}),
@@ -46,7 +50,8 @@ def assert_served(url, before, ranks):
 
 class TestInternalBalancing:
     @pytest.fixture(scope="class")
-    def server(self, model):
+    @classmethod
+    def server(cls, model):
         with launch(model, "--data-parallel-size", "2", env=SMALL) as server:
             server.wait_until_healthy()
             yield server

@@ -25,6 +25,7 @@ def test_it_fits_and_comes_off(hijack):
         hijack.install()
         hijack.import_targets()
         assert hijack.state == State.ACTIVE
+        assert all(target.applied for target in hijack.targets)
         hijack.undo()
         assert not any(target.applied for target in hijack.targets)
 

@@ -1,0 +1,36 @@
+"""The benchmark's plumbing. What it measures is not for a test to judge."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+from hw_plugin_tools import cli
+from hw_plugin_tools.bench import chart, report
+from tests.engine.parity import SMOL
+
+
+def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path):
+    command = [Path(sys.executable).with_name("hw-plugin"), "bench", SMOL, "--rounds", "1"]
+    printed = subprocess.check_output([*command, "--rows", "Decode"], cwd=tmp_path, text=True)
+    assert "x limit" in printed
+    result = json.loads((tmp_path / "hw-plugin-bench.json").read_text())
+    (row,) = result["rows"]
+    assert row["ratio"]["limit"] == row["median"]["hw-plugin"] / row["median"]["limit"]
+    assert all(figure > 0 for figure in result["details"][row["label"]].values())
+    assert row["label"] in ElementTree.parse(tmp_path / "hw-plugin-bench.svg").getroot().itertext()
+
+
+def test_ratios_are_taken_round_by_round_and_text_stays_text():
+    result = report.Result()
+    for ours, theirs in ((10, 5), (20, 40), (90, 30)):
+        result.add("row", "tok/s", report.OURS, ours)
+        result.add("row", "tok/s", "peer", theirs)
+    assert "2.00 (0.50 to 3.00)" in report.table(result)
+    assert "<b>&" in ElementTree.fromstring(chart.draw("<b>&", result)).itertext()
+
+
+def test_a_missing_peer_is_refused_before_anything_runs(capsys):
+    assert cli.main(["bench", "--llama-cpp", "no-such-program", "--gguf", "none.gguf"]) == 2
+    assert "no-such-program is not a program" in capsys.readouterr().err
