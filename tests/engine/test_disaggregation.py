@@ -32,7 +32,8 @@ rng = random.Random(0)
 
 
 def one_rank(command):
-    return re.sub(r"--(intra-node-)?data-parallel-size 2", "", command)
+    quick_start = "VLLM_WORKER_MULTIPROC_METHOD=fork "
+    return quick_start + re.sub(r"--(intra-node-)?data-parallel-size 2", "", command)
 
 
 def push(command):
@@ -80,12 +81,23 @@ def transferred():
 
 def all_free(url):
     usage = post(url, "/v1/hw_plugin/get_memory_usage").json()
+    print(url, usage)
     idle = all(rank["free_blocks"] == rank["num_blocks"] - 1 for rank in usage)
     return idle and metric(url, "vllm:kv_cache_usage_perc") == 0
 
 
 def test_the_manuals_question(servers):
     assert "Paris" in subprocess.check_output(["bash", "-c", QUESTION], text=True)
+
+
+def test_nixls_thread_sleeps_while_idle(servers):
+    """Without the hijack nixl_idle, one thread of each engine is always runnable."""
+
+    def runnable():
+        tasks = [t for p in servers[0].processes() for t in Path(f"/proc/{p.pid}/task").iterdir()]
+        return [t for t in tasks if (t / "stat").read_text().rpartition(") ")[2][0] == "R"]
+
+    eventually(lambda: not runnable(), 10)
 
 
 def test_parity_with_the_prompts_kv_from_the_prefiller(servers):
@@ -138,7 +150,7 @@ def test_a_turn_between_steps_collects_a_finished_transfer(servers):
 def test_50_clients_that_leave_free_every_block(servers):
     def leave(plan):
         wait, body = plan
-        with contextlib.suppress(requests.Timeout, requests.ConnectionError):
+        with contextlib.suppress(StopIteration, requests.Timeout, requests.ConnectionError):
             reply = post(ROUTER, timeout=wait, **body)
             next(reply.iter_lines())  # Those that get this far leave in mid-decode.
             reply.close()
@@ -150,7 +162,8 @@ def test_50_clients_that_leave_free_every_block(servers):
     rng.shuffle(plans)
     with ThreadPoolExecutor(50) as pool:
         list(pool.map(leave, plans))
-    eventually(lambda: not metric(PREFILLER, "vllm:num_requests_running"))
+    busy = "vllm:num_requests_running", "vllm:num_requests_waiting"
+    eventually(lambda: not any(metric(PREFILLER, name) for name in busy))
     eventually(lambda: all_free(PREFILLER) and all_free(DECODER), LEASE + 15)
     assert all(requests.get(f"{server.url}/health").ok for server in servers)
     assert_scores(choice_of(post(ROUTER, **request_for(20))))
@@ -168,7 +181,6 @@ def test_a_killed_prefiller_costs_only_the_requests_in_flight(servers):
             process.kill()
         flying += [pool.submit(post, DECODER, **body) for body in promised[6:]]
         replies = [future.result() for future in flying]
-    print([reply.status_code for reply in replies])
     assert all(reply.ok or reply.status_code >= 500 for reply in replies)
     after = [post(DECODER, rank=rank, **request_for(10)) for rank in ranks(DECODER)]
     for reply in [*(reply for reply in replies if reply.ok), *after]:
