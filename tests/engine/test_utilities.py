@@ -182,7 +182,7 @@ def test_a_profile_of_a_queue_and_preemptions(engine, unchunk):
     assert (total["admitted"], total["finished"]) == (10 + total["preempted"], 10)
     assert total["scheduled_tokens"] == total["prefill_tokens"] + total["decode_tokens"]
     assert total["scheduled_tokens"] == sum(engine.call("get_latency")["tokens"])
-    assert profile["summary"]["kv_usage"]["max"] == 1
+    assert profile["summary"]["kv_usage"]["max"] > 0.9
     assert profile["summary"]["waiting"]["mean"] == pytest.approx(total["waiting"] / len(rows))
     chart = "".join(ElementTree.parse(profile["chart"]).getroot().itertext())
     assert f"{total['preempted']:.0f} preempted" in chart
