@@ -59,9 +59,10 @@ def _copy_into(out: Tensor, x: Tensor, non_blocking: bool = False) -> Any:
 
 
 def _copy(x: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Any:
-    if not _can_copy(dtype or x.dtype, x):
+    source = torch.atleast_1d(x)
+    if not _can_copy(dtype or x.dtype, source):
         return NotImplemented
-    return _copy_into(x.new_empty(x.shape, dtype=dtype), x)
+    return _copy_into(x.new_empty(source.shape, dtype=dtype), source).view(x.shape)
 
 
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
