@@ -39,10 +39,20 @@ struct Norm {
 struct Attention {
   Tensor out, query;  // [tokens, heads, head size]
   Tensor cache;       // [blocks, KV heads, block size, 2 * head size]: a token's key, then value.
-  Tensor query_starts, lengths, block_table;
+  Tensor query_starts;
+  // Each request's number of keys. Or, with no block table, where its keys start in block 0.
+  Tensor keys;
+  MaybeTensor block_table;
   MaybeTensor slopes, sinks;  // [heads]
   float scale, soft_cap;
-  i64 window;  // Keys that a query sees, itself included. 0 means all.
+  i64 window;  // Keys that a query sees on each side, itself included. 0 means all.
+  bool causal;
+
+  i64 requests() const { return query_starts.shape[0] - 1; }
+  i64 queries(i64 r) const { return query_starts.index(r + 1) - query_starts.index(r); }
+  i64 length(i64 r) const {
+    return block_table ? keys.index(r) : keys.index(r + 1) - keys.index(r);
+  }
 };
 
 // One row of logits, and how to draw from it.

@@ -9,12 +9,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES, MAX_DIMS, TYPE_CODES, call
 from hw_plugin.native.ops import Activation, Arithmetic
 
 aten = torch.ops.aten
+
+
+def has_storage(value: Any) -> bool:
+    return isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def all_plain(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether kernels can read every tensor among a call's arguments."""
+    return all(has_storage(a) for a in tree_leaves((args, kwargs)) if isinstance(a, Tensor))
 
 
 def _rows(x: Any, types: Any = FLOAT_TYPES) -> bool:

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hw_plugin.graph import lowering
+from hw_plugin.graph.lowering import has_storage
 from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, Uncapturable, View, rebuild
 from hw_plugin.native import library
 from hw_plugin.native.library import Input
@@ -29,10 +30,6 @@ _READS = {"tolist", "numpy", "data_ptr", "__array__", "__dlpack__"}
 def _key(tensor: Tensor) -> StorageWeakRef:
     """Unlike an address, never reused by a later tensor."""
     return StorageWeakRef(tensor.untyped_storage())
-
-
-def _has_storage(value: Any) -> bool:
-    return isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def _depends_on_values(operator: Any, args: Sequence[Any]) -> bool:
@@ -72,7 +69,7 @@ class _Recorder(TorchDispatchMode):
             return rebuild(value, [self.describe(item) for item in value])
         if not isinstance(value, Tensor):
             return value
-        if not _has_storage(value):
+        if not has_storage(value):
             return Opaque(value)
         if _key(value) in self._input_storages:
             self.refuse("it computes on the attention metadata")
@@ -103,7 +100,7 @@ class _Recorder(TorchDispatchMode):
             if func is aten.lift_fresh.default:  # torch.tensor(...) in the forward pass.
                 self._buffers[_key(args[0])] = Fixed(args[0].untyped_storage(), literal=True)
                 return args[0].clone()
-            if all(_has_storage(a) for a in tree_leaves((args, kwargs)) if isinstance(a, Tensor)):
+            if lowering.all_plain(args, kwargs):
                 result = lowering.lower(func, args, kwargs)
                 if result is NotImplemented:
                     result = func.decompose(*args, **kwargs)
@@ -117,9 +114,9 @@ class _Recorder(TorchDispatchMode):
         with library.diverted(lambda name, arguments: None):
             result = func(*args, **kwargs)
         returned = tree_leaves(result)
-        if not all(leaf is None or _has_storage(leaf) for leaf in returned):
+        if not all(leaf is None or has_storage(leaf) for leaf in returned):
             self.refuse(f"{func} returns something other than tensors")
-        given = {_key(leaf) for leaf in tree_leaves((args, kwargs)) if _has_storage(leaf)}
+        given = {_key(leaf) for leaf in tree_leaves((args, kwargs)) if has_storage(leaf)}
         fresh = [leaf is not None and _key(leaf) not in given for leaf in returned]
         changes_values = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
         if func.namespace == "aten" and not (changes_values or any(fresh) or result is None):
@@ -140,7 +137,7 @@ def record(function: Callable[[], Sequence[Any]], inputs: Sequence[Tensor]) -> T
         results = function()
     if recorder.refusal:
         raise Uncapturable(recorder.refusal)
-    if not all(map(_has_storage, results)):
+    if not all(map(has_storage, results)):
         raise Uncapturable("it returns something other than tensors")
     views = recorder.describe(tuple(results))
     return Trace(tuple(recorder.steps), tuple(recorder.sizes), views)

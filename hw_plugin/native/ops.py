@@ -130,6 +130,26 @@ def attention(
     call("attention", out, _dense_rows(query), cache, *batch, *options)
 
 
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    scale: float,
+    window: int | None = None,
+) -> Tensor:
+    """Non-causal, over [tokens, heads, size], within each of the sequences that the starts mark."""
+    tokens, heads, size = key.shape
+    block = key.new_empty((1, heads, tokens, 2 * size))
+    for half, source in zip(block[0].transpose(0, 1).chunk(2, -1), (key, value), strict=True):
+        call("copy", half, _dense_rows(source))
+    out = query.new_empty(query.shape)
+    starts = query_starts, key_starts
+    call("packed_attention", out, _dense_rows(query), block, *starts, float(scale), window or 0)
+    return out
+
+
 def sample(
     logits: Tensor,
     requests: Tensor,

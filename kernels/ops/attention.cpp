@@ -1,4 +1,4 @@
-// The paged KV cache: writing to it, and attending over it.
+// Writing to the paged KV cache, and attending over it or over packed sequences.
 #include <cstring>
 
 #include "isa.h"
@@ -38,25 +38,47 @@ void write_kv(const Tensor& cache, const Tensor& key, const Tensor& value, const
 }
 HW_OPERATOR(write_kv);
 
-void check_requests(const Attention& a) {
-  check_ints(a.lengths, "lengths", {kAny});
-  const i64 requests = a.lengths.shape[0], block_size = a.cache.shape[2];
-  check_ints(a.query_starts, "query_starts", {requests + 1});
-  check_ints(a.block_table, "block_table", {requests, kAny});
-  require(a.query_starts.index(0) == 0 && a.query_starts.index(requests) == a.query.shape[0],
-          "query_starts must run from 0 to the number of tokens");
-  for (i64 r = 0; r < requests; ++r) {
-    const i64 start = a.query_starts.index(r), end = a.query_starts.index(r + 1);
-    require(end >= start, "query_starts must not decrease");
-    const i64 length = a.lengths.index(r);
-    require(length >= end - start, "a request is shorter than its query");
-    require(length <= a.block_table.cols() * block_size, "a request outruns its block table");
-    // The kernels hold positions in floats.
-    require(length <= 1 << 24, "a request is longer than 2^24 tokens");
-    for (i64 b = 0, used = ceil_div(length, block_size); b < used; ++b) {
-      in_range(a.block_table.index(r, b), a.cache.shape[0], "block");
-    }
+void check_blocks(const Attention& a, i64 request) {
+  const i64 length = a.length(request), block_size = a.cache.shape[2];
+  require(length <= a.block_table->cols() * block_size, "a request outruns its block table");
+  for (i64 b = 0, used = ceil_div(length, block_size); b < used; ++b) {
+    in_range(a.block_table->index(request, b), a.cache.shape[0], "block");
   }
+}
+
+void check_starts(const Tensor& starts, const char* name, i64 requests, i64 tokens) {
+  check_ints(starts, name, {requests + 1});
+  if (requests < 0 || starts.index(0) != 0 || starts.index(requests) != tokens) {
+    reject(name, "must run from 0 to the number of tokens");
+  }
+  for (i64 r = 0; r < requests; ++r) {
+    if (starts.index(r + 1) < starts.index(r)) reject(name, "must not decrease");
+  }
+}
+
+void check_tensors(const Attention& a) {
+  check_floats(a.query, "query", {kAny, kAny, kAny});
+  check_floats_like(a.out, "out", a.query);
+  const i64 heads = a.query.shape[1], size = a.query.shape[2];
+  require(size >= 1 && size <= kMaxHeadSize, "the head size must be from 1 to 512");
+  check_floats(a.cache, "cache", {a.block_table ? kAny : 1, kAny, kAny, 2 * size});
+  require(heads > 0 && a.cache.shape[1] > 0 && heads % a.cache.shape[1] == 0,
+          "the query heads must be a multiple of the KV heads");
+  if (a.slopes) check_float32(*a.slopes, "slopes", {heads});
+  if (a.sinks) check_floats(*a.sinks, "sinks", {heads});
+  require(a.soft_cap >= 0 && a.window >= 0, "soft_cap and window must not be negative");
+}
+
+void attend(const Attention& a) {
+  for (i64 r = 0; r < a.requests(); ++r) {
+    // Only where positions count are the queries the last of the keys.
+    const i64 least = a.causal || a.window ? a.queries(r) : std::min<i64>(a.queries(r), 1);
+    require(a.length(r) >= least, "a request is shorter than its query");
+    // The kernels hold positions in floats.
+    require(a.length(r) <= 1 << 24, "a request is longer than 2^24 tokens");
+    if (a.block_table) check_blocks(a, r);
+  }
+  kernels().attention(a);
 }
 
 // Causal attention. A request's queries are its last tokens, and are already in the cache.
@@ -64,23 +86,29 @@ void attention(const Tensor& out, const Tensor& query, const Tensor& cache,
                const Tensor& query_starts, const Tensor& lengths, const Tensor& block_table,
                const MaybeTensor& slopes, const MaybeTensor& sinks, double scale, double soft_cap,
                i64 window) {
-  check_floats(query, "query", {kAny, kAny, kAny});
-  check_floats_like(out, "out", query);
-  const i64 heads = query.shape[1], size = query.shape[2];
-  require(size >= 1 && size <= kMaxHeadSize, "the head size must be from 1 to 512");
-  check_floats(cache, "cache", {kAny, kAny, kAny, 2 * size});
-  require(heads > 0 && cache.shape[1] > 0 && heads % cache.shape[1] == 0,
-          "the query heads must be a multiple of the KV heads");
-  require(cache.shape[2] > 0, "the block size must be positive");
-  if (slopes) check_float32(*slopes, "slopes", {heads});
-  if (sinks) check_floats(*sinks, "sinks", {heads});
-  require(soft_cap >= 0 && window >= 0, "soft_cap and window must not be negative");
   const Attention a{out,    query, cache,        query_starts,    lengths, block_table,
-                    slopes, sinks, float(scale), float(soft_cap), window};
-  check_requests(a);
-  kernels().attention(a);
+                    slopes, sinks, float(scale), float(soft_cap), window,  true};
+  check_tensors(a);
+  require(cache.shape[2] > 0, "the block size must be positive");
+  check_ints(lengths, "lengths", {kAny});
+  check_starts(query_starts, "query_starts", lengths.shape[0], query.shape[0]);
+  check_ints(block_table, "block_table", {lengths.shape[0], kAny});
+  attend(a);
 }
 HW_OPERATOR(attention);
+
+// Attention in both directions, within sequences that lie end to end in one block.
+void packed_attention(const Tensor& out, const Tensor& query, const Tensor& block,
+                      const Tensor& query_starts, const Tensor& key_starts, double scale,
+                      i64 window) {
+  const Attention a{out, query,        block, query_starts, key_starts, {}, {},
+                    {},  float(scale), 0,     window,       false};
+  check_tensors(a);
+  check_starts(query_starts, "query_starts", a.requests(), query.shape[0]);
+  check_starts(key_starts, "key_starts", a.requests(), block.shape[2]);
+  attend(a);
+}
+HW_OPERATOR(packed_attention);
 
 }  // namespace
 }  // namespace hw

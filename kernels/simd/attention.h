@@ -16,8 +16,8 @@ inline bool decodes(const Batch& b, i64 request) {
 // Keys per decode task: about four tasks a thread, so that one long request still uses them all.
 inline i64 keys_per_task(const Batch& b) {
   i64 keys = 0;
-  for (i64 r = 0; r < b.lengths.shape[0]; ++r) {
-    const i64 length = b.lengths.index(r);
+  for (i64 r = 0; r < b.requests(); ++r) {
+    const i64 length = b.length(r);
     if (decodes(b, r)) keys += b.queries(r) * b.cache.shape[1] * (length - b.first_key(length - 1));
   }
   return std::max<i64>(2 * decode::kKeys, keys / (4 * thread_count()));
@@ -29,12 +29,12 @@ inline void run(const Attention& arguments) {
   std::vector<std::pair<i64, i64>> merges;  // The first task of a token's head, and how many.
   i64 results = 0;
   const i64 most_keys = keys_per_task(b);
-  for (i64 r = 0; r < b.lengths.shape[0]; ++r) {
+  for (i64 r = 0; r < b.requests(); ++r) {
     const i64 rows = b.queries(r) * b.group, step = decodes(b, r) ? b.group : prefill::kTaskRows;
     for (i64 kv_head = 0; kv_head < b.cache.shape[1]; ++kv_head) {
       for (i64 row = 0; row < rows; row += step) {
         const i64 count = std::min(step, rows - row), first = b.first_key(b.position(r, row));
-        const i64 keys = b.position(r, row + count - 1) + 1 - first;
+        const i64 keys = b.last_key(r, b.position(r, row + count - 1)) - first;
         const i64 pieces = decodes(b, r) ? ceil_div(keys, most_keys) : 1;
         if (decodes(b, r)) merges.emplace_back(tasks.size(), pieces), results += pieces;
         for (i64 i = 0; i < pieces; ++i) {

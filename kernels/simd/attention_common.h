@@ -24,15 +24,16 @@ struct Batch : Attention {
         padded(round_up(size, kLanes)),
         group(query.shape[1] / cache.shape[1]) {}
 
-  i64 queries(i64 request) const {
-    return query_starts.index(request + 1) - query_starts.index(request);
-  }
-
   i64 position(i64 request, i64 row) const {
-    return lengths.index(request) - queries(request) + row / group;
+    return length(request) - queries(request) + row / group;
   }
 
+  // A query at `position` sees the keys from the first to just before the last.
   i64 first_key(i64 position) const { return window ? std::max<i64>(0, position + 1 - window) : 0; }
+  i64 last_key(i64 request, i64 position) const {
+    if (causal) return position + 1;
+    return window ? std::min(length(request), position + window) : length(request);
+  }
 
   i64 head(const Task& task, i64 row) const { return task.kv_head * group + row % group; }
 
@@ -56,8 +57,10 @@ struct Batch : Attention {
   template <class T>
   void locate(const T** tokens, const Task& task, i64 first, i64 count) const {
     const i64 block_size = cache.shape[2];
+    if (!block_table) first += keys.index(task.request);
     for (i64 i = 0, block = first / block_size, offset = first % block_size; i < count; ++block) {
-      const T* base = cache.at<T>(block_table.index(task.request, block), task.kv_head);
+      const T* base =
+          cache.at<T>(block_table ? block_table->index(task.request, block) : 0, task.kv_head);
       for (; offset < block_size && i < count; ++offset)
         tokens[i++] = base + offset * cache.stride[2];
       offset = 0;

@@ -56,6 +56,7 @@ HW_INLINE void product(float* out, const V* fade, i64 rows, const float* a, i64 
 struct Strip {
   float *q, *out;  // [head size, kStrip]
   i64 first_position, last_position;
+  i64 shared_last_key;  // Every query of the strip sees up to just before it.
   alignas(64) float position[kStrip], slope[kStrip], top[kStrip], total[kStrip];
 };
 
@@ -64,6 +65,7 @@ inline void begin(const Batch& b, const Task& task, i64 first, Strip& strip) {
   const i64 last = std::min(first + kStrip, task.first_row + task.rows) - 1;
   strip.first_position = b.position(task.request, first);
   strip.last_position = b.position(task.request, last);
+  strip.shared_last_key = b.last_key(task.request, strip.first_position);
   for (int lane = 0; lane < kStrip; ++lane) {
     const i64 r = std::min(first + lane, last), head = b.head(task, r);
     widen(row, b.row_of(b.query, task, r), b.query.type, b.size);
@@ -82,16 +84,17 @@ inline V soften(const Batch& b, Strip& strip, int lane, float* scores, i64 first
   const V position = load(strip.position + lane), slope = load(strip.slope + lane);
   const V before = load(strip.top + lane);
   const float reach = b.window ? -float(b.window) : -INFINITY;
+  const float ahead = b.causal ? 0.0f : -reach - 1;
   // Keys that every query of the strip sees, and whose scores stand as they are.
   const i64 plain_first = b.first_key(strip.last_position);
-  const i64 plain_last = b.slopes || b.soft_cap > 0 ? -1 : strip.first_position;
+  const i64 plain_last = b.slopes || b.soft_cap > 0 ? -1 : strip.shared_last_key - 1;
   V top = before, sum{};
   scores += lane;
   for (i64 t = 0; t < count; ++t) {
     V score = load(scores + t * kStrip);
     if (first + t < plain_first || first + t > plain_last) {
       const V distance = float(first + t) - position;
-      score = distance > 0.0f ? splat(-INFINITY) : b.adjust(score, slope, distance);
+      score = distance > ahead ? splat(-INFINITY) : b.adjust(score, slope, distance);
       score = distance > reach ? score : splat(-INFINITY);
       store(scores + t * kStrip, score);
     }
@@ -139,7 +142,8 @@ void attend(const Batch& b, const Task& task) {
     for (i64 s = 0; s < strip_count; ++s) {
       Strip& strip = strips[s];
       const i64 from = std::max(first, b.first_key(strip.first_position));
-      const i64 keys = std::min(first + count, strip.last_position + 1) - from;
+      const i64 keys =
+          std::min(first + count, b.last_key(task.request, strip.last_position)) - from;
       if (keys <= 0) continue;
       const float* key = kv + (from - first) * stride;
       product(scores, nullptr, keys, key, stride, 1, strip.q, b.size);

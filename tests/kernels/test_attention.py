@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from hw_plugin.native import ops
 from hw_plugin.native.library import KernelError
@@ -74,6 +75,38 @@ def test_mixed_batches_with_every_mix_of_options(rng, dtype):
 def test_long_requests_are_split_and_merged(rng, dtype):
     check(rng, dtype, [(1, 1500)], 16, 3, sinks=torch.randn(6))
     check(rng, dtype, [(150, 400), (0, 9), (1, 700)], 8, 1, window=250)
+
+
+def test_packed_sequences_attend_both_ways(rng, dtype):
+    for window, crossed in ((None, False), (None, True), (1, False), (7, False), (110, False)):
+        size, group = rng.randint(2, 40), rng.choice([1, 2, 5])
+        queries = [rng.randint(1, 3), 0, rng.randint(4, 60), rng.randint(130, 220)]
+        keys = [rng.randint(1, 150) for _ in queries] if crossed else queries
+        q = strided(rng, sum(queries), 2 * group, size, dtype=dtype)
+        k, v = (strided(rng, sum(keys), 2, size, dtype=dtype) for _ in range(2))
+        expected = []
+        for parts in zip(q.split(queries), k.split(keys), v.split(keys), strict=True):
+            place = torch.arange(len(parts[0]))
+            mask = (place - place[:, None]).abs() < window if window else None
+            parts = [part.double().transpose(0, 1) for part in parts]
+            expected.append(sdpa(*parts, mask, scale=0.3, enable_gqa=True).transpose(0, 1))
+        starts = (torch.tensor([0, *itertools.accumulate(n)]) for n in (queries, keys))
+        assert_close(ops.packed_attention(q, k, v, *starts, 0.3, window), torch.cat(expected), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("key_starts", "message"),
+    [
+        ([0, 2, 5], "must run from 0"),
+        ([0, 9, 4], "must not decrease"),
+        ([0, 4], "key_starts has shape"),
+        ([0, 0, 4], "shorter than its query"),
+    ],
+)
+def test_bad_packed_attention_raises(key_starts, message):
+    x = torch.zeros(4, 2, 8)
+    with pytest.raises(KernelError, match=message):
+        ops.packed_attention(x, x, x, torch.tensor([0, 2, 4]), torch.tensor(key_starts), 1)
 
 
 def test_the_cache_holds_each_token_as_key_then_value(rng, dtype):

@@ -1,0 +1,114 @@
+"""Runs a multimodal tower on our kernels.
+
+Its shapes change with every image, and its operators are large, so each is lowered as it comes
+and nothing is captured.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.model_executor.layers.attention import MMEncoderAttention
+
+from hw_plugin import slow_paths
+from hw_plugin.graph import lowering
+from hw_plugin.native import ops
+from hw_plugin.native.library import FLOAT_TYPES
+
+aten = torch.ops.aten
+
+# What costs enough on torch's one thread to be worth a warning.
+_HEAVY = {
+    *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution),
+    *(aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.einsum),
+    aten.scaled_dot_product_attention,
+}
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, starts: Tensor | None = None) -> Tensor:
+    """Over [batch, tokens, heads, size]. `starts` divides each row of the batch further."""
+    if starts is not None:
+        rows = zip(q, k, v, strict=True)
+        return torch.stack([ops.packed_attention(*row, starts, starts, scale) for row in rows])
+    bounds = torch.arange(len(q) + 1)
+    flat = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    out = ops.packed_attention(*flat, bounds * q.shape[1], bounds * k.shape[1], scale)
+    return out.view(q.shape)
+
+
+def _encoder_attention(
+    layer: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: Tensor | None = None,
+    sequence_lengths: Tensor | None = None,
+) -> Tensor:
+    q, k, v = (x.reshape(*x.shape[:2], -1, layer.head_size) for x in (query, key, value))
+    return _attend(q, k, v, layer.scale, cu_seqlens).view(query.shape)
+
+
+def _sdpa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    size = q.shape[-1]
+    plain = attn_mask is None and not dropout_p and not is_causal and q.dtype in FLOAT_TYPES
+    fits = q.dim() == 4 and k.shape == v.shape and len(q) == len(k) and size <= ops.MAX_HEAD_SIZE
+    if not (plain and fits):
+        return NotImplemented
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return _attend(q, k, v, size**-0.5 if scale is None else scale).transpose(1, 2)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """A weight that is in no layer of vLLM's. Beside an image's many rows, packing it is cheap."""
+    if weight.dim() != 2 or not weight.numel() or x.dtype not in FLOAT_TYPES:
+        return NotImplemented
+    return ops.linear(x, ops.pack(weight), len(weight), bias)
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    aten.linear.default: _linear,
+    aten.scaled_dot_product_attention.default: _sdpa,
+}
+
+
+class OnKernels(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if lowering.all_plain(args, kwargs):
+            rule = _RULES.get(func)
+            result = rule(*args, **kwargs) if rule else lowering.lower(func, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if func.overloadpacket in _HEAVY:
+            slow_paths.note(f"The multimodal encoder runs {func} on torch, on one thread.")
+        return func(*args, **kwargs)
+
+
+def run_on_kernels(model: Any) -> None:
+    embed = model.embed_multimodal
+
+    @functools.wraps(embed)
+    def embed_multimodal(**inputs: Any) -> Any:
+        with OnKernels():
+            return embed(**inputs)
+
+    model.embed_multimodal = embed_multimodal
+
+
+@functools.cache
+def register() -> None:
+    methods = {"forward_oot": _encoder_attention}
+    MMEncoderAttention.register_oot(type("HwMMEncoderAttention", (MMEncoderAttention,), methods))
