@@ -7,7 +7,7 @@ import pkgutil
 from typing import Any
 
 from hijacks.registry import Hijack, HijackError, Registry, State
-from hw_plugin import activation
+from hw_plugin import activation, extensions
 
 __all__ = ["Hijack", "HijackError", "Registry", "State", "declared", "install", "report"]
 
@@ -23,6 +23,7 @@ def declared() -> Registry:
 def install() -> None:
     """The vllm.general_plugins entry point, which vLLM calls in each of its processes."""
     if activation.decide().active:
+        extensions.register()
         declared().install()
 
 

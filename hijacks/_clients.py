@@ -1,4 +1,4 @@
-"""Adds a set of utilities to the engine core and to every client."""
+"""Targets that hijacks share, and adding a set of utilities to the core and every client."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -9,6 +9,8 @@ from hw_plugin.utilities import calls
 
 CORE = "vllm.v1.engine.core:EngineCore"
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
+RUNNER = "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner"
+UNSUPPORTED = "vllm.config.vllm:VllmConfig._get_standalone_cpu_model_runner_unsupported_features"
 CLIENTS = "vllm.v1.engine.core_client"
 SCHEDULE = "vllm.v1.core.sched.scheduler:Scheduler.schedule"
 SCHEDULE_SIGNATURE = "(self, throttle_prefills=...)"

@@ -6,10 +6,10 @@ import torch
 from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
-from hw_plugin import slow_paths
+from hw_plugin import Refusal
 from hw_plugin.disagg.polling import PollingKVConnector
 from hw_plugin.graph.runner import GraphRunner
-from hw_plugin.layers import linear
+from hw_plugin.layers import linear, tower
 from hw_plugin.sampler import HwSampler, HwStructuredOutputs
 
 
@@ -20,15 +20,20 @@ class HwModelRunner(StandaloneCPUModelRunner):
         super().load_model(*args, **kwargs)
         linear.pack_model(self.model)
         if self.supports_mm_inputs:
-            slow_paths.note("The multimodal encoder's convolutions and attention run on torch.")
+            tower.run_on_kernels(self.model)
         self.sampler: HwSampler | None
         if self.sampler is not None:
             self.sampler = HwSampler(self.vllm_config, self.req_states)
             self.structured_outputs_worker = HwStructuredOutputs()
-        if not self.model_config.enforce_eager:
+        if not (self.model_config.enforce_eager or self.vllm_config.is_mm_encoder_only):
             self.graphs = GraphRunner(self.model, self.max_num_reqs, self.max_num_tokens)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        if self.vllm_config.ec_transfer_config:
+            raise Refusal(
+                "New weights would be served with the old ones' stored encoder outputs. "
+                "Restart with the new checkpoint, or drop --ec-transfer-config."
+            )
         if self.graphs:
             self.graphs.clear()
         linear.unpack_model(self.model)

@@ -44,6 +44,10 @@ def switch(name: str, default: bool) -> bool:
     return value in _ON if value else default
 
 
+def hijack_is_on(name: str) -> bool:
+    return switch(HIJACK_PREFIX + name.upper(), switch("HW_PLUGIN_HIJACKS", True))
+
+
 def mode() -> Literal["auto", "on", "off"]:
     value = _read("HW_PLUGIN")
     if value in ("", "auto"):

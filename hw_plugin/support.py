@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from hw_plugin import Refusal
+from hw_plugin import Refusal, settings
+from hw_plugin.encoder import options
 from hw_plugin.native.library import FLOAT_TYPES
 from hw_plugin.native.ops import MAX_HEAD_SIZE
 
@@ -35,6 +36,18 @@ def _model_rules(config: Any) -> Iterator[Rule]:
         (model.is_diffusion, "diffusion models"),
     ):
         yield hit, f"{kind} ({model.architecture})", _OTHER_MODEL
+    encodes = config.ec_transfer_config and config.ec_transfer_config.is_encode_only
+    if encodes or config.is_mm_encoder_only:
+        for hit, flag in (
+            (config.parallel_config.pipeline_parallel_size > 1, "--pipeline-parallel-size"),
+            (config.kv_transfer_config, "--kv-transfer-config"),
+        ):
+            yield hit, f"an encoder-only instance with {flag}", "Drop that flag"
+        yield (
+            not settings.hijack_is_on("encoder_only"),
+            "an encoder-only instance without the hijack encoder_only",
+            "Set HW_PLUGIN_HIJACK_ENCODER_ONLY=1",
+        )
     yield model.enable_sleep_mode, "sleep mode", "Drop --enable-sleep-mode"
     yield model.enable_prompt_embeds, "prompt embeddings", "Drop --enable-prompt-embeds"
     yield model.logits_processors, "custom logits processors", "Drop --logits-processors"
@@ -55,7 +68,6 @@ def _option_rules(config: Any) -> Iterator[Rule]:
         (config.speculative_config, "speculative decoding", "--speculative-config"),
         (config.lora_config, "LoRA adapters", "--enable-lora"),
         (config.cache_config.kv_offloading_size, "KV offloading", "--kv-offloading-size"),
-        (config.ec_transfer_config, "encoder-cache connectors", "--ec-transfer-config"),
         (config.weight_transfer_config, "weight transfer", "--weight-transfer-config"),
         (config.watermark_config, "watermarking", "--watermark-config"),
         (config.attention_config.backend, "another attention backend", "--attention-backend"),
@@ -81,6 +93,8 @@ def _option_rules(config: Any) -> Iterator[Rule]:
 
 def check_config(config: Any) -> None:
     """Takes a VllmConfig."""
+    if (transfer := config.ec_transfer_config) and transfer.ec_connector == options.CONNECTOR:
+        options.parse(transfer.ec_connector_extra_config)
     if config.model_config is None:
         _refuse(_option_rules(config))
     else:

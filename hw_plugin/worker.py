@@ -13,7 +13,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from hw_plugin import kv_cache, placement, slow_paths
 from hw_plugin.host import Host, Memory
-from hw_plugin.layers import activation
+from hw_plugin.layers import activation, tower
 from hw_plugin.model_runner import HwModelRunner
 from hw_plugin.native import library
 
@@ -39,6 +39,7 @@ class HwWorker(Worker):
         for message in slow_paths.of_this_machine():
             slow_paths.note(message)
         activation.register()
+        tower.register()
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,

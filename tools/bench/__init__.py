@@ -21,6 +21,7 @@ SUITES = {
     "serving": "decoding through vllm serve, against offline",
     "switches": "decoding with the hijacks on, against off",
     "footprint": "start-up time and resident memory",
+    "encoder": "a vision model's encoder on its own instance, against one instance for all",
 }
 
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,8 +61,8 @@ def running(command: list[str], url: str, env: Mapping[str, str] | None = None) 
 
 
 def launch(
-    model: str, *options: str, env: Mapping[str, str] | None = None
+    model: str, *options: str, env: Mapping[str, str] | None = None, prefix: Sequence[str] = ()
 ) -> AbstractContextManager[Server]:
     port = str(get_open_port())
-    command = [*VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, *options]
+    command = [*prefix, *VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, *options]
     return running(command, f"http://127.0.0.1:{port}", env)

@@ -1,0 +1,20 @@
+"""What the plugin adds to vLLM's registries, in every process."""
+
+import functools
+from types import ModuleType
+
+import wrapt
+
+from hw_plugin.encoder.options import CONNECTOR
+
+
+def _add_store(module: ModuleType) -> None:
+    module.ECConnectorFactory.register_connector(
+        CONNECTOR, "hw_plugin.encoder.store_connector", CONNECTOR
+    )
+
+
+@functools.cache
+def register() -> None:
+    # Plugins load while vLLM is still importing itself.
+    wrapt.register_post_import_hook(_add_store, "vllm.distributed.ec_transfer.ec_connector.factory")
