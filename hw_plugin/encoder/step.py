@@ -46,7 +46,7 @@ def _on_any_rank(flags: dict[str, bool]) -> list[str]:
     return [name for name, count in zip(flags, merged.tolist(), strict=True) if count]
 
 
-class _Guarded(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class _Guarded(wrapt.ObjectProxy):
     """The connector as vLLM's step sees it: its loads and saves do not raise."""
 
     def __init__(self, connector: Any, owner: "ContainedECConnector") -> None:

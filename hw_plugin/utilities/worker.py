@@ -116,6 +116,8 @@ def recapture_model(worker: Any, prefill_tokens: int) -> tuple[int, bool]:
     """How many graphs there now are, and whether one serves that prefill."""
     worker.model_runner.capture_model(prefill_tokens)
     graphs = worker.model_runner.graphs
+    if graphs is None:  # An encoder-only instance.
+        return 0, False
     return len(graphs.exact) + bool(graphs.general), bool(graphs.find(prefill_tokens))
 
 

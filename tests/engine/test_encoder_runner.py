@@ -201,6 +201,7 @@ def test_what_an_encoder_cannot_do_is_refused(tmp_path, monkeypatch):
             pass
 
     refused("needs `path`", vision.store("ec_producer", ""))
-    refused("--pipeline-parallel-size", mm_encoder_only=True, pipeline_parallel_size=2)
+    transfer = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
+    refused("encoder-only instance with --kv", mm_encoder_only=True, kv_transfer_config=transfer)
     monkeypatch.setenv("HW_PLUGIN_HIJACK_ENCODER_ONLY", "off")
     refused("HW_PLUGIN_HIJACK_ENCODER_ONLY=1", vision.store("ec_producer", tmp_path))

@@ -17,7 +17,13 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # One tile an image, and three for a wide one. The model's default is up to 17.
 WHOLE = {"do_image_splitting": False}
 TILED = {"do_image_splitting": True, "size": {"longest_edge": 1024}}
-OPTIONS = "--mm-processor-kwargs", json.dumps(WHOLE), "--max-model-len", "2048"
+OPTIONS = (
+    "--mm-processor-kwargs",
+    json.dumps(WHOLE),
+    "--max-model-len",
+    "2048",
+    "--trust-request-mm-kwargs",
+)
 ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 ENTRY_BYTES = 64 * 576 * 2
 _seeds = itertools.count()

@@ -46,7 +46,7 @@ def proxy(encoders: list[str], backends: list[str], *options: str) -> Iterator[S
 
 
 def _send_image(url: str) -> None:
-    message = {"role": "user", "content": [image_part(os.urandom(3 * _SIDE**2), _SIDE)]}
+    message: Any = {"role": "user", "content": [image_part(os.urandom(3 * _SIDE**2), _SIDE)]}
     reply = requests.post(
         f"{url}/v1/chat/completions", json={"messages": [message], "max_tokens": 1}
     )
