@@ -1,5 +1,8 @@
 """The attention backend: causal attention over a paged cache that is stored as declared."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -29,7 +32,21 @@ class HwAttentionMetadata:
     slot_mapping: Tensor
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.query_start_loc, self.seq_lens, self.block_table, self.slot_mapping
+        part = parts[id(self)] if (parts := _parts.get()) else self
+        return part.query_start_loc, part.seq_lens, part.block_table, part.slot_mapping
+
+
+_parts: ContextVar[dict[int, HwAttentionMetadata] | None] = ContextVar("parts", default=None)
+
+
+@contextmanager
+def narrowed(parts: dict[int, HwAttentionMetadata]) -> Iterator[None]:
+    """On this thread alone, each metadata, by its id, stands for a part of itself."""
+    token = _parts.set(parts)
+    try:
+        yield
+    finally:
+        _parts.reset(token)
 
 
 class HwAttentionMetadataBuilder(AttentionMetadataBuilder):

@@ -19,7 +19,8 @@ def local_place(config: Any, local_rank: int) -> tuple[int, int]:
     """A worker's index among those of its deployment on this host, and how many they are."""
     parallel, engines = config.parallel_config, config.additional_config.get(_LOCAL_ENGINES, 1)
     engine = (parallel.data_parallel_rank_local or 0) % engines
-    workers = parallel.local_world_size
+    # Only Ray knows how many it has put on this host.
+    workers = len(parallel.assigned_physical_gpu_ids or ()) or parallel.local_world_size
     return engine * workers + local_rank % workers, engines * workers
 
 

@@ -16,6 +16,7 @@ class HwPlatform(Platform):
     device_name = "cpu"
     device_type = "cpu"
     dist_backend = "gloo"
+    ray_device_key = "CPU"
     # Inductor would need a compiler at run time.
     simple_compile_backend = "eager"
 
@@ -81,6 +82,10 @@ class HwPlatform(Platform):
     ) -> str:
         support.check_attention(attn_selector_config)
         return "hw_plugin.attention.HwAttentionBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "hw_plugin.parallel.communicator.HwCommunicator"
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:

@@ -26,6 +26,29 @@ def _refuse(rules: Iterator[Rule] | list[Rule]) -> None:
         raise Refusal("\n".join(found))
 
 
+def _needs_hijack(feature: str, name: str) -> Rule:
+    remedy = f"Set {settings.HIJACK_PREFIX}{name.upper()}=1"
+    return not settings.hijack_is_on(name), f"{feature} without the hijack {name}", remedy
+
+
+def _overlap_rules(config: Any) -> Iterator[Rule]:
+    parallel, model = config.parallel_config, config.model_config
+    yield _needs_hijack("two-batch overlap", "two_batch_overlap")
+    yield parallel.num_ubatches != 2, "more than two microbatches", "Drop --ubatch-size"
+    for hit, what in (
+        (
+            parallel.dbo_schedule != "all-reduce-overlap",
+            "but over the all-reduces of tensor parallelism on one data-parallel rank",
+        ),
+        (parallel.pipeline_parallel_size > 1, "with pipeline parallelism"),
+        (config.lora_config, "with LoRA"),
+        (config.cache_config.kv_sharing_fast_prefill, "with --kv-sharing-fast-prefill"),
+        # Some keep an image's features in buffers that are indexed by the whole batch.
+        (model and model.is_multimodal_model, "on a multimodal model"),
+    ):
+        yield hit, f"two-batch overlap {what}", "Drop --enable-dbo"
+
+
 def _model_rules(config: Any) -> Iterator[Rule]:
     model = config.model_config
     for hit, kind in (
@@ -43,11 +66,7 @@ def _model_rules(config: Any) -> Iterator[Rule]:
             (config.kv_transfer_config, "--kv-transfer-config"),
         ):
             yield hit, f"an encoder-only instance with {flag}", "Drop that flag"
-        yield (
-            not settings.hijack_is_on("encoder_only"),
-            "an encoder-only instance without the hijack encoder_only",
-            "Set HW_PLUGIN_HIJACK_ENCODER_ONLY=1",
-        )
+        yield _needs_hijack("an encoder-only instance", "encoder_only")
     yield model.enable_sleep_mode, "sleep mode", "Drop --enable-sleep-mode"
     yield model.enable_prompt_embeds, "prompt embeddings", "Drop --enable-prompt-embeds"
     yield model.logits_processors, "custom logits processors", "Drop --logits-processors"
@@ -62,9 +81,6 @@ def _model_rules(config: Any) -> Iterator[Rule]:
 def _option_rules(config: Any) -> Iterator[Rule]:
     parallel, offload = config.parallel_config, config.offload_config
     for hit, name, flag in (
-        (parallel.tensor_parallel_size > 1, "tensor parallelism", "--tensor-parallel-size"),
-        (parallel.use_ubatching, "two-batch overlap", "--enable-dbo and --ubatch-size"),
-        (parallel.use_ray, "on Ray", "--distributed-executor-backend"),
         (config.speculative_config, "speculative decoding", "--speculative-config"),
         (config.lora_config, "LoRA adapters", "--enable-lora"),
         (config.cache_config.kv_offloading_size, "KV offloading", "--kv-offloading-size"),
@@ -76,10 +92,17 @@ def _option_rules(config: Any) -> Iterator[Rule]:
         (offload.prefetch.offload_group_size, "weight offloading", "--offload-group-size"),
     ):
         yield hit, name, f"Drop {flag}"
-    yield parallel.data_parallel_backend == "ray", "on Ray", "Drop --data-parallel-backend"
+    yield (
+        parallel.data_parallel_backend == "ray",
+        "data parallelism on Ray",
+        "Drop --data-parallel-backend",
+    )
     space = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "0")
     yield not space.strip().isdecimal(), f"VLLM_CPU_KVCACHE_SPACE={space!r}", "Give whole GiB"
-    yield parallel.nnodes > 1, "one engine on several hosts", "Drop --nnodes"
+    if parallel.use_ray:
+        yield _needs_hijack("on Ray", "ray_executor")
+    if parallel.use_ubatching:
+        yield from _overlap_rules(config)
     if transfer := config.kv_transfer_config:
         name, known = transfer.kv_connector, " or ".join(_CONNECTORS)
         yield name not in _CONNECTORS, f"the KV connector {name}", f"Use {known}"

@@ -1,7 +1,9 @@
 """The process that holds the model."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's stand-ins for streams and events)
@@ -13,14 +15,17 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from hw_plugin import kv_cache, placement, slow_paths
 from hw_plugin.host import Host, Memory
-from hw_plugin.layers import activation, tower
+from hw_plugin.layers import activation, embedding, tower
 from hw_plugin.model_runner import HwModelRunner
 from hw_plugin.native import library
+from hw_plugin.parallel.watchdog import Watchdog
 
 logger = init_logger("vllm.hw_plugin")
 
 
 class HwWorker(Worker):
+    _watchdog: Watchdog | None = None
+
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         # The kernels have the only thread pool. torch's would spin on the same cores, and it
@@ -39,6 +44,7 @@ class HwWorker(Worker):
         for message in slow_paths.of_this_machine():
             slow_paths.note(message)
         activation.register()
+        embedding.register()
         tower.register()
         init_worker_distributed_environment(
             self.vllm_config,
@@ -47,6 +53,8 @@ class HwWorker(Worker):
             self.local_rank,
             current_platform.dist_backend,
         )
+        if self.parallel_config.world_size > 1:
+            self._watchdog = Watchdog()
         set_random_seed(self.model_config.seed)
         self.model_runner = HwModelRunner(self.vllm_config, self.device)
 
@@ -66,6 +74,29 @@ class HwWorker(Worker):
         self.model_runner.capture_model()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    @contextmanager
+    def _telling_the_others(self) -> Iterator[None]:
+        """vLLM reports one rank's errors, and the rest would wait for this one in a collective."""
+        try:
+            yield
+        except Exception as error:
+            if self._watchdog:
+                self._watchdog.report(f"failed in a step: {error!r}")
+            raise
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        with self._telling_the_others():
+            return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        with self._telling_the_others():
+            return super().sample_tokens(grammar_output)
+
+    def shutdown(self) -> None:
+        if self._watchdog:
+            self._watchdog.stop()
+        super().shutdown()
 
     def sleep(self, level: int = 1) -> None:
         raise NotImplementedError("vllm-hw-plugin has no sleep mode: weights stay in host memory.")

@@ -79,6 +79,7 @@ struct Kernels {
   void (*arithmetic)(const Tensor& out, const Tensor& a, const MaybeTensor& b, float scalar,
                      Arithmetic);
   void (*convert)(const Tensor& out, const Tensor& x);
+  void (*sum)(const Tensor& out, const Tensor* parts, i64 count);
   i64 (*draw)(const Draw&);
   uint32_t (*read_memory)(const char* data, i64 bytes, i64 streams);
   double (*multiply_add)(DType type, i64 rounds);  // Returns the FLOPs that it did.

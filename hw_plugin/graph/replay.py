@@ -42,6 +42,10 @@ class Graph:
                 self._binders += (self._break(*pair) for pair in group)
         self._bound: tuple[int, list[Segment], Sequence[Tensor]] | None = None
 
+    def on(self, arena: memory.Arena) -> "Graph":
+        """The same graph with temporaries of its own, which can run between this one's breaks."""
+        return Graph(self._first, self._second, self.tokens, arena)
+
     def _realise(self, value: Any) -> Any:
         if isinstance(value, Opaque):
             return value.tensor

@@ -18,6 +18,7 @@ from hw_plugin.graph.replay import Graph
 from hw_plugin.graph.signature import Returned, Signature
 from hw_plugin.graph.trace import Trace, Uncapturable, extrapolate
 from hw_plugin.native import library
+from hw_plugin.parallel import turns
 
 logger = init_logger("vllm.hw_plugin")
 
@@ -44,7 +45,8 @@ class GraphRunner:
     def clear(self) -> None:
         """Until the next capture, every step runs eagerly."""
         self._signature: Signature | None = None
-        self._arena = Arena()
+        self._arena, self._second_arena = Arena(), Arena()
+        self._twins: dict[Graph, Graph] = {}  # For the second half of a split batch.
         self.general: Graph | None = None
         self.exact: dict[int, Graph] = {}
 
@@ -68,8 +70,9 @@ class GraphRunner:
             graph.kernels,
             len(graph.breaks),
         )
-        if graph.breaks:
-            counts = ", ".join(f"{n} x {name}" for name, n in Counter(graph.breaks).most_common())
+        # Our own operators are breaks by design.
+        if foreign := Counter(name for name in graph.breaks if not name.startswith("hw_plugin.")):
+            counts = ", ".join(f"{n} x {name}" for name, n in foreign.most_common())
             slow_paths.note(f"Graph replay stops for operators that run on torch: {counts}.")
 
     def _give_up(self, error: Exception) -> None:
@@ -147,6 +150,10 @@ class GraphRunner:
                     self._give_up(error)
             if metadata and (graph := self.find(tokens)):
                 self.steps["replayed"] += 1
+                if turns.lane():
+                    if graph not in self._twins:
+                        self._twins[graph] = graph.on(self._second_arena)
+                    graph = self._twins[graph]
                 results = graph.replay(tokens, signature.inputs(arguments, metadata))
                 return self._returned.rebuild(results)
         self.steps["eager"] += 1

@@ -120,6 +120,10 @@ def call(name: str, *arguments: Any) -> None:
         run(array("q", encode_call(name, *arguments)))
 
 
+def is_diverted() -> bool:
+    return _handler.get() is not None
+
+
 @contextmanager
 def diverted(handler: Handler) -> Iterator[None]:
     """Sends this thread's calls to `handler` in place of the kernels."""

@@ -55,6 +55,13 @@ def packed_rows(packed: Tensor, shape: tuple[int, ...], ids: Tensor) -> Tensor:
     return out.view(*ids.shape, shape[1])
 
 
+def shard_rows(packed: Tensor, width: int, ids: Tensor, first: int, count: int) -> Tensor:
+    """As packed_rows, of a table's rows [first, first + count). Other ids give zeros."""
+    out = packed.new_empty((ids.numel(), width))
+    call("shard_rows", out, packed, ids.reshape(-1), first, count)
+    return out.view(*ids.shape, width)
+
+
 def linear(
     x: Tensor,
     packed: Tensor,

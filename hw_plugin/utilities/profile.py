@@ -32,6 +32,7 @@ class Row:
     token_budget_usage: float
     batch_usage: float
     kv_usage: float
+    split: int = 0
 
 
 COLUMNS = [field.name for field in fields(Row)]
@@ -103,16 +104,30 @@ def _write(rows: list[Row], columns: dict[str, list[float]], rank: int) -> tuple
     return table, chart
 
 
+def _mark_splits(core: Any, rows: list[Row]) -> tuple[int, int]:
+    """How many steps ran as two halves, and how many whole. Only the workers know which."""
+    ran = [row for row in rows if row.scheduled_tokens]
+    if ran and core.vllm_config.parallel_config.use_ubatching:
+        history = core.collective_rpc("split_history")[0]
+        for row, split in zip(ran[::-1], history[::-1], strict=False):
+            row.split = int(split)
+    count = sum(row.split for row in ran)
+    return count, len(ran) - count
+
+
 def stop_scheduler_profile(core: Any) -> Profile:
     recorded = recording(core.scheduler)
     if not recorded:
         raise ValueError("No scheduler profile is running. Call start_scheduler_profile first.")
     rows = list(recorded.rows)
+    split, whole = _mark_splits(core, rows)
     profile: Profile = {
         "csv": None,
         "chart": None,
         "summary": {},
         "steps": len(rows),
+        "split_steps": split,
+        "whole_steps": whole,
         "dropped": recorded.dropped,
         "message": "No step ran during the profile, so nothing was written.",
     }

@@ -70,6 +70,9 @@ def draw(title: str, columns: Columns) -> str:
         else _text(_LEFT + 360, 44, "None preempted."),
         *_panels(columns, pixels),
     ]
+    if split := sum(columns["split"]):
+        whole = sum(map(bool, columns["scheduled_tokens"])) - split
+        parts.append(_text(_LEFT + 620, 44, f"{split:,} steps split in two, {whole:,} whole."))
     for x, count in _by_pixel(pixels, columns["preempted"]).items():
         if count:
             parts.append(f'<path d="M{x} {_TOP}V{bottom}" stroke="{_RED}" stroke-width="1.5"/>')

@@ -65,5 +65,7 @@ class Profile(TypedDict):
     chart: str | None
     summary: dict[str, Range]
     steps: int
+    split_steps: int
+    whole_steps: int
     dropped: int
     message: str

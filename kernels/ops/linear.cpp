@@ -66,6 +66,26 @@ void packed_rows(const Tensor& out, const Tensor& packed, const Tensor& ids, i64
 }
 HW_OPERATOR(packed_rows);
 
+// The same for a rank that holds rows [first, first + count) of a table. Other ids give zeros.
+void shard_rows(const Tensor& out, const Tensor& packed, const Tensor& ids, i64 first, i64 count) {
+  check_ints(ids, "ids", {kAny});
+  check_floats(out, "out", {ids.shape[0], kAny});
+  require(packed.type == out.type, "packed and out must have one type");
+  check_packed(packed, packed.shape[0] * kPanel, out.cols());
+  require(first >= 0 && count >= 0 && count <= packed.shape[0] * kPanel,
+          "the shard is not in packed");
+  parallel_rows(ids.shape[0], out.cols(), [&](i64 begin, i64 end) {
+    for (i64 i = begin; i < end; ++i) {
+      if (const i64 id = ids.index(i); id >= first && id - first < count) {
+        copy_row(packed, id - first, out.row(i), out.cols(), false);
+      } else {
+        std::memset(out.row(i), 0, out.cols() * size_of(out.type));
+      }
+    }
+  });
+}
+HW_OPERATOR(shard_rows);
+
 // out = x @ weight.T + bias
 void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const MaybeTensor& bias) {
   check_floats(x, "x", {kAny, kAny});

@@ -8,9 +8,9 @@
 namespace hw::HW_ISA {
 
 extern const Kernels table;
-const Kernels table = {linear::run,          attention::run,       rows::norm,
-                       rows::rotary,         rows::rotate_halves,  rows::activation,
-                       rows::arithmetic,     rows::convert,        sampling::draw,
-                       machine::read_memory, machine::multiply_add};
+const Kernels table = {linear::run,      attention::run,       rows::norm,
+                       rows::rotary,     rows::rotate_halves,  rows::activation,
+                       rows::arithmetic, rows::convert,        rows::sum,
+                       sampling::draw,   machine::read_memory, machine::multiply_add};
 
 }  // namespace hw::HW_ISA

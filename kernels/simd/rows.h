@@ -49,6 +49,14 @@ inline void combine(float* a, float* spare, const Tensor& t, i64 row, Arithmetic
   combine(a, spare, t.cols(), operation);
 }
 
+inline void sum(const Tensor& out, const Tensor* parts, i64 count) {
+  each_row(out, [&](i64 row, float* total, float* spare) {
+    read(total, parts[0], row);
+    for (i64 i = 1; i < count; ++i) combine(total, spare, parts[i], row, Arithmetic::add);
+    write(out, row, total);
+  });
+}
+
 inline void norm(const Norm& n) {
   const i64 count = n.x.cols();
   each_row(n.x, [&](i64 row, float* x, float* spare) {

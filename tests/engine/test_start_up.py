@@ -126,7 +126,12 @@ def test_off():
         ({"quantization": "fp8"}, "fp8 quantization"),
         ({"kv_cache_dtype": "fp8"}, "Drop --kv-cache-dtype"),
         ({"enable_lora": True}, "Drop --enable-lora"),
-        ({"tensor_parallel_size": 3}, "Drop --tensor-parallel-size"),
+        ({"enable_dbo": True}, "but over the all-reduces of tensor parallelism"),
+        ({"tensor_parallel_size": 3, "ubatch_size": 3}, "Drop --ubatch-size"),
+        (
+            {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "enable_dbo": True},
+            "overlap with pipeline parallelism",
+        ),
         ({"cpu_offload_gb": 1}, "Drop --cpu-offload-gb"),
         ({"attention_backend": "FLASH_ATTN"}, "Drop --attention-backend"),
         ({"compilation_config": {"mode": 3}}, "torch.compile"),

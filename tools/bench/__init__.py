@@ -22,6 +22,8 @@ SUITES = {
     "switches": "decoding with the hijacks on, against off",
     "footprint": "start-up time and resident memory",
     "encoder": "a vision model's encoder on its own instance, against one instance for all",
+    "overlap": "two-batch overlap, across a slow link and on one host (needs root)",
+    "all_reduce": "the shared-memory all-reduce, against gloo on loopback",
 }
 
 

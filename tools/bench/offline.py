@@ -12,8 +12,8 @@ from .workloads import Workload
 
 
 class Offline:
-    def __init__(self, model: str, dtype: str) -> None:
-        self.llm = LLM(model, dtype=dtype, enable_prefix_caching=False)
+    def __init__(self, model: str, dtype: str, **options: Any) -> None:
+        self.llm = LLM(model, dtype=dtype, enable_prefix_caching=False, **options)
         self._random = random.Random(0)
         self.rate(Workload("warm-up", 2, 32, 8))
 

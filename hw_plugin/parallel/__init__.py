@@ -1,0 +1,1 @@
+"""One engine on several ranks: collectives, liveness, and two-batch overlap."""

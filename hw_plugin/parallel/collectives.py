@@ -1,0 +1,90 @@
+"""All-reduce and all-gather: shared memory within a host, and gloo between hosts."""
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hw_plugin.native import library
+from hw_plugin.parallel import turns
+from hw_plugin.parallel.board import Board
+
+# An operator's arguments must be plain values, so a graph names its group by number.
+_groups: "weakref.WeakValueDictionary[int, Collectives]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def _exchange(x: Tensor, number: int) -> None:
+    """The part of an all-reduce that no kernel can do, and so a break in a graph."""
+    if library.is_diverted():
+        return
+    leaders = _groups[number].leaders
+    work = dist.all_reduce(x, group=leaders, async_op=True) if leaders else None
+    turns.hand_over()
+    if work:
+        work.wait()
+
+
+_library = torch.library.Library("hw_plugin", "FRAGMENT")
+_library.define("exchange(Tensor(a!) x, int number) -> ()")
+_library.impl("exchange", _exchange, "CPU")
+
+
+class Collectives:
+    """`capacity` is the largest tensor, in bytes, that goes through shared memory in one piece."""
+
+    def __init__(self, group: dist.ProcessGroup, host: str, capacity: int, overlaps: bool) -> None:
+        hosts = [""] * group.size()
+        dist.all_gather_object(hosts, host, group)
+        self.hosts, self._overlaps = len(set(hosts)), overlaps
+        local = [rank for rank, other in enumerate(hosts) if other == host]
+        self._board = Board.open(group, local, capacity)
+        self._number = next(_numbers)
+        _groups[self._number] = self
+        # The first rank of each host speaks for it.
+        self.leaders: Any = None
+        if self.hosts == len(hosts):
+            self.leaders = group
+        elif self.hosts > 1 and group.rank() == local[0]:
+            firsts = [dist.get_global_rank(group, hosts.index(name)) for name in set(hosts)]
+            self.leaders = dist.new_group(firsts, backend="gloo", use_local_synchronization=True)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        if rows.nbytes <= self._board.capacity:
+            return self._reduce(rows).view(x.shape)
+        pieces = rows.view(1, -1).split(self._board.capacity // x.itemsize, 1)
+        return torch.cat([self._reduce(piece) for piece in pieces], 1).view(x.shape)
+
+    def _reduce(self, x: Tensor) -> Tensor:
+        board, out = self._board, x.new_empty(x.shape)
+        if self.hosts == 1:
+            board.share(x)
+            if self._overlaps:
+                torch.ops.hw_plugin.exchange(out, self._number)
+            return board.join(out)
+        if board.ranks == 1:
+            library.call("copy", out, x)
+            torch.ops.hw_plugin.exchange(out, self._number)
+            return out
+        board.share(x)
+        torch.ops.hw_plugin.exchange(board.join(out), self._number)
+        # The leader's total, plus zeros.
+        board.share(out if self.leaders else torch.zeros_like(out))
+        return board.join(x.new_empty(x.shape))
+
+    def side_by_side(self, x: Tensor) -> Tensor:
+        """Every rank's [rows, cols], as [rows, ranks * cols]. For ranks on one host."""
+        out = x.new_empty(len(x), self._board.ranks, x.shape[1])
+        step = self._board.capacity // (x.shape[1] * x.itemsize)
+        for piece, place in zip(x.split(step), out.split(step), strict=True):
+            self._board.share(piece)
+            self._board.join(place.transpose(0, 1))
+        return out.flatten(1)
+
+    def can_gather(self, x: Tensor) -> bool:
+        fits = x.dim() == 2 and x.numel() and x.shape[1] * x.itemsize <= self._board.capacity
+        return bool(self.hosts == 1 and fits and x.dtype in library.FLOAT_TYPES)

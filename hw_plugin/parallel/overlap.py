@@ -1,0 +1,69 @@
+"""Stands in for a model's forward pass, and runs it as two halves that take turns."""
+
+import functools
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.v1.worker.ubatch_utils import check_ubatch_thresholds
+
+from hw_plugin import attention
+from hw_plugin.attention import HwAttentionMetadata
+from hw_plugin.parallel import split, turns
+from hw_plugin.utilities.profile import MAX_ROWS
+
+
+def _arguments_of(half: split.Half, arguments: dict[str, Any]) -> dict[str, Any]:
+    part = {
+        name: value if value is None else value[half.tokens] for name, value in arguments.items()
+    }
+    return part | {"positions": arguments["positions"][..., half.tokens]}
+
+
+class Overlap:
+    def __init__(self, runner: Any) -> None:
+        self._config, self._whole = runner.parallel_config, runner.model.forward
+        self._block_sizes = runner.block_tables.block_sizes
+        self._helper = ThreadPoolExecutor(1, "hw-second-half")
+        self._halves: Sequence[split.Half] | None = None
+        self.history: deque[bool] = deque(maxlen=MAX_ROWS)  # Whether each step was split.
+        runner.model.forward = self._forward
+
+    @staticmethod
+    def of(runner: Any) -> "Overlap":
+        if not hasattr(runner, "hw_overlap"):
+            runner.hw_overlap = Overlap(runner)
+        return runner.hw_overlap
+
+    def plan(self, tables: Sequence[Tensor], slots: Tensor, input_batch: Any) -> None:
+        """For the next forward pass. Dummy runs are not planned, and so run whole."""
+        batch, self._halves = input_batch, None
+        if check_ubatch_thresholds(
+            self._config, batch.num_tokens, batch.num_tokens == batch.num_reqs
+        ):
+            groups = [
+                (HwAttentionMetadata(batch.query_start_loc, batch.seq_lens, table, slot), size)
+                for table, slot, size in zip(tables, slots, self._block_sizes, strict=True)
+            ]
+            self._halves = split.choose(
+                batch.query_start_loc_np, groups if batch.has_prefill else ()
+            )
+        self.history.append(bool(self._halves))
+
+    @torch.inference_mode()
+    def _run(self, half: split.Half, arguments: dict[str, Any]) -> Tensor:
+        groups = {id(whole): whole for whole in get_forward_context().attn_metadata.values()}
+        with attention.narrowed({key: split.view(whole, half) for key, whole in groups.items()}):
+            return self._whole(**_arguments_of(half, arguments))
+
+    def _forward(self, *positional: Any, **arguments: Any) -> Any:
+        halves, self._halves = self._halves, None
+        if not halves:
+            return self._whole(*positional, **arguments)
+        runs = [functools.partial(self._run, half, arguments) for half in halves]
+        results = turns.alternate(runs, self._helper)
+        return torch.cat(results if halves[0].tokens.start == 0 else results[::-1])
