@@ -43,7 +43,7 @@ docs: setup
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \
-		--no-header --no-annotate -o requirements.txt
+		--override overrides.txt --no-header --no-annotate -o requirements.txt
 
 wheel: $(BIN)/uv
 	$(BIN)/uv build --wheel
@@ -53,7 +53,7 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 .venv/requirements.stamp: requirements.txt | $(BIN)/uv
-	$(INSTALL) --compile-bytecode -r requirements.txt
+	$(INSTALL) --compile-bytecode --no-deps -r requirements.txt
 	touch $@
 
 $(LIBRARY): .venv/requirements.stamp pyproject.toml setup.py kernels/Makefile $(CXX_FILES)

@@ -1,4 +1,4 @@
-"""Limits of vLLM's CPU runner, checked as a request arrives.
+"""Limits of vLLM's CPU runner and its connectors, checked as a request arrives.
 
 The runner itself meets them in the middle of a step, where an exception ends the engine.
 """
@@ -15,9 +15,24 @@ MAX_STOP_TOKENS = runner.MAX_NUM_STOP_TOKEN_IDS - 16
 MAX_COUNT = 2**30
 
 
+def _check_lmcache(options: Any) -> None:
+    """LMCache reads these in the scheduler, and trusts them."""
+    for name, value in options.items() if isinstance(options, dict) else ():
+        if name in ("disagg_spec", "ret_first_tok"):
+            problem = "is for LMCache's prefill/decode mode, which does not run here"
+        elif str(name).startswith("lmcache.") and not isinstance(value, str | int | float):
+            problem = "must be a string or a number"
+        else:
+            continue
+        raise VLLMValidationError(
+            f"kv_transfer_params.{name} {problem}.", parameter="kv_transfer_params"
+        )
+
+
 def check(params: Any) -> None:
     if not isinstance(params, SamplingParams):
         return
+    _check_lmcache((params.extra_args or {}).get("kv_transfer_params"))
     stops = (params.stop_token_ids or ()) if params.min_tokens else ()
     for name, items, most in (
         ("logit_bias", params.logit_bias, runner.MAX_NUM_LOGIT_BIAS_TOKENS),

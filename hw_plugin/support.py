@@ -9,14 +9,16 @@ import torch
 
 from hw_plugin import Refusal, settings
 from hw_plugin.encoder import options
+from hw_plugin.lmcache import features
 from hw_plugin.native.library import FLOAT_TYPES
 from hw_plugin.native.ops import MAX_HEAD_SIZE
 
 # Whether it is asked for, its name, and the remedy.
 Rule = tuple[object, str, str]
 
-# These do nothing between layers, where a replayed graph would not call them.
-_CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
+# A replayed graph calls no hook between layers, and these need none.
+_NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
+_LMCACHE = "LMCacheConnectorV1"
 _OTHER_MODEL = "Choose a dense decoder model"
 
 
@@ -47,6 +49,30 @@ def _overlap_rules(config: Any) -> Iterator[Rule]:
         (model and model.is_multimodal_model, "on a multimodal model"),
     ):
         yield hit, f"two-batch overlap {what}", "Drop --enable-dbo"
+
+
+def _connector_rules(config: Any) -> Iterator[Rule]:
+    transfer = config.kv_transfer_config
+    name = transfer.kv_connector
+    if name in _NIXL:
+        yield not find_spec("nixl"), f"{name} without NIXL", "Install the package's `disagg` extra"
+        yield (
+            transfer.kv_buffer_device != "cpu",
+            f"a KV buffer on {transfer.kv_buffer_device}",
+            "Drop kv_buffer_device from --kv-transfer-config",
+        )
+    elif name == _LMCACHE:
+        yield (
+            not find_spec("lmcache"),
+            f"{name} without LMCache",
+            "Install it as docs/lmcache.md says",
+        )
+        yield _needs_hijack(name, "lmcache_connector")
+        # A later stage would store what it computed from an earlier stage's failed load.
+        stages = config.parallel_config.pipeline_parallel_size
+        yield stages > 1, "LMCache with pipeline parallelism", "Drop --pipeline-parallel-size"
+    else:
+        yield True, f"the KV connector {name}", f"Use {', '.join(_NIXL)} or {_LMCACHE}"
 
 
 def _model_rules(config: Any) -> Iterator[Rule]:
@@ -103,15 +129,8 @@ def _option_rules(config: Any) -> Iterator[Rule]:
         yield _needs_hijack("on Ray", "ray_executor")
     if parallel.use_ubatching:
         yield from _overlap_rules(config)
-    if transfer := config.kv_transfer_config:
-        name, known = transfer.kv_connector, " or ".join(_CONNECTORS)
-        yield name not in _CONNECTORS, f"the KV connector {name}", f"Use {known}"
-        yield not find_spec("nixl"), f"{name} without NIXL", "Install the package's `disagg` extra"
-        yield (
-            transfer.kv_buffer_device != "cpu",
-            f"a KV buffer on {transfer.kv_buffer_device}",
-            "Drop kv_buffer_device from --kv-transfer-config",
-        )
+    if config.kv_transfer_config:
+        yield from _connector_rules(config)
 
 
 def check_config(config: Any) -> None:
@@ -123,6 +142,8 @@ def check_config(config: Any) -> None:
     else:
         _refuse([*_model_rules(config), *_option_rules(config)])
         check_dtype(config.model_config.dtype)
+    if config.kv_transfer_config and config.kv_transfer_config.kv_connector == _LMCACHE:
+        features.configure(config)
 
 
 def check_dtype(dtype: torch.dtype) -> None:

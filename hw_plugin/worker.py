@@ -9,6 +9,7 @@ import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's stand-ins for streams and events)
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -46,6 +47,9 @@ class HwWorker(Worker):
         activation.register()
         embedding.register()
         tower.register()
+        if self.parallel_config.nnodes > 1:
+            # vLLM counts a host's devices to tell which ranks can reply through shared memory.
+            set_assigned_physical_gpu_ids(list(range(self.parallel_config.local_world_size)))
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,

@@ -6,5 +6,6 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     UCX_NET_DEVICES="lo",
     VLLM_NO_USAGE_STATS="1",
+    LMCACHE_TRACK_USAGE="false",
     VLLM_ALLOW_INSECURE_SERIALIZATION="1",
 )

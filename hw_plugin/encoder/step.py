@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import wrapt
 from torch import Tensor
-from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.multimodal.utils import get_mm_features_in_window
 from vllm.v1.worker.cpu.ec_connector import ActiveECConnector
 
 from hw_plugin.encoder.failures import Failures
+from hw_plugin.parallel.agreement import on_any_rank
 
 logger = init_logger("vllm.hw_plugin")
 
@@ -36,14 +36,6 @@ def _uses(runner: Any, step: Any) -> dict[str, list[Use]]:
             if first < last:
                 uses.setdefault(items[index].identifier, []).append((request, index, items[index]))
     return uses
-
-
-def _on_any_rank(flags: dict[str, bool]) -> list[str]:
-    """Tensor-parallel ranks encode together, so what one lacks, all must encode."""
-    group, merged = get_tp_group(), torch.tensor([*flags.values()], dtype=torch.int32)
-    if group.world_size > 1 and flags:
-        torch.distributed.all_reduce(merged, group=group.cpu_group)
-    return [name for name, count in zip(flags, merged.tolist(), strict=True) if count]
 
 
 class _Guarded(wrapt.ObjectProxy):
@@ -136,12 +128,13 @@ class ContainedECConnector(ActiveECConnector):
 
     def _lacking(self) -> list[str]:
         """What must be encoded here, whatever the scheduler took for a hit."""
+        # Tensor-parallel ranks encode together, so what one lacks, all must encode.
         names = list(self.uses)
         if self._only_publishes:
-            names = _on_any_rank({name: not self._is_stored(name) for name in names})
+            names = on_any_rank({name: not self._is_stored(name) for name in names})
             for name in self._earlier.intersection(names):
                 self.ec_connector.save_caches(self.encoder_cache, name)
-        return _on_any_rank({name: name not in self.encoder_cache for name in names})
+        return on_any_rank({name: name not in self.encoder_cache for name in names})
 
     def _encode(self, name: str) -> bool:
         self.encoder_cache.pop(name, None)

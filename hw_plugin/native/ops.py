@@ -1,5 +1,6 @@
 """The model's kernels as functions of tensors. kernels/ops/ says what each computes."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 import torch
@@ -116,6 +117,12 @@ def activation(x: Tensor, function: Activation, gated: Tensor | None = None) -> 
 
 def write_kv(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
     call("write_kv", cache, _dense_rows(key), _dense_rows(value), slots)
+
+
+def copy_kv(caches: Sequence[Tensor], chunk: Tensor, slots: Tensor, into_cache: bool) -> None:
+    """`chunk` is [key or value, layers, tokens, heads * head size]."""
+    for layer, cache in enumerate(caches):
+        call("copy_kv", cache, chunk, layer, slots, into_cache)
 
 
 def attention(

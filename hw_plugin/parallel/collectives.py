@@ -22,7 +22,7 @@ def _exchange(x: Tensor, number: int) -> None:
     if library.is_diverted():
         return
     leaders = _groups[number].leaders
-    work = dist.all_reduce(x, group=leaders, async_op=True) if leaders else None
+    work = leaders.allreduce([x]) if leaders else None
     turns.hand_over()
     if work:
         work.wait()
@@ -49,8 +49,10 @@ class Collectives:
         if self.hosts == len(hosts):
             self.leaders = group
         elif self.hosts > 1 and group.rank() == local[0]:
-            firsts = [dist.get_global_rank(group, hosts.index(name)) for name in set(hosts)]
-            self.leaders = dist.new_group(firsts, backend="gloo", use_local_synchronization=True)
+            # Not new_group, which the ranks that are left out would have to call too.
+            store = dist.PrefixStore("hw_plugin", group.get_group_store())
+            place = list(dict.fromkeys(hosts)).index(host)
+            self.leaders = dist.ProcessGroupGloo(store, place, self.hosts)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import secrets
 import shlex
 import sys
 import time
@@ -30,6 +31,7 @@ def start():
     weights = snapshot_download(
         MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
     )
+    token = secrets.token_hex(32)
     with contextlib.ExitStack() as stack:
         try:
             nodes = stack.enter_context(two_hosts())
@@ -43,6 +45,8 @@ def start():
             env = {
                 "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
                 "VLLM_CPU_KVCACHE_SPACE": "1",
+                "PYTHONUNBUFFERED": "1",
+                "RAY_AUTH_TOKEN": token,
                 "RAY_USAGE_STATS_ENABLED": "0",
             }
             # This thread is on the first host's network already.

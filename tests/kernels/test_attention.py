@@ -149,6 +149,41 @@ def test_bad_attention_raises(message, change):
         ops.attention(**good | change, scale=1)
 
 
+def test_chunks_are_gathered_and_scattered_bit_for_bit(rng, dtype):
+    for _ in range(6):
+        heads, size, block = (
+            rng.randint(1, 5),
+            rng.choice([1, 7, 32, 64, 80]),
+            rng.choice([1, 5, 32]),
+        )
+        caches = [
+            strided(rng, 70 // block + 1, heads, block, 2 * size, dtype=dtype) for _ in range(2)
+        ]
+        slots = torch.tensor(rng.sample(range(70), rng.randint(0, 70)), dtype=torch.int64)
+        chunk = strided(rng, 2, 2, len(slots), heads * size, dtype=dtype)
+        ops.copy_kv(caches, chunk, slots, into_cache=False)
+        blanks = [torch.zeros_like(cache) for cache in caches]
+        ops.copy_kv(blanks, chunk, slots, into_cache=True)
+        for layer, (cache, blank) in enumerate(zip(caches, blanks, strict=True)):
+            held = cache[slots // block, :, slots % block]
+            assert torch.equal(chunk[:, layer], torch.stack(held.chunk(2, -1)).flatten(2))
+            assert torch.equal(blank[slots // block, :, slots % block], held)
+            assert blank.count_nonzero() == held.count_nonzero()
+
+
+def test_a_bad_chunk_copies_nothing():
+    cache, chunk = torch.zeros(3, 2, 4, 10), torch.ones(2, 1, 2, 10)
+    for message, caches, given, slots in (
+        ("slot 12 is outside", [cache], chunk, [0, 12]),
+        ("chunk has shape", [cache], chunk, [0]),
+        ("one type", [cache], chunk.half(), [0, 1]),
+        ("layer 1 is outside", [cache, cache], chunk, [-1, -1]),
+    ):
+        with pytest.raises(KernelError, match=message):
+            ops.copy_kv(caches, given, torch.tensor(slots), into_cache=True)
+    assert not cache.any()
+
+
 def test_a_bad_slot_writes_nothing():
     cache, k = torch.zeros(3, 2, 4, 10), torch.ones(2, 2, 5)
     with pytest.raises(KernelError, match="slot 12 is outside"):

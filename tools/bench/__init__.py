@@ -24,6 +24,7 @@ SUITES = {
     "encoder": "a vision model's encoder on its own instance, against one instance for all",
     "overlap": "two-batch overlap, across a slow link and on one host (needs root)",
     "all_reduce": "the shared-memory all-reduce, against gloo on loopback",
+    "lmcache": "LMCache's copies against memcpy, and a restored prompt against a cold one",
 }
 
 

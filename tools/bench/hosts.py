@@ -3,6 +3,7 @@
 import ctypes
 import os
 import secrets
+import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -47,7 +48,7 @@ class Node:
     @property
     def prefix(self) -> list[str]:
         """Runs a command on this host, with half the cores and shared memory of its own."""
-        own_memory = ["sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"]
+        own_memory = ["sh", "-c", f'mount --bind /dev/shm/{self.name} /dev/shm && exec "$@"', "sh"]
         cpus = ["taskset", "--cpu-list", ",".join(map(str, self.cpus))]
         return ["ip", "netns", "exec", self.name, *own_memory, *cpus]
 
@@ -79,6 +80,8 @@ def two_hosts() -> Iterator[tuple[Node, Node]]:
     with ExitStack() as stack:
         for node in nodes:
             _run(f"ip netns add {node.name}")
+            os.mkdir(f"/dev/shm/{node.name}")
+            stack.callback(shutil.rmtree, f"/dev/shm/{node.name}")
             stack.callback(_run, f"ip netns delete {node.name}")
         _run(f"ip -n {first.name} link add {_DEVICE} type veth peer {_DEVICE} netns {second.name}")
         for node in nodes:

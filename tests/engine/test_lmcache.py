@@ -1,0 +1,175 @@
+"""LMCache under real engines, with vLLM's own prefix cache off."""
+
+import contextlib
+import json
+import random
+import subprocess
+
+import pytest
+import redis
+from vllm.exceptions import VLLMValidationError
+from vllm.utils.network_utils import get_open_port
+
+from hw_plugin_tools.bench.server import launch
+from tests.engine import tiny
+from tests.engine.http import assert_scores, eventually, metric, post
+from tests.engine.parity import SMOL, assert_parity, scored
+
+HITS = "vllm:external_prefix_cache_hits"
+rng = random.Random(0)
+full = pytest.mark.full
+
+
+def transfer(**options):
+    options = {"chunk_size": 32, "max_local_cpu_size": 0.1} | options
+    extra = {f"lmcache.{name}": value for name, value in options.items()}
+    return {
+        "kv_connector": "LMCacheConnectorV1",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": extra,
+    }
+
+
+def start(folder, lmcache, **options):
+    fixed = {"enable_prefix_caching": False, "disable_log_stats": False}
+    model = tiny.save(folder / "model", "qwen2")
+    return tiny.start(model, kv_transfer_config=transfer(**lmcache), **fixed | options)
+
+
+def new_prompt(length):
+    return rng.choices(range(3, 250), k=length)
+
+
+def restored(llm, *prompts, tokens=6):
+    """How many tokens vLLM's metrics say came from LMCache. The answers must reach parity."""
+
+    def hits():
+        return sum(m.value for m in llm.get_metrics() if m.name == HITS)
+
+    before, prompts = hits(), [{"prompt_token_ids": prompt} for prompt in prompts]
+    assert_parity(llm, llm.generate(prompts, scored(tokens), use_tqdm=False))
+    return hits() - before
+
+
+def on_disk(folder):
+    return {"local_cpu": False, "local_disk": f"file://{folder}/disk/", "max_local_disk_size": 1}
+
+
+@pytest.mark.parametrize(
+    ("layerwise", "disk", "options"),
+    [
+        (False, False, {}),
+        (True, True, {}),
+        pytest.param(False, True, {}, marks=full),
+        pytest.param(True, False, {"enforce_eager": True}, marks=full),
+        pytest.param(False, True, {"tensor_parallel_size": 2}, marks=full),
+        pytest.param(
+            True,
+            False,
+            {"tensor_parallel_size": 2, "enable_dbo": True, "dbo_prefill_token_threshold": 2},
+            marks=full,
+        ),
+    ],
+    ids=["paged", "layerwise-disk", "paged-disk", "layerwise-eager", "tp-disk", "tp-overlap"],
+)
+def test_a_repeated_prompt_is_restored(tmp_path, layerwise, disk, options):
+    lmcache = {"use_layerwise": layerwise} | (on_disk(tmp_path) if disk else {})
+    with start(tmp_path, lmcache, **options) as llm:
+        # Over several steps, of exactly two chunks, and of less than one.
+        long, exact, short = map(new_prompt, (140, 64, 20))
+        assert restored(llm, long, exact, short) == 0
+        eventually(lambda: restored(llm, long, exact, short) == 128 + 63, 20)
+        assert restored(llm, long[:70] + new_prompt(30), new_prompt(40)) == 64
+        for options in ({"disagg_spec": {}}, {"lmcache.tag.a": []}):
+            with pytest.raises(VLLMValidationError, match=next(iter(options))):
+                llm.generate(
+                    {"prompt_token_ids": long}, scored(extra_args={"kv_transfer_params": options})
+                )
+        if disk:
+            check_that_lost_files_cost_only_time(llm, tmp_path / "disk")
+
+
+def check_that_lost_files_cost_only_time(llm, folder):
+    for damage in (lambda file: file.unlink(), lambda file: file.write_bytes(b"")):
+        before, prompt = {*folder.iterdir()}, new_prompt(150)
+        restored(llm, prompt[:70])
+        eventually(lambda: restored(llm, prompt[:70]) == 64, 20)  # noqa: B023
+        damage(max({*folder.iterdir()} - before))  # One chunk of one layer of one rank.
+        # The second would show anything that the first had computed on the gap, and stored.
+        for _ in range(2):
+            restored(llm, prompt, new_prompt(9))
+
+
+@full
+def test_a_prompt_too_large_to_read_back_is_recomputed(tmp_path, capfd):
+    room = {"use_layerwise": True, "max_local_cpu_size": 50_000 / 2**30}
+    with start(tmp_path, on_disk(tmp_path) | room) as llm:
+        prompt = new_prompt(140)
+        for _ in range(4):
+            restored(llm, prompt)
+    assert "LMCache has lost KV" in "".join(capfd.readouterr())
+
+
+@full
+def test_a_preempted_request_is_restored_past_its_prompt(tmp_path):
+    options = {"num_gpu_blocks_override": 8, "enable_prefix_caching": True}
+    with start(tmp_path, {"save_decode_cache": True, "save_unfull_chunk": True}, **options) as llm:
+        for _ in range(2):
+            restored(llm, *map(new_prompt, (20, 30, 40)), tokens=100)
+        assert sum(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions") > 0
+
+
+@pytest.mark.parametrize(
+    ("lmcache", "options", "message"),
+    [
+        ({"enable_blending": True}, {}, "enable_blending is not supported on cpu"),
+        ({}, {"pipeline_parallel_size": 2}, "LMCache with pipeline parallelism"),
+    ],
+)
+def test_refusals_come_before_the_engine(tmp_path, lmcache, options, message):
+    with pytest.raises(Exception, match=message), start(tmp_path, lmcache, **options):
+        pass
+
+
+@full
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_servers_share_through_redis(layerwise):
+    port = get_open_port()
+    config = transfer(
+        local_cpu=False, remote_url=f"redis://127.0.0.1:{port}", use_layerwise=layerwise
+    )
+
+    def serve():
+        options = "--no-enable-prefix-caching", "--kv-transfer-config", json.dumps(config)
+        return launch(SMOL, *options, env={"VLLM_CPU_KVCACHE_SPACE": "1"})
+
+    def hits(server, prompt):
+        fixed = {"temperature": 0, "logprobs": 0, "return_token_ids": True, "max_tokens": 16}
+        before, reply = (
+            metric(server.url, f"{HITS}_total"),
+            post(server.url, prompt=prompt, **fixed),
+        )
+        assert reply.ok, reply.text
+        assert_scores(*reply.json()["choices"])
+        return metric(server.url, f"{HITS}_total") - before
+
+    with contextlib.ExitStack() as stack:
+        backend = subprocess.Popen(
+            ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+        )
+        stack.callback(lambda: (backend.kill(), backend.wait()))
+        prompt, second = "The sea is wide and the sky is high. " * 14, stack.enter_context(serve())
+        stack.callback(lambda: print(second.log.read_text()[-6000:]))
+        with serve() as first:
+            first.wait_until_healthy()
+            assert hits(first, prompt) == 0
+            eventually(lambda: redis.Redis("127.0.0.1", port).dbsize() >= (120 if layerwise else 4))
+        second.wait_until_healthy()
+        assert hits(second, prompt) == 128
+        with serve() as restarted:
+            restarted.wait_until_healthy()
+            assert hits(restarted, prompt) == 128
+        backend.kill()
+        backend.wait()
+        for text in (prompt, f"Again. {prompt}", prompt):
+            assert hits(second, text) == 0
