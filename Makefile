@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 CXX_FILES := $(wildcard kernels/*.cpp kernels/*.h kernels/*/*.cpp kernels/*/*.h tests/*/*.cpp)
 LIBRARY := hw_plugin/native/libkernels.so
 
-.PHONY: setup serve test test-emulated test-full lint format docs lock wheel
+.PHONY: setup serve test test-emulated test-full lint format docs support lock wheel
 
 setup: $(LIBRARY)
 
@@ -40,6 +40,11 @@ format:
 docs: setup
 	sed -i '/^| Hijack and switch/,$$d' docs/hijacks.md
 	$(BIN)/hw-plugin patches --markdown >> docs/hijacks.md
+
+# Rewrites the tables that end docs/support.md.
+support: setup
+	$(BIN)/pytest --cache-clear tests/engine
+	$(BIN)/python -m tests.support
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \

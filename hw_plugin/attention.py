@@ -1,4 +1,4 @@
-"""The attention backend: causal attention over a paged cache that is stored as declared."""
+"""The attention backend: over a paged cache that is stored as declared, or with no cache."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,8 +59,10 @@ class HwAttentionMetadataBuilder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> HwAttentionMetadata:
         batch = common_attn_metadata
+        # A dummy run has no encoder output to attend to, and gets one key of the null block.
+        lengths = batch.seq_lens if batch.causal else batch.seq_lens.clamp(min=1)
         return HwAttentionMetadata(
-            batch.query_start_loc, batch.seq_lens, batch.block_table_tensor, batch.slot_mapping
+            batch.query_start_loc, lengths, batch.block_table_tensor, batch.slot_mapping
         )
 
 
@@ -80,6 +82,10 @@ class HwAttentionImpl(AttentionImpl):
         sinks: Tensor | None = None,
         **unknown: Any,
     ) -> None:
+        self.attn_type = attn_type
+        if attn_type == AttentionType.ENCODER_ONLY:
+            extras = {"ALiBi": alibi_slopes, "a soft cap": logits_soft_cap or None, "sinks": sinks}
+            unknown |= {f"{name} in an encoder": value for name, value in extras.items()}
         if options := [name for name, value in unknown.items() if value is not None]:
             raise Refusal(
                 f"vllm-hw-plugin cannot run attention with {', '.join(options)}. "
@@ -113,7 +119,11 @@ class HwAttentionImpl(AttentionImpl):
         if attn_metadata is None:  # A profiling run, before there is a cache.
             return output.zero_()
         *batch, slots = attn_metadata.tensors()
-        if self.owns_cache:
+        if self.attn_type == AttentionType.ENCODER_ONLY:
+            starts, window = batch[0], self.sliding_window
+            return ops.packed_attention(query, key, value, starts, starts, self.scale, window, output)
+        # Cross-attention is given keys only in a request's first step.
+        if self.owns_cache and key is not None:
             ops.write_kv(kv_cache, key, value, slots)
         ops.attention(
             output,
@@ -125,6 +135,7 @@ class HwAttentionImpl(AttentionImpl):
             soft_cap=self.soft_cap,
             slopes=self.slopes,
             sinks=self.sinks,
+            causal=self.attn_type == AttentionType.DECODER,
         )
         return output
 

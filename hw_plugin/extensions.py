@@ -14,7 +14,14 @@ def _add_store(module: ModuleType) -> None:
     )
 
 
+def _add_quantization(module: ModuleType) -> None:
+    from hw_plugin.quantization import online_config
+
+    online_config.register()
+
+
 @functools.cache
 def register() -> None:
     # Plugins load while vLLM is still importing itself.
     wrapt.register_post_import_hook(_add_store, "vllm.distributed.ec_transfer.ec_connector.factory")
+    wrapt.register_post_import_hook(_add_quantization, "vllm.model_executor.layers.quantization")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -13,6 +14,11 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
     start = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - start
+
+
+def operand_type(model_config: Any) -> torch.dtype:
+    """What a model's matrix products multiply."""
+    return torch.uint8 if model_config.quantization else model_config.dtype
 
 
 class Limits:

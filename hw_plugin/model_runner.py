@@ -1,5 +1,6 @@
 """vLLM's CPU model runner, with our weights, sampler and graphs."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from hw_plugin import Refusal
 from hw_plugin.disagg.polling import PollingKVConnector
 from hw_plugin.graph.runner import GraphRunner
-from hw_plugin.layers import linear, tower
+from hw_plugin.layers import experts, linear, tower
+from hw_plugin.quantization import ONLINE
 from hw_plugin.sampler import HwSampler, HwStructuredOutputs
 
 
@@ -18,7 +20,11 @@ class HwModelRunner(StandaloneCPUModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        linear.pack_model(self.model)
+        # Even under hw_int4, because the LM head's errors go straight into the logits.
+        linear.pack_model(self.model, 8 if self.model_config.quantization in ONLINE else None)
+        experts.prepare_model(self.model)
+        if "token_type_ids" in inspect.signature(self.model.forward).parameters:
+            self._always_give_token_types()
         if self.supports_mm_inputs:
             tower.run_on_kernels(self.model)
         self.sampler: HwSampler | None
@@ -28,11 +34,25 @@ class HwModelRunner(StandaloneCPUModelRunner):
         if not (self.model_config.enforce_eager or self.vllm_config.is_mm_encoder_only):
             self.graphs = GraphRunner(self.model, self.max_num_reqs, self.max_num_tokens)
 
+    def _always_give_token_types(self) -> None:
+        """A graph serves one set of arguments, and vLLM leaves these out where they are all 0."""
+        prepare = self.model_state.prepare_inputs
+
+        def prepare_inputs(batch: Any, states: Any) -> dict[str, Any]:
+            zeros = torch.zeros(batch.num_tokens_after_padding, dtype=torch.int32)
+            return {"token_type_ids": zeros} | prepare(batch, states)
+
+        self.model_state.prepare_inputs = prepare_inputs
+
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         if self.vllm_config.ec_transfer_config:
             raise Refusal(
                 "New weights would be served with the old ones' stored encoder outputs. "
                 "Restart with the new checkpoint, or drop --ec-transfer-config."
+            )
+        if self.model_config.is_moe or self.model_config.quantization:
+            raise Refusal(
+                "Experts and quantized weights cannot be reloaded. Restart with the new checkpoint."
             )
         if self.graphs:
             self.graphs.clear()

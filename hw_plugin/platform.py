@@ -9,6 +9,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from hw_plugin import placement, support
 from hw_plugin.host import Host
 from hw_plugin.native import runner_ops
+from hw_plugin.quantization import ONLINE
 
 
 class HwPlatform(Platform):
@@ -75,6 +76,11 @@ class HwPlatform(Platform):
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
         support.check_quantization(quant)
+        if quant not in ONLINE:
+            # Only now, since it takes seconds to import.
+            from hw_plugin.quantization import published
+
+            published.register()
 
     @classmethod
     def get_attn_backend_cls(
@@ -86,6 +92,10 @@ class HwPlatform(Platform):
     @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "hw_plugin.parallel.communicator.HwCommunicator"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "hw_plugin.layers.lora.HwPunicaWrapper"
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:

@@ -23,8 +23,8 @@ _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
 # Lowest first.
 _ISAS = {
-    "x86_64": ("portable", "avx2", "avx512", "avx512_bf16"),
-    "aarch64": ("portable", "neon"),
+    "x86_64": ("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16"),
+    "aarch64": ("portable", "neon", "neon_dot"),
 }
 
 

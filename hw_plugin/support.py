@@ -12,6 +12,7 @@ from hw_plugin.encoder import options
 from hw_plugin.lmcache import features
 from hw_plugin.native.library import FLOAT_TYPES
 from hw_plugin.native.ops import MAX_HEAD_SIZE
+from hw_plugin.quantization import AWQ, COMPRESSED_TENSORS, GPTQ, ONLINE, schemes
 
 # Whether it is asked for, its name, and the remedy.
 Rule = tuple[object, str, str]
@@ -19,7 +20,8 @@ Rule = tuple[object, str, str]
 # A replayed graph calls no hook between layers, and these need none.
 _NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 _LMCACHE = "LMCacheConnectorV1"
-_OTHER_MODEL = "Choose a dense decoder model"
+_OUR_QUANTIZATION = "Use the unquantized checkpoint, with --quantization hw_int8 or hw_int4"
+_OTHER_MODEL = "Choose a model with standard attention"
 
 
 def _refuse(rules: Iterator[Rule] | list[Rule]) -> None:
@@ -47,6 +49,8 @@ def _overlap_rules(config: Any) -> Iterator[Rule]:
         (config.cache_config.kv_sharing_fast_prefill, "with --kv-sharing-fast-prefill"),
         # Some keep an image's features in buffers that are indexed by the whole batch.
         (model and model.is_multimodal_model, "on a multimodal model"),
+        # An encoder's prompt cannot be cut.
+        (model and model.runner_type == "pooling", "on a pooling model"),
     ):
         yield hit, f"two-batch overlap {what}", "Drop --enable-dbo"
 
@@ -68,9 +72,13 @@ def _connector_rules(config: Any) -> Iterator[Rule]:
             "Install it as docs/lmcache.md says",
         )
         yield _needs_hijack(name, "lmcache_connector")
+        # Its keys do not tell one adapter's KV from another's.
+        yield config.lora_config, "LMCache with LoRA", "Drop --enable-lora"
         # A later stage would store what it computed from an earlier stage's failed load.
         stages = config.parallel_config.pipeline_parallel_size
         yield stages > 1, "LMCache with pipeline parallelism", "Drop --pipeline-parallel-size"
+    elif name == "LMCacheMPConnector":
+        yield True, f"{name}, which does not import on this vLLM", f"Use {_LMCACHE}"
     else:
         yield True, f"the KV connector {name}", f"Use {', '.join(_NIXL)} or {_LMCACHE}"
 
@@ -78,13 +86,28 @@ def _connector_rules(config: Any) -> Iterator[Rule]:
 def _model_rules(config: Any) -> Iterator[Rule]:
     model = config.model_config
     for hit, kind in (
-        (model.is_moe, "mixture-of-experts models"),
         (model.use_mla, "multi-head latent attention (MLA)"),
         (model.is_hybrid or model.is_attention_free, "state-space and hybrid models"),
-        (model.is_encoder_decoder, "encoder-decoder models"),
         (model.is_diffusion, "diffusion models"),
     ):
         yield hit, f"{kind} ({model.architecture})", _OTHER_MODEL
+    yield model.quantization_config, "--quantization-config", "Drop that flag"
+    if published := model.model_arch_config.quantization_config:
+        for scheme in schemes.lacking(model.quantization, published):
+            yield True, f"{published['quant_method']} with {scheme}", _OUR_QUANTIZATION
+        yield model.is_moe, f"experts in {published['quant_method']}", _OUR_QUANTIZATION
+    if model.is_moe:
+        parallel = config.parallel_config
+        yield (
+            parallel.use_sequence_parallel_moe,
+            "expert parallelism over both tensor- and data-parallel ranks",
+            "Drop --enable-expert-parallel",
+        )
+        for hit, flag in (
+            (config.lora_config, "--enable-lora"),
+            (config.parallel_config.use_ubatching, "--enable-dbo"),
+        ):
+            yield hit, f"a mixture-of-experts model with {flag}", "Drop that flag"
     encodes = config.ec_transfer_config and config.ec_transfer_config.is_encode_only
     if encodes or config.is_mm_encoder_only:
         for hit, flag in (
@@ -108,7 +131,6 @@ def _option_rules(config: Any) -> Iterator[Rule]:
     parallel, offload = config.parallel_config, config.offload_config
     for hit, name, flag in (
         (config.speculative_config, "speculative decoding", "--speculative-config"),
-        (config.lora_config, "LoRA adapters", "--enable-lora"),
         (config.cache_config.kv_offloading_size, "KV offloading", "--kv-offloading-size"),
         (config.weight_transfer_config, "weight transfer", "--weight-transfer-config"),
         (config.watermark_config, "watermarking", "--watermark-config"),
@@ -152,9 +174,8 @@ def check_dtype(dtype: torch.dtype) -> None:
 
 
 def check_quantization(method: str) -> None:
-    _refuse(
-        [(True, f"{method} quantization", "Use an unquantized checkpoint, and no --quantization")]
-    )
+    known = *ONLINE, *GPTQ, *AWQ, COMPRESSED_TENSORS
+    _refuse([(method not in known, f"{method} quantization", _OUR_QUANTIZATION)])
 
 
 def check_attention(layer: Any) -> None:
@@ -164,7 +185,8 @@ def check_attention(layer: Any) -> None:
             layer.head_size > MAX_HEAD_SIZE,
             f"a head size of {layer.head_size} (over {MAX_HEAD_SIZE})",
         ),
-        (layer.attn_type != "decoder" or layer.use_non_causal, "non-causal attention"),
+        (layer.attn_type == "decoder" and layer.use_non_causal, "a non-causal decoder"),
+        (layer.attn_type == "encoder", "a text encoder for cross-attention"),
         (layer.use_sparse or layer.use_rswa, "sparse attention"),
     )
     _refuse(

@@ -16,7 +16,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from hw_plugin import kv_cache, placement, slow_paths
 from hw_plugin.host import Host, Memory
-from hw_plugin.layers import activation, embedding, tower
+from hw_plugin.layers import activation, embedding, experts
 from hw_plugin.model_runner import HwModelRunner
 from hw_plugin.native import library
 from hw_plugin.parallel.watchdog import Watchdog
@@ -46,7 +46,9 @@ class HwWorker(Worker):
             slow_paths.note(message)
         activation.register()
         embedding.register()
-        tower.register()
+        experts.register()
+        if quantization := self.model_config.quantization:
+            current_platform.verify_quantization(quantization)  # Which registers our kernels.
         if self.parallel_config.nnodes > 1:
             # vLLM counts a host's devices to tell which ranks can reply through shared memory.
             set_assigned_physical_gpu_ids(list(range(self.parallel_config.local_world_size)))
@@ -57,7 +59,7 @@ class HwWorker(Worker):
             self.local_rank,
             current_platform.dist_backend,
         )
-        if self.parallel_config.world_size > 1:
+        if self.parallel_config.world_size_across_dp > 1:
             self._watchdog = Watchdog()
         set_random_seed(self.model_config.seed)
         self.model_runner = HwModelRunner(self.vllm_config, self.device)

@@ -12,6 +12,18 @@ namespace hw {
 constexpr i64 kPanel = 16;
 constexpr i64 group_of(DType type) { return type == DType::bf16 ? 2 : 1; }
 
+// Quantized weights are bytes: [panels, groups, record]. A record holds a group of inputs for each
+// of a panel's columns, and a weight is (code - zero) * scale. In order:
+//  - codes, in lines of four inputs for each column. At 4 bits, a byte holds input i in its low
+//    half and input i + 16 in its high half.
+//  - a float16 scale for each column.
+//  - at 4 bits, a byte for each column: its zero, in sixteenths. At 8 bits, the zero is 128.
+constexpr i64 kQuantGroup = 32;
+constexpr float kZeroSteps = 16;
+constexpr i64 code_bytes(int bits) { return kPanel * kQuantGroup * bits / 8; }
+constexpr i64 record_bytes(int bits) { return code_bytes(bits) + kPanel * (bits == 4 ? 3 : 2); }
+inline int bits_of(const Tensor& packed) { return packed.cols() == record_bytes(4) ? 4 : 8; }
+
 constexpr i64 kMaxHeadSize = 512;
 
 enum class Activation : i64 {
@@ -28,6 +40,11 @@ enum class Activation : i64 {
   end
 };
 enum class Arithmetic : i64 { add, subtract, multiply, divide, end };
+
+struct Linear {
+  Tensor out, x, packed;
+  MaybeTensor bias;
+};
 
 struct Norm {
   Tensor out, x;
@@ -69,7 +86,6 @@ struct Draw {
 };
 
 struct Kernels {
-  void (*linear)(const Tensor& out, const Tensor& x, const Tensor& packed, const MaybeTensor& bias);
   void (*attention)(const Attention&);
   void (*norm)(const Norm&);
   void (*rotary)(const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& table,
@@ -80,12 +96,24 @@ struct Kernels {
                      Arithmetic);
   void (*convert)(const Tensor& out, const Tensor& x);
   void (*sum)(const Tensor& out, const Tensor* parts, i64 count);
+  void (*multiply_by_index)(const Tensor& out, const Tensor& x, const Tensor& weights,
+                            const Tensor& indices, float scale, bool add);
+  // out[rows[i]] += factors[i] * x[i], where `out` is float32.
+  void (*add_scaled)(const Tensor& out, const Tensor& x, const i64* rows, const float* factors);
   i64 (*draw)(const Draw&);
   uint32_t (*read_memory)(const char* data, i64 bytes, i64 streams);
+};
+
+// Apart, because they alone gain from the dot-product extensions.
+struct Products {
+  void (*linear)(const Linear&);
+  void (*quantize_panel)(const Tensor& packed, const Tensor& weight, i64 panel);
+  void (*restore_row)(char* to, DType type, i64 inputs, const Tensor& packed, i64 row);
   double (*multiply_add)(DType type, i64 rounds);  // Returns the FLOPs that it did.
 };
 
 const Kernels& kernels();
+const Products& products();
 const char* supported_isas();
 void select_isa(const char* name);
 

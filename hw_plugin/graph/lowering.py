@@ -116,6 +116,14 @@ def _embedding(table: Tensor, ids: Tensor, *training_options: Any) -> Any:
     return out.view(*ids.shape, table.shape[1])
 
 
+def _index(table: Tensor, indices: Sequence[Any]) -> Any:
+    """A table of weights, looked up by position."""
+    ids = indices[0] if len(indices) == 1 else None
+    is_table = isinstance(table, torch.nn.Parameter) and table.dim() == 2
+    by_number = ids is not None and ids.dtype in (torch.int32, torch.int64)
+    return _embedding(table, ids) if is_table and ids is not None and by_number else NotImplemented
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
     aten.copy_.default: _copy_into,
     aten._to_copy.default: _copy,
@@ -131,6 +139,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.neg.default: lambda x: _arithmetic(Arithmetic.MULTIPLY, False, x, -1),
     aten.layer_norm.default: _layer_norm,
     aten.embedding.default: _embedding,
+    aten.index.Tensor: _index,
     **{
         getattr(aten, name + suffix).Tensor: partial(_arithmetic, operation, bool(suffix))
         for name, operation in zip(("add", "sub", "mul", "div"), Arithmetic, strict=True)

@@ -70,8 +70,7 @@ class GraphRunner:
             graph.kernels,
             len(graph.breaks),
         )
-        # Our own operators are breaks by design.
-        if foreign := Counter(name for name in graph.breaks if not name.startswith("hw_plugin.")):
+        if foreign := Counter(graph.slow_breaks):
             counts = ", ".join(f"{n} x {name}" for name, n in foreign.most_common())
             slow_paths.note(f"Graph replay stops for operators that run on torch: {counts}.")
 

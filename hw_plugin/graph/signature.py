@@ -12,7 +12,7 @@ def _tensors(arguments: dict[str, Any]) -> dict[tuple[str, str | None], Tensor]:
     for name, value in arguments.items():
         if isinstance(value, IntermediateTensors):
             tensors |= {(name, key): tensor for key, tensor in value.tensors.items()}
-        elif value is not None:
+        elif value is not None and not (isinstance(value, list) and not value):
             tensors[name, None] = value
     return tensors
 

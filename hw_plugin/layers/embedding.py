@@ -17,7 +17,7 @@ class HwVocabParallelEmbedding(VocabParallelEmbedding):
         if self.tp_size == 1 or self.num_added_embeddings or not isinstance(weight, PackedWeight):
             return super().forward(input_)
         held = shard.org_vocab_start_index, shard.num_org_elements
-        rows = ops.shard_rows(weight.packed, weight.shape[1], input_, *held)
+        rows = ops.shard_rows(weight.packed, weight.shape[1], input_, *held, weight.dtype)
         return (
             (self.parallel_group or get_tp_group()).all_reduce(rows)
             if self.reduce_results

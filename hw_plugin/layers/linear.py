@@ -1,13 +1,12 @@
 """Linear layers and embeddings on packed weights, which replace the loaded ones."""
 
-import ctypes
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 
 from hw_plugin import slow_paths
 from hw_plugin.native import ops, pages
@@ -29,8 +28,11 @@ class PackedWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({tuple(self.shape)}, {self.dtype})"
 
+    def rows(self, ids: Tensor) -> Tensor:
+        return ops.packed_rows(self.packed, self.shape, ids, self.dtype)
+
     def unpack(self) -> Tensor:
-        return ops.packed_rows(self.packed, self.shape, torch.arange(self.shape[0]))
+        return self.rows(torch.arange(self.shape[0]))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -54,7 +56,7 @@ class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
         return ops.linear(x, weight.packed, weight.shape[0], bias, torch.float32)
 
     def embedding(self, layer: Any, input_: Tensor) -> Tensor:
-        return ops.packed_rows(layer.weight.packed, layer.weight.shape, input_)
+        return layer.weight.rows(input_)
 
 
 _PACKED_METHODS = {
@@ -63,25 +65,42 @@ _PACKED_METHODS = {
 }
 
 
-def pack_model(model: nn.Module) -> None:
-    """Packs every unquantized matrix, once however many layers share it, into one allocation."""
-    layers: list[Any] = [
-        module
-        for module in model.modules()
+def hold_quantized(layer: nn.Module, packed: Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
+    """Makes `packed` the layer's weight, for `pack_model` to find."""
+    like = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+    layer._parameters["weight"] = PackedWeight(like, packed)  # type: ignore[assignment]
+
+
+def pack_model(model: nn.Module, table_bits: int | None = None) -> None:
+    """Packs every matrix, once however many layers share it, into one allocation.
+
+    With `table_bits`, the embeddings and the LM head are quantized as they are packed.
+    """
+    layers: dict[Any, type] = {}
+    bits: dict[Any, int | None] = {}
+    for module in model.modules():
         # Not getattr: vLLM's stand-in for a layer that it left out forwards that to the layer.
-        if type(vars(module).get("quant_method")) in _PACKED_METHODS
-        and module.get_parameter("weight").dim() == 2
+        method, weight = type(vars(module).get("quant_method")), module._parameters.get("weight")
+        if isinstance(weight, PackedWeight):
+            layers[module], bits[weight] = PackedLinearMethod, None
+        elif method in _PACKED_METHODS and weight is not None and weight.dim() == 2:
+            layers[module] = _PACKED_METHODS[method]
+            bits[weight] = table_bits if method is UnquantizedEmbeddingMethod else None
+    specs = [
+        (w.packed.shape, torch.uint8) if isinstance(w, PackedWeight) else ops.packed_spec(w, n)
+        for w, n in bits.items()
     ]
-    weights = list(dict.fromkeys(layer.weight for layer in layers))
-    targets = pages.allocate_all([(ops.packed_shape(w), w.dtype) for w in weights])
     packed = {}
-    for weight, target in zip(weights, targets, strict=True):
-        packed[weight] = PackedWeight(weight, ops.pack(weight.data, target))
-        weight.data = weight.new_empty(0)
-        # malloc would keep the freed weights, and the model would be resident twice.
-        ctypes.CDLL(None).malloc_trim(0)
-    for layer in layers:
-        layer.quant_method = _PACKED_METHODS[type(layer.quant_method)]()
+    for held, target in zip(bits, pages.allocate_all(specs), strict=True):
+        if isinstance(held, PackedWeight):
+            held.packed = target.copy_(held.packed)
+        else:
+            packed[held] = PackedWeight(held, ops.pack(held.data, target))
+            held.data = held.new_empty(0)
+        pages.give_back_freed()
+    for layer, method in layers.items():
+        is_table = isinstance(layer, VocabParallelEmbedding)
+        layer.quant_method = PackedEmbeddingMethod() if is_table else method()
     for module in model.modules():
         for name, parameter in module._parameters.items():
             module._parameters[name] = packed.get(parameter, parameter)  # type: ignore[assignment]

@@ -5,13 +5,13 @@ and nothing is captured.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import vllm.v1.attention.ops.vit_attn_wrappers  # noqa: F401  (defines the operator below)
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from vllm.model_executor.layers.attention import MMEncoderAttention
 
 from hw_plugin import slow_paths
 from hw_plugin.graph import lowering
@@ -19,12 +19,14 @@ from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES
 
 aten = torch.ops.aten
+_ENCODER_ATTENTION = torch.ops.vllm.torch_sdpa_wrapper
 
 # What costs enough on torch's one thread to be worth a warning.
 _HEAVY = {
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution),
     *(aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.einsum),
     aten.scaled_dot_product_attention,
+    _ENCODER_ATTENTION,
 }
 
 
@@ -40,16 +42,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, starts: Tensor | None
 
 
 def _encoder_attention(
-    layer: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
     cu_seqlens: Tensor | None = None,
-    max_seqlen: Tensor | None = None,
-    sequence_lengths: Tensor | None = None,
-) -> Tensor:
-    q, k, v = (x.reshape(*x.shape[:2], -1, layer.head_size) for x in (query, key, value))
-    return _attend(q, k, v, layer.scale, cu_seqlens).view(query.shape)
+    enable_gqa: bool = False,
+) -> Any:
+    if k.shape != v.shape or q.shape[-1] > ops.MAX_HEAD_SIZE:
+        return NotImplemented
+    return _attend(q, k, v, q.shape[-1] ** -0.5 if scale is None else scale, cu_seqlens)
 
 
 def _sdpa(
@@ -78,7 +80,25 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return ops.linear(x, ops.pack(weight), len(weight), bias)
 
 
+def _conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Any:
+    if groups != 1 or dilation[0] != 1 or x.dtype not in FLOAT_TYPES:
+        return NotImplemented
+    windows = torch.nn.functional.pad(x, (padding[0],) * 2).unfold(-1, weight.shape[-1], stride[0])
+    out = _linear(windows.transpose(-3, -2).flatten(-2), weight.flatten(1), bias)
+    return out.transpose(-2, -1).contiguous()
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
+    _ENCODER_ATTENTION.default: _encoder_attention,
+    aten.conv1d.default: _conv1d,
     aten.linear.default: _linear,
     aten.scaled_dot_product_attention.default: _sdpa,
 }
@@ -106,9 +126,3 @@ def run_on_kernels(model: Any) -> None:
             return embed(**inputs)
 
     model.embed_multimodal = embed_multimodal
-
-
-@functools.cache
-def register() -> None:
-    methods = {"forward_oot": _encoder_attention}
-    MMEncoderAttention.register_oot(type("HwMMEncoderAttention", (MMEncoderAttention,), methods))

@@ -9,6 +9,7 @@ from torch import Tensor
 from hw_plugin.native.library import call
 
 PANEL = 16
+QUANT_GROUP = 32
 MAX_HEAD_SIZE = 512
 
 
@@ -36,29 +37,39 @@ def _dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def packed_shape(weight: Tensor) -> tuple[int, int, int]:
+def packed_spec(weight: Tensor, bits: int | None = None) -> tuple[tuple[int, ...], torch.dtype]:
+    """The shape and the type of what `pack` makes. kernels/isa.h describes it."""
     outputs, inputs = weight.shape
+    if bits:
+        record = PANEL * (QUANT_GROUP * bits // 8 + (3 if bits == 4 else 2))
+        return (-(-outputs // PANEL), -(-inputs // QUANT_GROUP), record), torch.uint8
     group = 2 if weight.dtype == torch.bfloat16 else 1
-    return -(-outputs // PANEL), -(-inputs // group), PANEL * group
+    return (-(-outputs // PANEL), -(-inputs // group), PANEL * group), weight.dtype
 
 
-def pack(weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """Lays an [outputs, inputs] weight out in the order that `linear` reads it."""
-    out = weight.new_empty(packed_shape(weight)) if out is None else out
+def pack(weight: Tensor, out: Tensor | None = None, bits: int | None = None) -> Tensor:
+    """Lays an [outputs, inputs] weight out as `linear` reads it, quantized if `out` is bytes."""
+    if out is None:
+        shape, dtype = packed_spec(weight, bits)
+        out = weight.new_empty(shape, dtype=dtype)
     call("pack", out, _dense_rows(weight))
     return out
 
 
-def packed_rows(packed: Tensor, shape: tuple[int, ...], ids: Tensor) -> Tensor:
-    """weight[ids], for the weight of `shape` that was packed."""
-    out = packed.new_empty((ids.numel(), shape[1]))
+def packed_rows(
+    packed: Tensor, shape: tuple[int, ...], ids: Tensor, dtype: torch.dtype | None = None
+) -> Tensor:
+    """weight[ids], for the weight of `shape` that was packed. A quantized one needs a `dtype`."""
+    out = packed.new_empty((ids.numel(), shape[1]), dtype=dtype)
     call("packed_rows", out, packed, ids.reshape(-1), shape[0])
     return out.view(*ids.shape, shape[1])
 
 
-def shard_rows(packed: Tensor, width: int, ids: Tensor, first: int, count: int) -> Tensor:
+def shard_rows(
+    packed: Tensor, width: int, ids: Tensor, first: int, count: int, dtype: torch.dtype | None = None
+) -> Tensor:
     """As packed_rows, of a table's rows [first, first + count). Other ids give zeros."""
-    out = packed.new_empty((ids.numel(), width))
+    out = packed.new_empty((ids.numel(), width), dtype=dtype)
     call("shard_rows", out, packed, ids.reshape(-1), first, count)
     return out.view(*ids.shape, width)
 
@@ -138,9 +149,10 @@ def attention(
     soft_cap: float | None = None,
     slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    causal: bool = True,
 ) -> None:
     batch = query_starts, lengths, block_table
-    options = slopes, sinks, float(scale), float(soft_cap or 0), window or 0
+    options = slopes, sinks, float(scale), float(soft_cap or 0), window or 0, causal
     call("attention", out, _dense_rows(query), cache, *batch, *options)
 
 
@@ -152,15 +164,47 @@ def packed_attention(
     key_starts: Tensor,
     scale: float,
     window: int | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Non-causal, over [tokens, heads, size], within each of the sequences that the starts mark."""
     tokens, heads, size = key.shape
     block = key.new_empty((1, heads, tokens, 2 * size))
     for half, source in zip(block[0].transpose(0, 1).chunk(2, -1), (key, value), strict=True):
         call("copy", half, _dense_rows(source))
-    out = query.new_empty(query.shape)
+    out = query.new_empty(query.shape) if out is None else out
     starts = query_starts, key_starts
     call("packed_attention", out, _dense_rows(query), block, *starts, float(scale), window or 0)
+    return out
+
+
+def multiply_by_index(
+    out: Tensor, x: Tensor, weights: Tensor, indices: Tensor, scale: float = 1, add: bool = False
+) -> None:
+    """out[t] = scale * weights[indices[t]] @ x[t], or += that. A negative index counts as zeros."""
+    call("multiply_by_index", out, _dense_rows(x), weights, indices, float(scale), add)
+
+
+def route(logits: Tensor, count: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    """The softmax weights and the ids of each token's `count` likeliest experts."""
+    weights = logits.new_empty((len(logits), count), dtype=torch.float32)
+    ids = logits.new_empty(weights.shape, dtype=torch.int32)
+    call("route", weights, ids, _dense_rows(logits), renormalize)
+    return weights, ids
+
+
+def experts(
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    inner: int,
+    weights: Tensor,
+    ids: Tensor,
+    function: Activation,
+    places: Tensor | None = None,
+) -> Tensor:
+    """`up` and `down` stack each local expert's packed weights. `places` maps an id to one, or -1."""
+    out = x.new_empty(x.shape)
+    call("experts", out, _dense_rows(x), up, down, inner, weights, ids, places, function)
     return out
 
 

@@ -1,5 +1,6 @@
 """Tensors on huge pages, which spare a streaming read nearly all of its address translations."""
 
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -30,3 +31,8 @@ def allocate_all(specs: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[tor
         piece[:size].view(dtype).view(*shape)
         for piece, size, (shape, dtype) in zip(pieces, sizes, specs, strict=True)
     ]
+
+
+def give_back_freed() -> None:
+    """malloc would keep freed weights, and the model would be resident twice."""
+    ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""vLLM's device communicator, with our collectives for the tensor-parallel group."""
+"""vLLM's device communicator, with our collectives for the tensor- and data-parallel groups."""
 
 from typing import Any
 
@@ -19,7 +19,8 @@ class HwCommunicator(DeviceCommunicatorBase):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if not self.unique_name.startswith("tp:"):
+        kind = {"tp": "tensor", "dp": "data"}.get(self.unique_name.partition(":")[0])
+        if not kind:
             return
         config = get_current_vllm_config()
         # Hidden states of the largest step, even in float32. Untouched pages cost nothing.
@@ -32,7 +33,7 @@ class HwCommunicator(DeviceCommunicatorBase):
             self.device_group, board.host(), max(4 * tokens * width, 1 << 22), overlaps
         )
         way = "shared memory" if self.ours.hosts == 1 else f"gloo, between {self.ours.hosts} hosts"
-        logger.info("%d tensor-parallel ranks all-reduce through %s.", self.world_size, way)
+        logger.info("%d %s-parallel ranks all-reduce through %s.", self.world_size, kind, way)
 
     def all_reduce(self, input_: Tensor) -> Tensor:
         if self.ours and input_.dtype in FLOAT_TYPES and input_.dim() and input_.numel():

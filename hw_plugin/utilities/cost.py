@@ -14,12 +14,19 @@ class AttentionCost(TypedDict):
     window: int | None
 
 
+class ExpertsCost(TypedDict):
+    flops: int  # For each token.
+    bytes: int  # Of them all.
+    chance: float  # That a token picks a given one.
+
+
 class ModelCost(TypedDict):
     """One worker's part of the model."""
 
     layer_flops: int  # For each token.
     head_flops: int  # For each token that is sampled from.
     weight_bytes: int  # Read in each step.
+    experts: list[ExpertsCost]
     attention: list[AttentionCost]
     uncounted: list[str]  # Matrices that are in no layer that we know.
     peak_flops: float
@@ -70,6 +77,12 @@ def hfu_info(
         for part in parts:
             flops += batch * ((end - start) * part["layer_flops"] + passes * part["head_flops"])
             size += passes * part["weight_bytes"]
+            for mixture in part["experts"]:
+                tokens = batch * (end - start)
+                flops += tokens * mixture["flops"]
+                # As if tokens picked evenly and independently.
+                unread = (1 - mixture["chance"]) ** (tokens / max(passes, 1))
+                size += round(passes * (1 - unread) * mixture["bytes"])
             for layer in part["attention"]:
                 keys = keys_seen(start, end, layer["window"])
                 flops += batch * keys * layer["flops"]

@@ -11,9 +11,9 @@ import torch
 from vllm.model_executor.layers.attention import Attention
 
 from hw_plugin.host import Host
-from hw_plugin.layers import linear
-from hw_plugin.machine import Limits
-from hw_plugin.utilities.cost import AttentionCost, ModelCost
+from hw_plugin.layers import experts, linear
+from hw_plugin.machine import Limits, operand_type
+from hw_plugin.utilities.cost import AttentionCost, ExpertsCost, ModelCost
 from hw_plugin.utilities.steps import HISTORY
 
 
@@ -56,8 +56,13 @@ def get_latency(worker: Any, first: int, count: int) -> list[tuple[float, float]
     return list(itertools.islice(timer.steps, start, start + count))
 
 
+def _bytes(weight: Any) -> int:
+    is_quantized = isinstance(weight, linear.PackedWeight) and weight.packed.dtype == torch.uint8
+    return weight.packed.nbytes if is_quantized else weight.numel() * weight.dtype.itemsize
+
+
 def get_memory_usage(worker: Any) -> tuple[int, int, int]:
-    weights = sum(p.numel() * p.dtype.itemsize for p in worker.get_model().parameters())
+    weights = sum(map(_bytes, worker.get_model().parameters()))
     storages = (cache.untyped_storage() for cache in worker.model_runner.kv_caches)
     cache = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     return weights, cache, Host().peak_resident()
@@ -78,6 +83,16 @@ def _attention_cost(layer: Any) -> AttentionCost:
     }
 
 
+def _experts_cost(layer: Any) -> ExpertsCost:
+    matrices = 3 * layer.w2_weight.shape[0] * layer.hidden_size * layer.intermediate_size_per_partition
+    return {
+        # Every data-parallel rank is taken to send as many tokens as this one has.
+        "flops": 2 * matrices * layer.top_k * layer.moe_config.dp_size // layer.global_num_experts,
+        "bytes": layer.w13_weight.nbytes + layer.w2_weight.nbytes,
+        "chance": layer.top_k / layer.global_num_experts,
+    }
+
+
 def get_hfu_info(worker: Any) -> ModelCost:
     """Of text tokens, so without any vision or audio tower."""
     model, runner = worker.get_model(), worker.model_runner
@@ -86,25 +101,27 @@ def get_hfu_info(worker: Any) -> ModelCost:
         model = torch.nn.ModuleList([model.get_language_model(), *heads])
     layers: list[Any] = []
     tables: list[Any] = []
-    uncounted = []
+    mixtures, uncounted = [], []
     for name, module in model.named_modules():
         method = getattr(module, "quant_method", None)
         if isinstance(method, linear.PackedLinearMethod):
             layers.append(module.weight)
         elif isinstance(method, linear.PackedEmbeddingMethod):
             tables.append(module.weight)
+        elif isinstance(method, experts.HwExpertsMethod):
+            mixtures.append(_experts_cost(module))
         elif not isinstance(module, torch.nn.Embedding):
             uncounted += [name for p in module.parameters(recurse=False) if p.dim() > 1]
     # The LM head is the table with the whole vocabulary.
     samples = runner.is_last_pp_rank and not runner.is_pooling_model
-    head = max((table.numel() for table in tables), default=0) if samples else 0
-    layer = sum(weight.numel() for weight in layers)
+    head = sorted(tables, key=torch.numel)[-1:] if samples else []
     attention = worker.compilation_config.static_forward_context.values()
-    peak, read_rate = _limits(runner.dtype)
+    peak, read_rate = _limits(operand_type(runner.model_config))
     return {
-        "layer_flops": 2 * layer,
-        "head_flops": 2 * head,
-        "weight_bytes": (layer + head) * runner.dtype.itemsize,
+        "layer_flops": 2 * sum(weight.numel() for weight in layers),
+        "head_flops": 2 * sum(weight.numel() for weight in head),
+        "weight_bytes": sum(map(_bytes, layers + head)),
+        "experts": mixtures,
         "attention": [_attention_cost(a) for a in attention if isinstance(a, Attention)],
         "uncounted": uncounted,
         "peak_flops": peak,
@@ -114,6 +131,9 @@ def get_hfu_info(worker: Any) -> ModelCost:
 
 def recapture_model(worker: Any, prefill_tokens: int) -> tuple[int, bool]:
     """How many graphs there now are, and whether one serves that prefill."""
+    if worker.parallel_config.data_parallel_size > 1:
+        # A capture's dummy steps would meet the other ranks' real ones.
+        raise ValueError("Ranks that run in lockstep cannot recapture. Restart them instead.")
     worker.model_runner.capture_model(prefill_tokens)
     graphs = worker.model_runner.graphs
     if graphs is None:  # An encoder-only instance.

@@ -38,48 +38,6 @@ void write_kv(const Tensor& cache, const Tensor& key, const Tensor& value, const
 }
 HW_OPERATOR(write_kv);
 
-// Copies tokens between one layer's cache and `chunk`, which is [key or value, layers, tokens,
-// heads * head size].
-void copy_kv(const Tensor& cache, const Tensor& chunk, i64 layer, const Tensor& slots,
-             i64 into_cache) {
-  check_floats(cache, "cache", {kAny, kAny, kAny, kAny});
-  check_ints(slots, "slots", {kAny});
-  const i64 tokens = slots.shape[0], heads = cache.shape[1], size = cache.shape[3] / 2;
-  require(cache.shape[3] == 2 * size, "the cache must hold a key and a value for each token");
-  check_floats(chunk, "chunk", {2, kAny, tokens, heads * size});
-  require(chunk.type == cache.type, "chunk and cache must have one type");
-  in_range(layer, chunk.shape[1], "layer");
-  const i64 block_size = cache.shape[2], element = size_of(cache.type), bytes = size * element;
-  for (i64 t = 0; t < tokens; ++t) {
-    if (slots.index(t) >= 0) in_range(slots.index(t), cache.shape[0] * block_size, "slot");
-  }
-  if (bytes == 0) return;
-  // One side runs by token and the other by head. A tile reads and writes whole pages of both.
-  constexpr i64 kTile = 32;
-  parallel_for(ceil_div(tokens, kTile), [&](i64 tile) {
-    char *paged[kTile], *flat[kTile];
-    i64 count = 0;
-    for (i64 t = tile * kTile; t < std::min(tokens, (tile + 1) * kTile); ++t) {
-      const i64 slot = slots.index(t);
-      if (slot < 0) continue;
-      const i64 offset = slot / block_size * cache.stride[0] + slot % block_size * cache.stride[2];
-      paged[count] = cache.data + offset * element;
-      flat[count++] = chunk.data + (layer * chunk.stride[1] + t * chunk.stride[2]) * element;
-    }
-    const i64 head_step = cache.stride[1] * element, value_step = chunk.stride[0] * element;
-    for (i64 h = 0; h < heads; ++h) {
-      for (i64 t = 0; t < count; ++t) {
-        for (i64 half = 0; half < 2; ++half) {
-          char* a = paged[t] + h * head_step + half * bytes;
-          char* b = flat[t] + h * bytes + half * value_step;
-          into_cache ? std::memcpy(a, b, bytes) : std::memcpy(b, a, bytes);
-        }
-      }
-    }
-  });
-}
-HW_OPERATOR(copy_kv);
-
 void check_blocks(const Attention& a, i64 request) {
   const i64 length = a.length(request), block_size = a.cache.shape[2];
   require(length <= a.block_table->cols() * block_size, "a request outruns its block table");
@@ -123,13 +81,13 @@ void attend(const Attention& a) {
   kernels().attention(a);
 }
 
-// Causal attention. A request's queries are its last tokens, and are already in the cache.
+// If causal, a request's queries are its last tokens, and are already in the cache.
 void attention(const Tensor& out, const Tensor& query, const Tensor& cache,
                const Tensor& query_starts, const Tensor& lengths, const Tensor& block_table,
                const MaybeTensor& slopes, const MaybeTensor& sinks, double scale, double soft_cap,
-               i64 window) {
+               i64 window, i64 causal) {
   const Attention a{out,    query, cache,        query_starts,    lengths, block_table,
-                    slopes, sinks, float(scale), float(soft_cap), window,  true};
+                    slopes, sinks, float(scale), float(soft_cap), window, causal != 0};
   check_tensors(a);
   require(cache.shape[2] > 0, "the block size must be positive");
   check_ints(lengths, "lengths", {kAny});

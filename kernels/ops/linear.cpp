@@ -2,19 +2,12 @@
 #include <cstring>
 
 #include "isa.h"
-#include "ops/check.h"
+#include "ops/packed.h"
 #include "ops/registry.h"
 #include "pool.h"
 
 namespace hw {
 namespace {
-
-void check_packed(const Tensor& packed, i64 outputs, i64 inputs) {
-  const i64 group = group_of(packed.type), step = kPanel * group;
-  require(outputs > 0 && inputs > 0, "the weight is empty");
-  check_floats(packed, "packed", {ceil_div(outputs, kPanel), ceil_div(inputs, group), step});
-  require((packed.shape[1] == 1 || packed.stride[1] == step), "packed panels must be contiguous");
-}
 
 // Copies one row of a weight between its plain and its packed form, `Unit` bytes at a time.
 template <size_t Unit>
@@ -36,13 +29,19 @@ void copy_row(const Tensor& packed, i64 row, char* plain, i64 inputs, bool into_
   }
 }
 
+void read_row(const Tensor& out, i64 place, const Tensor& packed, i64 row) {
+  if (packed.type != DType::u8) return copy_row(packed, row, out.row(place), out.cols(), false);
+  products().restore_row(out.row(place), out.type, out.cols(), packed, row);
+}
+
+// Quantizes too, if `packed` is bytes.
 void pack(const Tensor& packed, const Tensor& weight) {
   check_floats(weight, "weight", {kAny, kAny});
-  require(packed.type == weight.type, "packed and weight must have one type");
   const i64 outputs = weight.shape[0], inputs = weight.shape[1];
-  check_packed(packed, outputs, inputs);
+  check_packed(packed, outputs, inputs, weight.type);
   const i64 element = size_of(packed.type);
   parallel_for(packed.shape[0], [&](i64 panel) {
+    if (packed.type == DType::u8) return products().quantize_panel(packed, weight, panel);
     std::memset(packed.data + panel * packed.stride[0] * element, 0,
                 packed.shape[1] * packed.shape[2] * element);
     for (i64 row = panel * kPanel; row < std::min(outputs, (panel + 1) * kPanel); ++row) {
@@ -56,12 +55,11 @@ HW_OPERATOR(pack);
 void packed_rows(const Tensor& out, const Tensor& packed, const Tensor& ids, i64 outputs) {
   check_ints(ids, "ids", {kAny});
   check_floats(out, "out", {ids.shape[0], kAny});
-  require(packed.type == out.type, "packed and out must have one type");
-  check_packed(packed, outputs, out.cols());
+  check_packed(packed, outputs, out.cols(), out.type);
   for (i64 i = 0; i < ids.shape[0]; ++i) in_range(ids.index(i), outputs, "id");
   parallel_rows(ids.shape[0], out.cols(), [&](i64 first, i64 last) {
     for (i64 i = first; i < last; ++i)
-      copy_row(packed, ids.index(i), out.row(i), out.cols(), false);
+      read_row(out, i, packed, ids.index(i));
   });
 }
 HW_OPERATOR(packed_rows);
@@ -70,14 +68,13 @@ HW_OPERATOR(packed_rows);
 void shard_rows(const Tensor& out, const Tensor& packed, const Tensor& ids, i64 first, i64 count) {
   check_ints(ids, "ids", {kAny});
   check_floats(out, "out", {ids.shape[0], kAny});
-  require(packed.type == out.type, "packed and out must have one type");
-  check_packed(packed, packed.shape[0] * kPanel, out.cols());
+  check_packed(packed, packed.shape[0] * kPanel, out.cols(), out.type);
   require(first >= 0 && count >= 0 && count <= packed.shape[0] * kPanel,
           "the shard is not in packed");
   parallel_rows(ids.shape[0], out.cols(), [&](i64 begin, i64 end) {
     for (i64 i = begin; i < end; ++i) {
       if (const i64 id = ids.index(i); id >= first && id - first < count) {
-        copy_row(packed, id - first, out.row(i), out.cols(), false);
+        read_row(out, i, packed, id - first);
       } else {
         std::memset(out.row(i), 0, out.cols() * size_of(out.type));
       }
@@ -90,10 +87,9 @@ HW_OPERATOR(shard_rows);
 void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const MaybeTensor& bias) {
   check_floats(x, "x", {kAny, kAny});
   check_floats(out, "out", {x.shape[0], kAny});
-  check_packed(packed, out.cols(), x.cols());
-  require(x.type == packed.type, "x and packed must have one type");
+  check_packed(packed, out.cols(), x.cols(), x.type);
   if (bias) check_floats(*bias, "bias", {out.cols()});
-  if (x.shape[0] > 0) kernels().linear(out, x, packed, bias);
+  if (x.shape[0] > 0) products().linear({out, x, packed, bias});
 }
 HW_OPERATOR(linear);
 

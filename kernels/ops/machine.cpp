@@ -28,11 +28,11 @@ HW_OPERATOR(read_memory);
 // Keeps every thread on the multiply-add that `linear` uses for weights typed as `like`.
 // out[0] is the number of FLOPs done.
 void multiply_add(const Tensor& out, const Tensor& like, i64 rounds) {
-  check_floats(like, "like");
+  if (like.type != DType::u8) check_floats(like, "like");
   require(rounds >= 0, "rounds must not be negative");
   std::atomic<i64> total{0};
   parallel_for(16 * thread_count(),
-               [&](i64) { total += i64(kernels().multiply_add(like.type, rounds)); });
+               [&](i64) { total += i64(products().multiply_add(like.type, rounds)); });
   Ints(out, "out").set(0, total);
 }
 HW_OPERATOR(multiply_add);

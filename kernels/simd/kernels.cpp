@@ -1,6 +1,6 @@
-// Compiled once for each instruction set, into the namespace that HW_ISA names.
+// All but the matrix products, compiled once for each vector width, into the namespace that HW_ISA names.
 #include "simd/attention.h"
-#include "simd/linear.h"
+#include "simd/indexed.h"
 #include "simd/machine.h"
 #include "simd/rows.h"
 #include "simd/sampling.h"
@@ -8,9 +8,9 @@
 namespace hw::HW_ISA {
 
 extern const Kernels table;
-const Kernels table = {linear::run,      attention::run,       rows::norm,
+const Kernels table = {      attention::run,       rows::norm,
                        rows::rotary,     rows::rotate_halves,  rows::activation,
-                       rows::arithmetic, rows::convert,        rows::sum,
-                       sampling::draw,   machine::read_memory, machine::multiply_add};
+                       rows::arithmetic, rows::convert,        rows::sum, indexed::multiply, indexed::add_scaled,
+                       sampling::draw,   machine::read_memory};
 
 }  // namespace hw::HW_ISA

@@ -134,8 +134,12 @@ HW_INLINE V load(const F16* p) { return from_f16(load_bits<Halves>(p)); }
 
 HW_INLINE void store(float* p, V v) { std::memcpy(p, &v, sizeof v); }
 HW_INLINE void store(BF16* p, V v) {
+#if defined(HW_AVX512) && defined(HW_BF16_DOT)
+  const Halves h = Halves(_mm512_cvtneps_pbh(__m512(v)));
+#else
   const U nearest_even = (U(v) + 0x7fff + (U(v) >> 16 & 1)) >> 16;
   const Halves h = truncate(v == v ? nearest_even : splat_bits(0x7fc0));
+#endif
   std::memcpy(p, &h, sizeof h);
 }
 HW_INLINE void store(F16* p, V v) {

@@ -12,9 +12,13 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
+from tests import support
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The mean and the worst difference allowed.
 LIMITS = {torch.float32: (0.002, 0.02), torch.bfloat16: (0.04, 0.5), torch.float16: (0.04, 0.5)}
+# Quantized products round their inputs to 8 bits, which is as many as bfloat16 has.
+QUANTIZED_LIMITS = LIMITS[torch.bfloat16]
 TEXTS = [
     "Hello",
     "The capital of France is",
@@ -57,21 +61,22 @@ def reference_logprobs(model, tokens, last=0):
     return logits[0, -last:].log_softmax(-1)
 
 
-def assert_parity(llm, outputs):
+def assert_parity(llm, outputs, dequantized=None):
     """Of the chosen tokens, and of the prompts' where they were asked for."""
     differences = []
     for output in outputs:
         (answer,) = output.outputs
         tokens = [*output.prompt_token_ids, *answer.token_ids]
         ours = [*(output.prompt_logprobs or [None])[1:], *answer.logprobs]
-        theirs = reference_logprobs(llm.model_config.model, tokens[:-1], len(ours))
+        theirs = reference_logprobs(dequantized or llm.model_config.model, tokens[:-1], len(ours))
         for token, found, expected in zip(tokens[-len(ours) :], ours, theirs, strict=True):
             differences.append(abs(found[token].logprob - expected[token]))
     mean, worst = torch.tensor(differences).mean(), torch.tensor(differences).max()
     print(f"parity over {len(differences)} tokens: mean {mean:.5f}, worst {worst:.5f}")
-    mean_limit, worst_limit = LIMITS[llm.model_config.dtype]
+    mean_limit, worst_limit = QUANTIZED_LIMITS if dequantized else LIMITS[llm.model_config.dtype]
     assert mean <= mean_limit
     assert worst <= worst_limit
+    support.matched(getattr(llm, "llm_engine", llm).vllm_config)
 
 
 def scored(max_tokens=24, **options):

@@ -41,11 +41,22 @@ FAMILIES = {
     "gpt_neox": {"rotary_pct": 0.5},  # Partial rotary embedding, and parallel blocks.
     "cohere": _GROUPED,  # Interleaved rotary embedding, and a norm in plain torch.
 }
+_ROUTED = _GROUPED | {"num_experts_per_tok": 2}
+_NARROW = _ROUTED | {"num_experts": 6, "moe_intermediate_size": 24}
+MIXTURES = {
+    "granitemoe": _ROUTED | {"num_local_experts": 6},
+    "mixtral": _ROUTED | {"num_local_experts": 4},
+    # A shared expert, and weights that are not renormalised.
+    "qwen2_moe": _NARROW | {"shared_expert_intermediate_size": 40},
+    "qwen3_moe": _NARROW | {"norm_topk_prob": True},
+}
+# Sizes that two ranks can split into groups of 64.
+WHOLE_GROUPS = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "initializer_range": 0.08}
 
 
 def save(folder, family, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **_SIZES | FAMILIES.get(family, {}) | changes)
+    config = AutoConfig.for_model(family, **_SIZES | (FAMILIES | MIXTURES).get(family, {}) | changes)
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():

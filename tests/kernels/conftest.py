@@ -15,9 +15,28 @@ BUILDS = [
     *(f"native-{isa}" for isa in library.supported_isas()),
     *(f"sanitized-{isa}" for isa in library.supported_isas()),
     "wide-avx512_bf16",
-    pytest.param("haswell-avx2", marks=pytest.mark.emulated),
-    pytest.param("arm-neon", marks=pytest.mark.emulated),
+    "haswell-avx2",
+    "cortex_a53-neon",
+    "cortex_a76-neon_dot",
 ]
+# The machine and the processor, as qemu names them.
+EMULATED = {
+    "haswell": ("x86_64", "Haswell"),
+    "cortex_a53": ("aarch64", "cortex-a53"),
+    "cortex_a76": ("aarch64", "cortex-a76"),
+}
+# These differ from another build only in their matrix products.
+DERIVED = ("avx2_vnni", "avx512_vnni", "avx512_bf16", "neon_dot")
+
+
+def pytest_generate_tests(metafunc):
+    chosen = []
+    for build in BUILDS:
+        kind, isa = build.split("-")
+        products = metafunc.module.__name__.endswith(("linear", "quantized"))
+        if products or kind == "wide" or isa not in DERIVED:
+            chosen.append(pytest.param(build, marks=pytest.mark.emulated if kind in EMULATED else ()))
+    metafunc.parametrize("remote", chosen, indirect=True, scope="module")
 
 
 def _start(kind, isa):
@@ -27,14 +46,14 @@ def _start(kind, isa):
     if kind == "wide":  # The tile shapes and the paired inputs of AVX-512 BF16, in plain C++.
         runner = builds.sanitized(kind, ISAS="portable", ISA_portable="-DHW_WIDE -DHW_BF16_DOT")
         return builds.Remote(runner, "portable", str(THREADS))
-    machine, cpu = ("x86_64", "Haswell") if kind == "haswell" else ("aarch64", "cortex-a53")
+    machine, cpu = EMULATED[kind]
     runner = builds.for_machine(machine)
     remote = builds.Remote(f"qemu-{machine}", "-cpu", cpu, runner, "best", str(THREADS))
     assert remote.best_isa == isa
     return remote
 
 
-@pytest.fixture(scope="package", params=BUILDS)
+@pytest.fixture(scope="module")
 def remote(request):
     kind, isa = request.param.split("-")
     if kind != "native":

@@ -9,7 +9,7 @@ from hw_plugin.native.library import KernelError
 from tests.kernels.values import assert_close, strided
 
 
-def reference(q, k, v, scale, window=None, soft_cap=None, slopes=None, sinks=None):
+def reference(q, k, v, scale, window=None, soft_cap=None, slopes=None, sinks=None, causal=True):
     k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) * scale
     if soft_cap:
@@ -17,7 +17,8 @@ def reference(q, k, v, scale, window=None, soft_cap=None, slopes=None, sinks=Non
     distance = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
     if slopes is not None:
         scores += slopes[:, None, None].double() * distance
-    scores.masked_fill_((distance > 0) | (distance <= -(window or len(k))), -torch.inf)
+    if causal:
+        scores.masked_fill_((distance > 0) | (distance <= -(window or len(k))), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(q), 1)], -1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
@@ -75,6 +76,10 @@ def test_mixed_batches_with_every_mix_of_options(rng, dtype):
 def test_long_requests_are_split_and_merged(rng, dtype):
     check(rng, dtype, [(1, 1500)], 16, 3, sinks=torch.randn(6))
     check(rng, dtype, [(150, 400), (0, 9), (1, 700)], 8, 1, window=250)
+
+
+def test_cross_attention_sees_every_key_of_the_cache(rng, dtype):
+    check(rng, dtype, [(1, 300), (40, 7), (3, 1), (20, 130)], 24, 2, causal=False)
 
 
 def test_packed_sequences_attend_both_ways(rng, dtype):

@@ -39,7 +39,7 @@ def test_the_isa_is_a_cap(monkeypatch):
     monkeypatch.setenv("HW_PLUGIN_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("HW_PLUGIN_PORT", "tcp://127.0.0.1:8000")
     settings.check()
-    assert settings.allowed_isas() == ("portable", "avx2", "avx512")
+    assert settings.allowed_isas() == ("portable", "avx2", "avx2_vnni", "avx512")
 
 
 def test_supported_vllm_versions():

@@ -35,6 +35,16 @@ def test_attention_that_we_lack_stays_on_torch_and_says_so(options, monkeypatch)
     assert "scaled_dot_product_attention" in notes[0]
 
 
+@torch.inference_mode()
+@pytest.mark.parametrize("shape", [(5, 21), (2, 5, 20)])
+def test_a_convolution_over_time(shape, monkeypatch):
+    monkeypatch.setattr(tower.slow_paths, "note", pytest.fail)
+    convolution, x = nn.Conv1d(5, 7, 3, stride=2, padding=1), torch.randn(shape)
+    with tower.OnKernels():
+        found = convolution(x)
+    torch.testing.assert_close(found, convolution(x))
+
+
 def test_windows_within_an_image_do_not_see_each_other():
     x = torch.randn(2, 7, 2, 8)
     parts = [sdpa(*[part.transpose(1, 2)] * 3, scale=0.5) for part in x.split([3, 4], 1)]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from hw_plugin import Refusal, activation
 from hw_plugin.host import Host
+from hw_plugin.quantization import ONLINE
 
 from .workloads import DEFAULT_WORKLOADS, WORKLOADS
 
@@ -25,7 +26,10 @@ SUITES = {
     "overlap": "two-batch overlap, across a slow link and on one host (needs root)",
     "all_reduce": "the shared-memory all-reduce, against gloo on loopback",
     "lmcache": "LMCache's copies against memcpy, and a restored prompt against a cold one",
+    "embed": "embeddings of texts of mixed lengths, against sentence-transformers",
+    "perplexity": "the rise in perplexity under each of our quantizations, on --text",
 }
+_QUANTIZING = ("generate", "kernels", "footprint", "embed")
 
 
 def _positive(text: str) -> int:
@@ -47,8 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("auto", "bfloat16", "float16", "float32"),
         default="auto",
     )
+    add("--quantization", type=str.lower, choices=ONLINE, help=f"for {', '.join(_QUANTIZING)}")
     add("--llama-cpp", type=Path, metavar="BINARY", help="llama.cpp's llama-batched-bench")
     add("--gguf", type=Path, metavar="FILE", help="the same model, for llama.cpp")
+    add("--text", type=Path, metavar="FILE", help="UTF-8 text, for `perplexity`")
     add("--skip-soak", action="store_true", help="leave the 2,000 requests out of `footprint`")
     add("--out", type=Path, default=Path("hw-plugin-bench"), help="writes OUT.json and OUT.svg")
 
@@ -59,6 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise Refusal(f"There is nothing to measure: {decision.reason}.")
     if not os.access(arguments.out.parent, os.W_OK):
         raise Refusal(f"Cannot write to the folder {arguments.out.parent}. Choose another --out.")
+    if arguments.quantization and arguments.suite not in _QUANTIZING:
+        raise Refusal(f"--quantization is for the suites {', '.join(_QUANTIZING)}.")
     from hw_plugin.native import library
 
     from . import chart, report

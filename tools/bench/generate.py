@@ -6,7 +6,7 @@ from typing import Any
 
 import hijacks
 from hw_plugin import Refusal
-from hw_plugin.machine import Limits
+from hw_plugin.machine import Limits, operand_type
 
 from .llama_cpp import LlamaCpp
 from .offline import Offline
@@ -50,7 +50,7 @@ def measure(arguments: argparse.Namespace) -> Result:
     peer = None
     if arguments.llama_cpp or arguments.gguf:
         peer = LlamaCpp(arguments.llama_cpp, arguments.gguf)
-    ours = Offline(arguments.model, arguments.dtype)
+    ours = Offline(arguments.model, arguments.dtype, quantization=arguments.quantization)
     works = {WORKLOADS[name].label: WORKLOADS[name] for name in arguments.rows}
     for work in works.values():
         ours.check(work)
@@ -67,7 +67,7 @@ def measure(arguments: argparse.Namespace) -> Result:
         for name, rate, what in reversed(runs) if number % 2 else runs:
             result.add(label, "tok/s", name, rate(what))
             if name == OURS:
-                machine = limits.read_rate(), limits.arithmetic_peak(ours.llm.model_config.dtype)
+                machine = limits.read_rate(), limits.arithmetic_peak(operand_type(ours.llm.model_config))
         result.add_limits(*machine)
         result.add(label, "tok/s", "limit", _limit(work, hfu[label], *machine))
     return result

@@ -9,6 +9,7 @@ from vllm.config import ModelConfig
 
 from hw_plugin.machine import Limits, seconds
 from hw_plugin.native import library, ops, pages
+from hw_plugin.quantization import ONLINE
 
 from .report import OURS, Result, rounds
 
@@ -28,9 +29,10 @@ def _layer_shapes(model: ModelConfig) -> list[tuple[int, int]]:
 def measure(arguments: argparse.Namespace) -> Result:
     model = ModelConfig(arguments.model, dtype=arguments.dtype)
     shapes, dtype = _layer_shapes(model), model.dtype
-    layer = [ops.pack(torch.randn(shape).to(dtype)) for shape in shapes]
+    bits = ONLINE.get(arguments.quantization)
+    layer = [ops.pack(torch.randn(shape).to(dtype), bits=bits) for shape in shapes]
     layers = -(-_WEIGHT_BYTES // sum(weight.nbytes for weight in layer))
-    weights = pages.allocate_all([(weight.shape, dtype) for weight in layer] * layers)
+    weights = pages.allocate_all([(weight.shape, weight.dtype) for weight in layer] * layers)
     for weight, values in zip(weights, itertools.cycle(layer)):
         weight.copy_(values)
     size = sum(weight.nbytes for weight in weights)
@@ -46,9 +48,9 @@ def measure(arguments: argparse.Namespace) -> Result:
             program.extend(library.encode_call("linear", out, x, weight, None))
         # The best of four, as the read rate is.
         elapsed = min(seconds(library.run, program) for _ in range(4 if rows < 512 else 1))
-        read_rate, peak = limits.read_rate(), limits.arithmetic_peak(dtype)
+        read_rate, peak = limits.read_rate(), limits.arithmetic_peak(layer[0].dtype)
         result.add_limits(read_rate, peak)
-        flops = 2 * rows * size / dtype.itemsize
+        flops = 2 * rows * layers * sum(n * k for n, k in shapes)
         unit, work, limit = ("GB/s", size, read_rate) if rows <= 4 else ("GFLOP/s", flops, peak)
         result.add(label, unit, OURS, work / elapsed / 1e9)
         result.add(label, unit, "limit", limit / 1e9)

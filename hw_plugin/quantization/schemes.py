@@ -1,0 +1,66 @@
+"""Which of a published checkpoint's schemes the kernels cannot take."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hw_plugin.native.ops import QUANT_GROUP
+from hw_plugin.quantization import AWQ, COMPRESSED_TENSORS, GPTQ
+
+
+def _integers(bits: int, group: int | None, symmetric: bool) -> Iterator[str]:
+    if bits not in (4, 8):
+        yield f"{bits}-bit weights"
+    if bits == 8 and not symmetric:
+        yield "asymmetric 8-bit weights"
+    if group not in (None, -1) and group % QUANT_GROUP:
+        yield f"groups of {group}"
+
+
+def _gptq(config: dict[str, Any]) -> Iterator[str]:
+    for changes in ({}, *(config.get("dynamic") or {}).values()):
+        scheme = config | changes
+        yield from _integers(scheme["bits"], scheme["group_size"], True)
+        if not scheme.get("sym", True):
+            yield "asymmetric weights"
+        if scheme.get("desc_act") and scheme["group_size"] != -1:
+            yield "activation order (desc_act)"
+
+
+def _awq(config: dict[str, Any]) -> Iterator[str]:
+    bits = config.get("bits", config.get("w_bit", 4))
+    yield from _integers(bits, config.get("group_size", config.get("q_group_size")), False)
+    if not config.get("zero_point", True):
+        yield "no zero points"
+    if (version := str(config.get("version", "gemm")).lower()) != "gemm":
+        yield f"the {version} layout"
+
+
+def _compressed_tensors(config: dict[str, Any]) -> Iterator[str]:
+    for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
+        if config.get(key):
+            yield f"a {key}"
+    for group in config.get("config_groups", {}).values():
+        weights, inputs = group.get("weights") or {}, group.get("input_activations")
+        bits, strategy = weights.get("num_bits", 16), weights.get("strategy")
+        name = f"W{bits}A{inputs['num_bits'] if inputs else 16}"
+        if any(part and part.get("type", "int") != "int" for part in (weights, inputs)):
+            yield f"floating-point {name}"
+        elif name not in ("W8A8", "W8A16", "W4A16"):
+            yield name
+        elif strategy not in (("channel", "tensor") if inputs else ("channel", "group")):
+            yield f"{name} with a scale for each {strategy}"
+        else:
+            yield from _integers(bits, weights.get("group_size"), weights.get("symmetric", True))
+        if weights.get("actorder") in (True, "group", "dynamic"):
+            yield "activation order (actorder)"
+        if group.get("output_activations"):
+            yield "quantized outputs"
+        if "Embedding" in group["targets"]:
+            yield "quantized embeddings"
+
+
+def lacking(method: str, config: dict[str, Any]) -> list[str]:
+    """`config` is the checkpoint's `quantization_config`."""
+    checks = {COMPRESSED_TENSORS: _compressed_tensors}
+    checks |= dict.fromkeys(GPTQ, _gptq) | dict.fromkeys(AWQ, _awq)
+    return list(dict.fromkeys(checks[method](config))) if method in checks else []

@@ -1,0 +1,102 @@
+// The vector layer's integer half: the dot product of the four bytes in each lane.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace hw::HW_ISA {
+
+typedef int32_t I __attribute__((vector_size(kLanes * 4)));
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+typedef int8_t Chars __attribute__((vector_size(kLanes * 4)));
+typedef uint8_t Quarters __attribute__((vector_size(kLanes)));
+
+HW_INLINE V to_floats(I i) { return __builtin_convertvector(i, V); }
+
+// Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Multiplies unsigned codes of `Bits` bits by signed inputs that are never -128. Where signed
+// codes suit the instructions, `prepare` first takes kShift off each. A sum lasts for one group.
+template <int Bits>
+struct ByteDot {
+#if defined(HW_VNNI)
+  static constexpr int kShift = 0;
+#else
+  static constexpr int kShift = Bits == 8 ? 128 : 0;
+#endif
+
+  static HW_INLINE U prepare(U codes) { return kShift ? codes ^ 0x80808080 : codes; }
+
+#if defined(HW_VNNI)
+  static HW_INLINE void add(I& sum, U w, U x) {
+#if defined(HW_AVX512)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+#endif
+  }
+  static HW_INLINE I total(I sum) { return sum; }
+#elif defined(HW_AVX2) || defined(HW_AVX512)
+#if defined(HW_AVX512)
+  static HW_INLINE Shorts pairs(U w, U x) { return Shorts(_mm512_maddubs_epi16(__m512i(w), __m512i(x))); }
+  static HW_INLINE I fours(Shorts s) { return I(_mm512_madd_epi16(__m512i(s), _mm512_set1_epi16(1))); }
+  static HW_INLINE U signed_as(U x, U w) { return U(Chars(w) < 0 ? -Chars(x) : Chars(x)); }
+  static HW_INLINE U magnitude(U w) { return U(_mm512_maskz_abs_epi8(~0ull, __m512i(w))); }
+#else
+  static HW_INLINE Shorts pairs(U w, U x) { return Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }
+  static HW_INLINE I fours(Shorts s) { return I(_mm256_madd_epi16(__m256i(s), _mm256_set1_epi16(1))); }
+  static HW_INLINE U signed_as(U x, U w) { return U(_mm256_sign_epi8(__m256i(x), __m256i(w))); }
+  static HW_INLINE U magnitude(U w) { return U(_mm256_abs_epi8(__m256i(w))); }
+#endif
+  // A pair of products has 16 bits. They hold 2 * 128 * 127, or a whole group's 16 * 15 * 127.
+  static HW_INLINE void add(I& sum, U w, U x) {
+    sum = Bits == 4 ? I(Shorts(sum) + pairs(w, x)) : sum + fours(pairs(magnitude(w), signed_as(x, w)));
+    asm("" : "+v"(sum));  // Or GCC reorders the additions, and spills their operands.
+  }
+  static HW_INLINE I total(I sum) { return Bits == 4 ? fours(Shorts(sum)) : sum; }
+#else
+  static HW_INLINE void add(I& sum, U w, U x) {
+#if defined(HW_NEON_DOT)
+    sum = I(vdotq_s32(int32x4_t(sum), int8x16_t(w), int8x16_t(x)));
+#elif defined(HW_NEON)
+    const int16x8_t low = vmull_s8(vget_low_s8(int8x16_t(w)), vget_low_s8(int8x16_t(x)));
+    const int16x8_t high = vmull_high_s8(int8x16_t(w), int8x16_t(x));
+    sum = I(vpadalq_s16(int32x4_t(sum), vpaddq_s16(low, high)));
+#else
+    // In 16-bit lanes, which every baseline multiplies.
+    const U pairs = U((Shorts(w) >> 8) * (Shorts(x) >> 8) + (Shorts(w << 8) >> 8) * (Shorts(x << 8) >> 8));
+    sum += (I(pairs) >> 16) + (I(pairs << 16) >> 16);
+#endif
+  }
+  static HW_INLINE I total(I sum) { return sum; }
+#endif
+};
+
+// The scales and zero points of a record's columns, from `col`.
+template <int Bits>
+HW_INLINE V scales_of(const char* record, i64 col) {
+  return from_f16(load_bits<Halves>(record + code_bytes(Bits) + 2 * col));
+}
+
+template <int Bits>
+HW_INLINE V zeros_of(const char* record, i64 col) {
+  if constexpr (Bits == 8) return splat(128);
+  const char* from = record + code_bytes(Bits) + 2 * kPanel + col;
+#if defined(HW_AVX512)
+  const I zeros = I(_mm512_maskz_cvtepu8_epi32(0xffff, load_bits<__m128i>(from)));
+#elif defined(HW_AVX2)
+  const I zeros = I(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_bits<int64_t>(from))));
+#else
+  const I zeros = __builtin_convertvector(load_bits<Quarters>(from), I);
+#endif
+  return to_floats(zeros) * (1.0f / kZeroSteps);
+}
+
+// The codes of inputs 4 * quad to 4 * quad + 3, in the first or the second half of the group.
+template <int Bits>
+HW_INLINE U codes_of(const char* record, i64 col, int half, int quad) {
+  if constexpr (Bits == 8) return load_bits<U>(record + ((4 * half + quad) * kPanel + col) * 4);
+  return load_bits<U>(record + (quad * kPanel + col) * 4) >> 4 * half & 0x0f0f0f0f;
+}
+
+}  // namespace hw::HW_ISA

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+from vllm.lora.request import LoRARequest
+
+from tests.engine import tiny
+from tests.engine.parity import LIMITS, graph_steps, random_prompts, scored
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+ADAPTERS = [
+    (8, [*ATTENTION, "gate_proj", "up_proj", "down_proj"]),
+    (3, ["v_proj", "down_proj"]),
+    (4, ["q_proj", "embed_tokens", "lm_head"]),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        pytest.param("qwen2", {"tensor_parallel_size": 2}, marks=pytest.mark.full),
+    ],
+)
+@torch.no_grad()
+def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
+    base = tiny.save(tmp_path / "base", family, tie_word_embeddings=False)
+    references, requests = [AutoModelForCausalLM.from_pretrained(base)], [None]
+    for number, (rank, targets) in enumerate(ADAPTERS, 1):
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets)
+        references.append(get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval())
+        for name, parameter in references[-1].named_parameters():
+            if "lora_" in name:
+                parameter.normal_(std=0.15)
+        references[-1].save_pretrained(tmp_path / str(number), save_embedding_layers=False)
+        requests.append(LoRARequest(str(number), number, str(tmp_path / str(number))))
+    # One prompt for all, so that only the adapters tell the answers apart, and fewer slots than those.
+    prompts = random_prompts([70]) * 4 + random_prompts([5, 1, 30, 12])
+    with tiny.start(base, enable_lora=True, max_loras=2, max_cpu_loras=3, max_lora_rank=8, **options) as llm:
+        outputs = llm.generate(prompts, scored(8), lora_request=requests * 2, use_tqdm=False)
+        assert graph_steps(llm)["eager"] == 1  # The warm-up.
+    assert len({tuple(output.outputs[0].token_ids) for output in outputs[:4]}) == 4
+    for reference, output in zip(references * 2, outputs, strict=True):
+        tokens, ours = output.outputs[0].token_ids, output.outputs[0].logprobs
+        ids = torch.tensor([[*output.prompt_token_ids, *tokens[:-1]]])
+        theirs = reference(input_ids=ids).logits[0, -len(tokens) :].log_softmax(-1)
+        worst = max(abs(a[t].logprob - b[t]) for t, a, b in zip(tokens, ours, theirs, strict=True))
+        assert worst <= LIMITS[torch.float32][0]

@@ -1,0 +1,34 @@
+"""Encoders, with attention in both directions over packed sequences."""
+
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+from tests.engine.parity import TEXTS, engine, graph_steps
+
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+@torch.no_grad()
+def test_embeddings_of_mixed_lengths():
+    texts = [*TEXTS, TEXTS[-1] * 4, "a"]
+    batch = AutoTokenizer.from_pretrained(EMBEDDER)(texts, padding=True, return_tensors="pt")
+    hidden = AutoModel.from_pretrained(EMBEDDER)(**batch).last_hidden_state
+    expected = (hidden * batch["attention_mask"][..., None]).sum(1)
+    with engine(EMBEDDER) as llm:
+        found = torch.tensor([output.outputs.embedding for output in llm.embed(texts)])
+        assert graph_steps(llm)["eager"] == 1  # The warm-up.
+    assert torch.cosine_similarity(found, expected).min() >= 0.999
+
+
+@pytest.mark.full
+@torch.no_grad()
+def test_a_cross_encoder_scores_pairs():
+    query, passages = "What is the capital of France?", ["Paris is France's capital.", *TEXTS]
+    tokenizer = AutoTokenizer.from_pretrained(RERANKER)
+    batch = tokenizer([query] * len(passages), passages, padding=True, return_tensors="pt")
+    expected = AutoModelForSequenceClassification.from_pretrained(RERANKER)(**batch).logits[:, 0]
+    with engine(RERANKER) as llm:
+        found = torch.tensor([output.outputs.score for output in llm.score(query, passages)])
+        assert graph_steps(llm)["eager"] == 1
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)

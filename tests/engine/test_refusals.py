@@ -1,0 +1,108 @@
+"""What we cannot run is refused, by name and with a remedy, before any weight is loaded."""
+
+import json
+
+import pytest
+from transformers import AutoConfig
+from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from tests import support
+from tests.engine import tiny
+from tests.engine.parity import SMOL
+
+
+def assert_refused(message, model, **options):
+    with pytest.raises(ValueError, match=f"vllm-hw-plugin cannot run.*{message}") as caught:
+        EngineArgs(str(model), skip_tokenizer_init=True, **options).create_engine_config()
+    support.refused(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantization": "fp8"}, "fp8 quantization"),
+        ({"kv_cache_dtype": "fp8"}, "Drop --kv-cache-dtype"),
+        ({"enable_prompt_embeds": True}, "Drop --enable-prompt-embeds"),
+        ({"enable_dbo": True}, "but over the all-reduces of tensor parallelism"),
+        ({"tensor_parallel_size": 3, "ubatch_size": 3}, "Drop --ubatch-size"),
+        (
+            {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "enable_dbo": True},
+            "overlap with pipeline parallelism",
+        ),
+        ({"cpu_offload_gb": 1}, "Drop --cpu-offload-gb"),
+        ({"attention_backend": "FLASH_ATTN"}, "Drop --attention-backend"),
+        ({"compilation_config": {"mode": 3}}, "torch.compile"),
+        (
+            {
+                "kv_transfer_config": KVTransferConfig(
+                    kv_connector="ExampleConnector", kv_role="kv_both"
+                )
+            },
+            "Use Nixl",
+        ),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+            "Drop --speculative-config",
+        ),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_options_that_we_cannot_run(options, message):
+    assert_refused(message, SMOL, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "message"),
+    [
+        ("deepseek_v2", "DeepseekV2ForCausalLM", "latent attention"),
+        ("mamba", "MambaForCausalLM", "state-space and hybrid"),
+    ],
+)
+def test_models_that_we_cannot_run(tmp_path, family, architecture, message):
+    AutoConfig.for_model(family, architectures=[architecture]).save_pretrained(tmp_path)
+    assert_refused(message, tmp_path, max_model_len=64)
+
+
+def test_gguf(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    assert_refused("GGUF files", tmp_path / "model.gguf")
+
+
+def test_what_experts_cannot_go_with(tmp_path):
+    model = tiny.save(tmp_path, "mixtral")
+    assert_refused("with --enable-lora", model, enable_lora=True)
+    ranks = {"tensor_parallel_size": 2, "data_parallel_size": 2}
+    assert_refused("Drop --enable-expert-parallel", model, enable_expert_parallel=True, **ranks)
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
+
+
+def compressed(inputs=None, **weights):
+    weights = {"num_bits": 4, "strategy": "group", "group_size": 32} | weights
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": group}}
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "message"),
+    [
+        ("llama", GPTQ | {"bits": 3}, "gptq with 3-bit"),
+        ("llama", GPTQ | {"sym": False}, "gptq with asymmetric"),
+        ("llama", GPTQ | {"desc_act": True}, "desc_act"),
+        ("llama", AWQ | {"group_size": 16}, "awq with groups of 16"),
+        ("llama", AWQ | {"version": "GEMV"}, "the gemv layout"),
+        ("llama", compressed({"num_bits": 8}), "W4A8"),
+        ("llama", compressed(num_bits=8, type="float"), "floating-point W8A16"),
+        ("llama", compressed(actorder="group"), "actorder"),
+        ("llama", {"quant_method": "bitsandbytes"}, "bitsandbytes quantization"),
+        ("mixtral", AWQ, "experts in awq"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_schemes_that_we_cannot_run(tmp_path, family, scheme, message):
+    config = tiny.save(tmp_path, family) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": scheme}))
+    assert_refused(message, tmp_path, dtype="float16")
