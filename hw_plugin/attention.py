@@ -121,7 +121,9 @@ class HwAttentionImpl(AttentionImpl):
         *batch, slots = attn_metadata.tensors()
         if self.attn_type == AttentionType.ENCODER_ONLY:
             starts, window = batch[0], self.sliding_window
-            return ops.packed_attention(query, key, value, starts, starts, self.scale, window, output)
+            return ops.packed_attention(
+                query, key, value, starts, starts, self.scale, window, output
+            )
         # Cross-attention is given keys only in a request's first step.
         if self.owns_cache and key is not None:
             ops.write_kv(kv_cache, key, value, slots)

@@ -93,8 +93,6 @@ def _model_rules(config: Any) -> Iterator[Rule]:
         yield hit, f"{kind} ({model.architecture})", _OTHER_MODEL
     yield model.quantization_config, "--quantization-config", "Drop that flag"
     if published := model.model_arch_config.quantization_config:
-        for scheme in schemes.lacking(model.quantization, published):
-            yield True, f"{published['quant_method']} with {scheme}", _OUR_QUANTIZATION
         yield model.is_moe, f"experts in {published['quant_method']}", _OUR_QUANTIZATION
     if model.is_moe:
         parallel = config.parallel_config
@@ -176,6 +174,17 @@ def check_dtype(dtype: torch.dtype) -> None:
 def check_quantization(method: str) -> None:
     known = *ONLINE, *GPTQ, *AWQ, COMPRESSED_TENSORS
     _refuse([(method not in known, f"{method} quantization", _OUR_QUANTIZATION)])
+
+
+def check_checkpoint(config: dict[str, Any]) -> None:
+    """Takes a published checkpoint's `quantization_config`."""
+    check_quantization(method := config["quant_method"])
+    lacking = schemes.lacking(method, config)
+    _refuse([(True, f"{method} with {scheme}", _OUR_QUANTIZATION) for scheme in lacking])
+
+
+def check_model_name(name: str) -> None:
+    _refuse([(name.strip().lower().endswith(".gguf"), "GGUF files", _OUR_QUANTIZATION)])
 
 
 def check_attention(layer: Any) -> None:

@@ -15,9 +15,9 @@
 namespace hw {
 
 // Weak, so that a test can build only the instruction sets that it runs.
-#define HW_DECLARE(isa)                             \
-  namespace isa {                                   \
-  extern const Kernels table __attribute__((weak)); \
+#define HW_DECLARE(isa)                                      \
+  namespace isa {                                            \
+  extern const Kernels table __attribute__((weak));          \
   extern const Products product_table __attribute__((weak)); \
   }
 HW_DECLARE(portable)
@@ -47,8 +47,9 @@ bool cpuid_bit(unsigned leaf, unsigned subleaf, char which, int bit) {
 
 std::vector<Isa> detect() {
   std::vector<Isa> found;
-#define HW_OFFER(runs, isa, base) \
-  if (const Isa offer{#isa, &base::table, &isa::product_table}; offer.products && (runs)) found.push_back(offer)
+#define HW_OFFER(runs, isa, base)                                                         \
+  if (const Isa offer{#isa, &base::table, &isa::product_table}; offer.products && (runs)) \
+  found.push_back(offer)
 #if defined(__x86_64__)
   // The builtin also checks that the system saves the wide registers.
 #define HW_HAS __builtin_cpu_supports
@@ -56,7 +57,8 @@ std::vector<Isa> detect() {
   const bool has_avx2 = HW_HAS("avx2") && HW_HAS("fma") && has_f16c;
   const bool has_avx512 = has_avx2 && HW_HAS("avx512f") && HW_HAS("avx512bw") &&
                           HW_HAS("avx512dq") && HW_HAS("avx512vl");
-  const bool has_vnni = has_avx512 && HW_HAS("avx512vnni"), has_bf16 = has_vnni && HW_HAS("avx512bf16");
+  const bool has_vnni = has_avx512 && HW_HAS("avx512vnni"),
+             has_bf16 = has_vnni && HW_HAS("avx512bf16");
   HW_OFFER(has_bf16, avx512_bf16, avx512);
   HW_OFFER(has_vnni, avx512_vnni, avx512);
   HW_OFFER(has_avx512, avx512, avx512);

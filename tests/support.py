@@ -6,8 +6,25 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 CACHE_KEY = "hw_plugin/support"
 MARK = "<!-- `make support` writes the rest, from the tests that passed. -->\n"
-COLUMNS = "Floats", "hw_int8", "hw_int4", "W8A8 / W4A16", "GPTQ", "AWQ", "LoRA", "TP", "PP", "DP", "EP"
-_FORMATS = {None: "Floats", "compressed-tensors": "W8A8 / W4A16", "auto_gptq": "GPTQ", "auto_awq": "AWQ"}
+COLUMNS = (
+    "Floats",
+    "hw_int8",
+    "hw_int4",
+    "W8A8 / W4A16",
+    "GPTQ",
+    "AWQ",
+    "LoRA",
+    "TP",
+    "PP",
+    "DP",
+    "EP",
+)
+_FORMATS = {
+    None: "Floats",
+    "compressed-tensors": "W8A8 / W4A16",
+    "auto_gptq": "GPTQ",
+    "auto_awq": "AWQ",
+}
 
 # Of the test that is running. conftest.py keeps them if it passes.
 seen = []
@@ -49,7 +66,11 @@ def tables(records):
         else:
             refusals[name] = rest[0]
     ran = [
-        [name, ", ".join(sorted(real - {""})), *("yes" * (column in features) for column in COLUMNS)]
+        [
+            name,
+            ", ".join(sorted(real - {""})),
+            *("yes" * (column in features) for column in COLUMNS),
+        ]
         for name, (real, features) in sorted(families.items())
     ]
     return (

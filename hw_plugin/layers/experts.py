@@ -22,7 +22,8 @@ def _check(layer: Any) -> None:
         f"the activation {layer.activation.value}": layer.activation.value not in _ACTIVATIONS,
         f"{layer.scoring_func} scores": layer.scoring_func != "softmax",
         "grouped routing": layer.use_grouped_topk,
-        "a routing function of their own": layer.custom_routing_function or layer.hash_indices_table is not None,
+        "a routing function of their own": layer.custom_routing_function
+        or layer.hash_indices_table is not None,
         "a routing bias": layer.e_score_correction_bias is not None,
         "scaled routing weights": layer.routed_scaling_factor != 1,
         "routing weights on the input": layer.apply_router_weight_on_input,

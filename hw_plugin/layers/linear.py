@@ -6,7 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
 from hw_plugin import slow_paths
 from hw_plugin.native import ops, pages

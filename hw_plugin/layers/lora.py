@@ -1,4 +1,4 @@
-"""LoRA's products on our kernel. Nothing here branches on the batch, so one graph serves any mix."""
+"""LoRA's products on our kernel. None branches on the batch, so one graph serves any mix."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,10 +23,14 @@ def _add(y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float, indices: Tens
 
 
 class HwPunicaWrapper(PunicaWrapperCPU):
-    def update_metadata(self, mapping: Any, slots: Any, max_loras: int, vocab_size: int, **_: Any) -> None:
+    def update_metadata(
+        self, mapping: Any, slots: Any, max_loras: int, vocab_size: int, **_: Any
+    ) -> None:
         self._update_base_metadata(mapping, slots, max_loras, vocab_size)
 
-    def add_shrink(self, y: Any, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **_: Any) -> None:
+    def add_shrink(
+        self, y: Any, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **_: Any
+    ) -> None:
         for part, a in zip(y, lora_a_stacked, strict=True):
             _multiply(part, x, a, self._token_lora_indices, scale=scale)
 
@@ -64,8 +68,21 @@ class HwPunicaWrapper(PunicaWrapperCPU):
             _add(part, x, a, b, scale, self._token_lora_indices)
 
     def add_lora_logits(
-        self, y: Tensor, x: Tensor, lora_a_stacked: Tensor, lora_b_stacked: Tensor, scale: float, **_: Any
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_a_stacked: Tensor,
+        lora_b_stacked: Tensor,
+        scale: float,
+        **_: Any,
     ) -> None:
         # The head's padding and the adapter's need not be the same.
         width = min(y.shape[-1], lora_b_stacked.shape[2])
-        _add(y[..., :width], x, lora_a_stacked, lora_b_stacked[:, :, :width], scale, self._sampler_indices)
+        _add(
+            y[..., :width],
+            x,
+            lora_a_stacked,
+            lora_b_stacked[:, :, :width],
+            scale,
+            self._sampler_indices,
+        )

@@ -66,7 +66,12 @@ def packed_rows(
 
 
 def shard_rows(
-    packed: Tensor, width: int, ids: Tensor, first: int, count: int, dtype: torch.dtype | None = None
+    packed: Tensor,
+    width: int,
+    ids: Tensor,
+    first: int,
+    count: int,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As packed_rows, of a table's rows [first, first + count). Other ids give zeros."""
     out = packed.new_empty((ids.numel(), width), dtype=dtype)
@@ -202,7 +207,7 @@ def experts(
     function: Activation,
     places: Tensor | None = None,
 ) -> Tensor:
-    """`up` and `down` stack each local expert's packed weights. `places` maps an id to one, or -1."""
+    """`up` and `down` stack the local experts' weights. `places` maps an id to one, or -1."""
     out = x.new_empty(x.shape)
     call("experts", out, _dense_rows(x), up, down, inner, weights, ids, places, function)
     return out

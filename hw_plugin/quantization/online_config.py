@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 
+from hw_plugin import support
 from hw_plugin.native.library import FLOAT_TYPES
 from hw_plugin.quantization import ONLINE
 
@@ -29,6 +30,11 @@ class OnlineConfig(QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "OnlineConfig":
         return cls()
+
+    @classmethod
+    def override_quantization_method(cls, hf_quant_cfg: dict[str, Any], *_: Any, **__: Any) -> None:
+        # vLLM shows a checkpoint to plugins first, so the user hears our cause and remedy.
+        support.check_checkpoint(hf_quant_cfg)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from hw_plugin.quantization import online

@@ -10,8 +10,8 @@ from vllm.model_executor.kernels.linear import (
     MPLinearKernel,
     register_linear_kernel,
 )
-from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.linear import register_weight_loader_v2_supported_method
+from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import (
     AutoAWQConfig,
     AutoAWQLinearMethod,

@@ -19,7 +19,7 @@ def from_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int) -
     """A weight is (code - zero) * scale.
 
     `codes` is [outputs, inputs]. The others are [outputs, groups], for one group or for groups
-    that are multiples of ours. With no `zeros`, the zero is the middle code, as it must be at 8 bits.
+    that are multiples of ours. With no `zeros`, the zero is the middle code, as always at 8 bits.
     """
     outputs, inputs = codes.shape
     groups, rows = -(-inputs // QUANT_GROUP), -outputs % PANEL

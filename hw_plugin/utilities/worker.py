@@ -84,7 +84,9 @@ def _attention_cost(layer: Any) -> AttentionCost:
 
 
 def _experts_cost(layer: Any) -> ExpertsCost:
-    matrices = 3 * layer.w2_weight.shape[0] * layer.hidden_size * layer.intermediate_size_per_partition
+    matrices = (
+        3 * layer.w2_weight.shape[0] * layer.hidden_size * layer.intermediate_size_per_partition
+    )
     return {
         # Every data-parallel rank is taken to send as many tokens as this one has.
         "flops": 2 * matrices * layer.top_k * layer.moe_config.dp_size // layer.global_num_experts,

@@ -87,7 +87,7 @@ void attention(const Tensor& out, const Tensor& query, const Tensor& cache,
                const MaybeTensor& slopes, const MaybeTensor& sinks, double scale, double soft_cap,
                i64 window, i64 causal) {
   const Attention a{out,    query, cache,        query_starts,    lengths, block_table,
-                    slopes, sinks, float(scale), float(soft_cap), window, causal != 0};
+                    slopes, sinks, float(scale), float(soft_cap), window,  causal != 0};
   check_tensors(a);
   require(cache.shape[2] > 0, "the block size must be positive");
   check_ints(lengths, "lengths", {kAny});

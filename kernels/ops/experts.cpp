@@ -46,7 +46,9 @@ void route(const Tensor& weights, const Tensor& ids, const Tensor& logits, i64 r
       std::partial_sort(order.begin(), order.begin() + chosen, order.end(), [&](i64 a, i64 b) {
         return score[a] > score[b] || (score[a] == score[b] && a < b);
       });
-      const auto weight = [&](i64 place) { return std::exp(score[order[place]] - score[order[0]]); };
+      const auto weight = [&](i64 place) {
+        return std::exp(score[order[place]] - score[order[0]]);
+      };
       float total = 0;
       for (i64 i = 0; i < (renormalize ? chosen : all); ++i) total += weight(i);
       for (i64 i = 0; i < chosen; ++i) {
@@ -113,7 +115,8 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& ups, const Tensor
     if (rows == 0) continue;
     const Tensor in = inputs.matrix(x.type, rows, width);
     parallel_rows(rows, width, [&](i64 first, i64 last) {
-      for (i64 r = first; r < last; ++r) std::memcpy(in.row(r), x.row(own.tokens[r]), width * element);
+      for (i64 r = first; r < last; ++r)
+        std::memcpy(in.row(r), x.row(own.tokens[r]), width * element);
     });
     Tensor gate = doubled.matrix(DType::f32, rows, 2 * inner);
     products().linear({gate, in, one_of(ups, expert), {}});

@@ -58,8 +58,7 @@ void packed_rows(const Tensor& out, const Tensor& packed, const Tensor& ids, i64
   check_packed(packed, outputs, out.cols(), out.type);
   for (i64 i = 0; i < ids.shape[0]; ++i) in_range(ids.index(i), outputs, "id");
   parallel_rows(ids.shape[0], out.cols(), [&](i64 first, i64 last) {
-    for (i64 i = first; i < last; ++i)
-      read_row(out, i, packed, ids.index(i));
+    for (i64 i = first; i < last; ++i) read_row(out, i, packed, ids.index(i));
   });
 }
 HW_OPERATOR(packed_rows);

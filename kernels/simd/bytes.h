@@ -38,19 +38,28 @@ struct ByteDot {
   static HW_INLINE I total(I sum) { return sum; }
 #elif defined(HW_AVX2) || defined(HW_AVX512)
 #if defined(HW_AVX512)
-  static HW_INLINE Shorts pairs(U w, U x) { return Shorts(_mm512_maddubs_epi16(__m512i(w), __m512i(x))); }
-  static HW_INLINE I fours(Shorts s) { return I(_mm512_madd_epi16(__m512i(s), _mm512_set1_epi16(1))); }
+  static HW_INLINE Shorts pairs(U w, U x) {
+    return Shorts(_mm512_maddubs_epi16(__m512i(w), __m512i(x)));
+  }
+  static HW_INLINE I fours(Shorts s) {
+    return I(_mm512_madd_epi16(__m512i(s), _mm512_set1_epi16(1)));
+  }
   static HW_INLINE U signed_as(U x, U w) { return U(Chars(w) < 0 ? -Chars(x) : Chars(x)); }
   static HW_INLINE U magnitude(U w) { return U(_mm512_maskz_abs_epi8(~0ull, __m512i(w))); }
 #else
-  static HW_INLINE Shorts pairs(U w, U x) { return Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }
-  static HW_INLINE I fours(Shorts s) { return I(_mm256_madd_epi16(__m256i(s), _mm256_set1_epi16(1))); }
+  static HW_INLINE Shorts pairs(U w, U x) {
+    return Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x)));
+  }
+  static HW_INLINE I fours(Shorts s) {
+    return I(_mm256_madd_epi16(__m256i(s), _mm256_set1_epi16(1)));
+  }
   static HW_INLINE U signed_as(U x, U w) { return U(_mm256_sign_epi8(__m256i(x), __m256i(w))); }
   static HW_INLINE U magnitude(U w) { return U(_mm256_abs_epi8(__m256i(w))); }
 #endif
   // A pair of products has 16 bits. They hold 2 * 128 * 127, or a whole group's 16 * 15 * 127.
   static HW_INLINE void add(I& sum, U w, U x) {
-    sum = Bits == 4 ? I(Shorts(sum) + pairs(w, x)) : sum + fours(pairs(magnitude(w), signed_as(x, w)));
+    sum = Bits == 4 ? I(Shorts(sum) + pairs(w, x))
+                    : sum + fours(pairs(magnitude(w), signed_as(x, w)));
     asm("" : "+v"(sum));  // Or GCC reorders the additions, and spills their operands.
   }
   static HW_INLINE I total(I sum) { return Bits == 4 ? fours(Shorts(sum)) : sum; }
@@ -64,7 +73,8 @@ struct ByteDot {
     sum = I(vpadalq_s16(int32x4_t(sum), vpaddq_s16(low, high)));
 #else
     // In 16-bit lanes, which every baseline multiplies.
-    const U pairs = U((Shorts(w) >> 8) * (Shorts(x) >> 8) + (Shorts(w << 8) >> 8) * (Shorts(x << 8) >> 8));
+    const U pairs =
+        U((Shorts(w) >> 8) * (Shorts(x) >> 8) + (Shorts(w << 8) >> 8) * (Shorts(x << 8) >> 8));
     sum += (I(pairs) >> 16) + (I(pairs << 16) >> 16);
 #endif
   }

@@ -16,7 +16,8 @@ void dot_rows(float* out, const W* weights, i64 stride, i64 count, const float* 
     for (i64 d = 0; d < size; d += kLanes) {
       HW_UNROLL
       for (int r = 0; r < 4; ++r) {
-        sum[r] += load(x + d) * load(weights + std::min(first + r, count - 1) * stride + d, size - d);
+        sum[r] +=
+            load(x + d) * load(weights + std::min(first + r, count - 1) * stride + d, size - d);
       }
     }
     const V4 four = sums_of(sum[0], sum[1], sum[2], sum[3]);
@@ -27,29 +28,32 @@ void dot_rows(float* out, const W* weights, i64 stride, i64 count, const float* 
 inline void multiply(const Tensor& out, const Tensor& x, const Tensor& weights,
                      const Tensor& indices, float scale, bool add) {
   const i64 pieces = ceil_div(out.cols(), kOutputs), size = x.cols();
-  parallel_rows(x.shape[0] * pieces, std::min(kOutputs, out.cols()) * size, [&](i64 begin, i64 end) {
-    float* row = thread_scratch(round_up(size, 16));
-    for (i64 task = begin; task < end; ++task) {
-      const i64 token = task / pieces, first = task % pieces * kOutputs, index = indices.index(token);
-      if (index < 0 && add) continue;
-      const i64 count = std::min(kOutputs, out.cols() - first);
-      char* to = out.row(token) + first * size_of(out.type);
-      alignas(64) float sums[kOutputs] = {}, before[kOutputs] = {};
-      if (index >= 0) {
-        rows::read(row, x, token);
-        with_type(weights.type, [&](auto* tag) {
-          using W = std::remove_pointer_t<decltype(tag)>;
-          dot_rows(sums, weights.at<W>(index, first), weights.stride[1], count, row, size);
-        });
-      }
-      if (add) widen(before, to, out.type, count);
-      rows::update(sums, before, count, [scale](V sum, V old) { return old + sum * scale; });
-      narrow(to, out.type, sums, count);
-    }
-  });
+  parallel_rows(
+      x.shape[0] * pieces, std::min(kOutputs, out.cols()) * size, [&](i64 begin, i64 end) {
+        float* row = thread_scratch(round_up(size, 16));
+        for (i64 task = begin; task < end; ++task) {
+          const i64 token = task / pieces, first = task % pieces * kOutputs,
+                    index = indices.index(token);
+          if (index < 0 && add) continue;
+          const i64 count = std::min(kOutputs, out.cols() - first);
+          char* to = out.row(token) + first * size_of(out.type);
+          alignas(64) float sums[kOutputs] = {}, before[kOutputs] = {};
+          if (index >= 0) {
+            rows::read(row, x, token);
+            with_type(weights.type, [&](auto* tag) {
+              using W = std::remove_pointer_t<decltype(tag)>;
+              dot_rows(sums, weights.at<W>(index, first), weights.stride[1], count, row, size);
+            });
+          }
+          if (add) widen(before, to, out.type, count);
+          rows::update(sums, before, count, [scale](V sum, V old) { return old + sum * scale; });
+          narrow(to, out.type, sums, count);
+        }
+      });
 }
 
-inline void add_scaled(const Tensor& out, const Tensor& x, const i64* places, const float* factors) {
+inline void add_scaled(const Tensor& out, const Tensor& x, const i64* places,
+                       const float* factors) {
   rows::each_row(x, [&](i64 row, float* total, float* part) {
     rows::read(total, out, places[row]);
     rows::read(part, x, row);

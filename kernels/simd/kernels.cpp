@@ -1,4 +1,5 @@
-// All but the matrix products, compiled once for each vector width, into the namespace that HW_ISA names.
+// All but the matrix products, compiled once for each vector width, into the namespace that HW_ISA
+// names.
 #include "simd/attention.h"
 #include "simd/indexed.h"
 #include "simd/machine.h"
@@ -8,9 +9,9 @@
 namespace hw::HW_ISA {
 
 extern const Kernels table;
-const Kernels table = {      attention::run,       rows::norm,
-                       rows::rotary,     rows::rotate_halves,  rows::activation,
-                       rows::arithmetic, rows::convert,        rows::sum, indexed::multiply, indexed::add_scaled,
-                       sampling::draw,   machine::read_memory};
+const Kernels table = {attention::run,      rows::norm,       rows::rotary,
+                       rows::rotate_halves, rows::activation, rows::arithmetic,
+                       rows::convert,       rows::sum,        indexed::multiply,
+                       indexed::add_scaled, sampling::draw,   machine::read_memory};
 
 }  // namespace hw::HW_ISA

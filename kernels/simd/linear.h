@@ -40,7 +40,8 @@ class Operands {
   // Room for the converted x.
   float* reserve(i64 words) {
     float* scratch = shared_scratch(words + panels_ * kPanel);
-    if (const MaybeTensor& b = whole_.bias) widen(bias_ = scratch + words, b->data, b->type, b->cols());
+    if (const MaybeTensor& b = whole_.bias)
+      widen(bias_ = scratch + words, b->data, b->type, b->cols());
     return scratch;
   }
 
@@ -128,7 +129,7 @@ class Product : Operands {
         for (int s = 0; s < kStreams; ++s) w[s] = panel_at(task + s * tasks, pass);
         with_count<kStreamRows>(rows_, [&](auto rows) {
           F::template tile<rows(), kStreams>(sums, kStreams * kPanel, pass > 0, x_at(pass, 0), w,
-                                    steps_in(pass), {kReadAhead, F::kStepBytes});
+                                             steps_in(pass), {kReadAhead, F::kStepBytes});
         });
       }
       for (int s = 0; s < kStreams && task + s * tasks < panels_; ++s) {
@@ -151,15 +152,14 @@ class Product : Operands {
         for (int p = 0; p < kTilePanels; ++p) w[p] = panel_at(first + p, pass);
         // The tiles share out the fetching of the next piece, so memory works while they do.
         const char* next = strip + 1 < strips   ? panel_at(first + kTilePanels, pass)
-                        : pass + 1 < passes_ ? panel_at(panel, pass + 1)
-                                             : panel_at(panel + panels, 0);
-        Ahead ahead{next - w[0],
-                    ceil_div(pass_steps_ * F::kStepBytes, tiles * steps)};
+                           : pass + 1 < passes_ ? panel_at(panel, pass + 1)
+                                                : panel_at(panel + panels, 0);
+        Ahead ahead{next - w[0], ceil_div(pass_steps_ * F::kStepBytes, tiles * steps)};
         for (i64 t = 0, done = 0; t < tiles; ++t, ahead.offset += ahead.advance * steps) {
           const i64 height = rows / tiles + (t < rows % tiles);
           with_count<kTileRows>(height, [&](auto n) {
-            F::template tile<n(), kTilePanels>(sums + done * stride + strip * kWidth, stride, pass > 0,
-                                      x_at(pass, row + done), w, steps, ahead);
+            F::template tile<n(), kTilePanels>(sums + done * stride + strip * kWidth, stride,
+                                               pass > 0, x_at(pass, row + done), w, steps, ahead);
           });
           done += height;
         }

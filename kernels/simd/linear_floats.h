@@ -29,67 +29,66 @@ struct Floats {
     }
   }
 
-// sums[Rows, Panels * kPanel] (+)= x[Rows, steps] @ panels
-template <int Rows, int Panels>
-static void tile(float* sums, i64 sums_stride, bool resume, const float* x, const char* const* panels,
-          i64 steps, Ahead ahead) {
-  constexpr int kVectors = Panels * kVectorsPerPanel;
-  V sum[Rows][kVectors];
-  const W* w[Panels];
-  HW_UNROLL
-  for (int p = 0; p < Panels; ++p) w[p] = reinterpret_cast<const W*>(panels[p]);
-  HW_UNROLL
-  for (int r = 0; r < Rows; ++r) {
+  // sums[Rows, Panels * kPanel] (+)= x[Rows, steps] @ panels
+  template <int Rows, int Panels>
+  static void tile(float* sums, i64 sums_stride, bool resume, const float* x,
+                   const char* const* panels, i64 steps, Ahead ahead) {
+    constexpr int kVectors = Panels * kVectorsPerPanel;
+    V sum[Rows][kVectors];
+    const W* w[Panels];
     HW_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      sum[r][v] = resume ? load(sums + r * sums_stride + v * kLanes) : V{};
-    }
-  }
-  i64 offset = ahead.offset;
-  for (i64 s = 0; s < steps; ++s, offset += ahead.advance - kStepBytes) {
+    for (int p = 0; p < Panels; ++p) w[p] = reinterpret_cast<const W*>(panels[p]);
     HW_UNROLL
-    for (int p = 0; p < Panels; ++p) prefetch(uintptr_t(w[p]) + offset);
-    HW_UNROLL
-    for (int word = 0; word < kWordsPerStep; ++word, ++x) {
-      V weights[kVectors];
+    for (int r = 0; r < Rows; ++r) {
       HW_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const W* from = w[v / kVectorsPerPanel] + v % kVectorsPerPanel * kLanes * kGroup;
-        if constexpr (kDot) {
-          weights[v] = load_bits<V>(from);
-        } else if constexpr (kGroup == 2) {
-          const U pairs = load_bits<U>(from);
-          weights[v] = word ? second_of_pairs(pairs) : first_of_pairs(pairs);
-        } else {
-          weights[v] = load(from);
-        }
+        sum[r][v] = resume ? load(sums + r * sums_stride + v * kLanes) : V{};
       }
+    }
+    i64 offset = ahead.offset;
+    for (i64 s = 0; s < steps; ++s, offset += ahead.advance - kStepBytes) {
       HW_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const U input = splat_bits(load_bits<uint32_t>(x + r * kRowWords));
+      for (int p = 0; p < Panels; ++p) prefetch(uintptr_t(w[p]) + offset);
+      HW_UNROLL
+      for (int word = 0; word < kWordsPerStep; ++word, ++x) {
+        V weights[kVectors];
         HW_UNROLL
         for (int v = 0; v < kVectors; ++v) {
+          const W* from = w[v / kVectorsPerPanel] + v % kVectorsPerPanel * kLanes * kGroup;
           if constexpr (kDot) {
-            sum[r][v] = dot_pairs(sum[r][v], input, U(weights[v]));
+            weights[v] = load_bits<V>(from);
+          } else if constexpr (kGroup == 2) {
+            const U pairs = load_bits<U>(from);
+            weights[v] = word ? second_of_pairs(pairs) : first_of_pairs(pairs);
           } else {
-            accumulate(sum[r][v], V(input), weights[v]);
+            weights[v] = load(from);
           }
         }
+        HW_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const U input = splat_bits(load_bits<uint32_t>(x + r * kRowWords));
+          HW_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            if constexpr (kDot) {
+              sum[r][v] = dot_pairs(sum[r][v], input, U(weights[v]));
+            } else {
+              accumulate(sum[r][v], V(input), weights[v]);
+            }
+          }
+        }
+        // Makes the compiler load the pairs again, where keeping them would spill the sums.
+        HW_UNROLL
+        for (int p = 0; p < Panels; ++p) asm("" : "+r"(w[p]));
       }
-      // Makes the compiler load the pairs again, where keeping them would spill the sums.
       HW_UNROLL
-      for (int p = 0; p < Panels; ++p) asm("" : "+r"(w[p]));
+      for (int p = 0; p < Panels; ++p) w[p] += kPanel * kGroup;
     }
     HW_UNROLL
-    for (int p = 0; p < Panels; ++p) w[p] += kPanel * kGroup;
+    for (int r = 0; r < Rows; ++r) {
+      HW_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(sums + r * sums_stride + v * kLanes, sum[r][v]);
+    }
   }
-  HW_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    HW_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(sums + r * sums_stride + v * kLanes, sum[r][v]);
-  }
-}
-
 };
 
 }  // namespace hw::HW_ISA::linear

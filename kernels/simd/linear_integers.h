@@ -45,20 +45,22 @@ struct Integers {
   static void tile(float* sums, i64 sums_stride, bool resume, const float* x,
                    const char* const* panels, i64 steps, Ahead ahead) {
     constexpr int kVectors = Panels * kVectorsPerPanel;
-    for (int r = 0; r < Rows && !resume; ++r) std::fill_n(sums + r * sums_stride, Panels * kPanel, 0.0f);
+    for (int r = 0; r < Rows && !resume; ++r)
+      std::fill_n(sums + r * sums_stride, Panels * kPanel, 0.0f);
     const char* w[Panels];
     HW_UNROLL
     for (int p = 0; p < Panels; ++p) w[p] = panels[p];
-    for (i64 s = 0; s < steps; ++s, x += kWordsPerStep, ahead.offset += ahead.advance - kStepBytes) {
+    for (i64 s = 0; s < steps;
+         ++s, x += kWordsPerStep, ahead.offset += ahead.advance - kStepBytes) {
       I sum[Rows][kVectors] = {};
-      _Pragma("GCC unroll 1")
-      for (int quad = 0; quad < 4; ++quad) {
+      _Pragma("GCC unroll 1") for (int quad = 0; quad < 4; ++quad) {
         HW_UNROLL
         for (int half = 0; half < 2; ++half) {
           U codes[kVectors];
           HW_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            codes[v] = Dot::prepare(codes_of<Bits>(w[v / kVectorsPerPanel], v % kVectorsPerPanel * kLanes, half, quad));
+            codes[v] = Dot::prepare(
+                codes_of<Bits>(w[v / kVectorsPerPanel], v % kVectorsPerPanel * kLanes, half, quad));
           }
           HW_UNROLL
           for (int r = 0; r < Rows; ++r) {

@@ -39,7 +39,6 @@ inline double integers(i64 rounds) {
   return double(rounds) * kSums * kLanes * 8;
 }
 
-
 inline double multiply_add(DType type, i64 rounds) {
   if (type == DType::u8) return integers(rounds);
   return type == DType::bf16 ? floats<kHasDot>(rounds) : floats<false>(rounds);

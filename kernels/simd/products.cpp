@@ -12,14 +12,14 @@ void multiply(const Linear& whole) {
   const Tensor& packed = whole.packed;
   const int bits = packed.type == DType::u8 ? bits_of(packed) : 0;
   if (bits) return bits == 4 ? run<Product<Integers<4>>>(whole) : run<Product<Integers<8>>>(whole);
-  with_type(packed.type, [&](auto* tag) {
-    run<Product<Floats<std::remove_pointer_t<decltype(tag)>>>>(whole);
-  });
+  with_type(packed.type,
+            [&](auto* tag) { run<Product<Floats<std::remove_pointer_t<decltype(tag)>>>>(whole); });
 }
 
 }  // namespace
 
 extern const Products product_table;
-const Products product_table = {multiply, quantize::panel, quantize::restore_row, peak::multiply_add};
+const Products product_table = {multiply, quantize::panel, quantize::restore_row,
+                                peak::multiply_add};
 
 }  // namespace hw::HW_ISA

@@ -18,7 +18,8 @@ HW_INLINE V nearest(V x) { return (x + kRounder) - kRounder; }
 
 // The nearest grid that a record can hold. Its scale is never zero.
 HW_INLINE Grid storable(V scale, V zero) {
-  return {from_f16(to_f16(clamp(scale, 0x1p-24f, 65504))), nearest(clamp(zero * kZeroSteps, 0, 255)) * (1.0f / kZeroSteps)};
+  return {from_f16(to_f16(clamp(scale, 0x1p-24f, 65504))),
+          nearest(clamp(zero * kZeroSteps, 0, 255)) * (1.0f / kZeroSteps)};
 }
 
 template <int Bits>
@@ -58,7 +59,8 @@ void write_record(char* record, i64 col, const V* weights) {
   for (int k = 0; k < kQuantGroup; ++k) {
     low = -max(-low, -weights[k]), high = max(high, weights[k]), poison += 0 * weights[k];
   }
-  const Grid grid = Bits == 4 ? fit(weights, low, high) : Grid{storable(max(high, -low) / 127, V{}).scale, splat(128)};
+  const Grid grid = Bits == 4 ? fit(weights, low, high)
+                              : Grid{storable(max(high, -low) / 127, V{}).scale, splat(128)};
   const V inverse = 1 / grid.scale;
   U words[Bits] = {};
   for (int k = 0; k < kQuantGroup; ++k) {
@@ -94,11 +96,13 @@ void restore(char* to, DType type, i64 inputs, const Tensor& packed, i64 row) {
   const i64 lane = row % kLanes, col = row % kPanel - lane;
   for (i64 first = 0; first < inputs; first += kQuantGroup) {
     const char* record = packed.at<char>(row / kPanel, first / kQuantGroup);
-    const float scale = scales_of<Bits>(record, col)[lane], zero = zeros_of<Bits>(record, col)[lane];
+    const float scale = scales_of<Bits>(record, col)[lane],
+                zero = zeros_of<Bits>(record, col)[lane];
     alignas(64) float line[kQuantGroup];
     for (int quad = 0; quad < kQuantGroup / 4; ++quad) {
       const uint32_t codes = codes_of<Bits>(record, col, quad / 4, quad % 4)[lane];
-      for (int i = 0; i < 4; ++i) line[4 * quad + i] = (float(codes >> 8 * i & 0xff) - zero) * scale;
+      for (int i = 0; i < 4; ++i)
+        line[4 * quad + i] = (float(codes >> 8 * i & 0xff) - zero) * scale;
     }
     narrow(to + first * size_of(type), type, line, std::min(kQuantGroup, inputs - first));
   }

@@ -14,7 +14,11 @@ from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 from awq.modules.linear.gemm import WQLinear_GEMM
 from awq.utils.packing_utils import dequantize_gemm
 from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    apply_quantization_config,
+    fake_quantize,
+)
 from compressed_tensors.quantization.utils import calculate_qparams
 from transformers import AutoModelForCausalLM
 
@@ -44,7 +48,9 @@ def compressed_tensors(model, plain, weights, inputs=None):
             layer.weight_zero_point.copy_(zero)
         if hasattr(layer, "input_scale"):
             layer.input_scale.fill_(0.05)
-        plain.get_submodule(name).weight.copy_(fake_quantize(layer.weight, layer.weight_scale, zero, args))
+        plain.get_submodule(name).weight.copy_(
+            fake_quantize(layer.weight, layer.weight_scale, zero, args)
+        )
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     return compressor.update_config
@@ -53,13 +59,21 @@ def compressed_tensors(model, plain, weights, inputs=None):
 def gptq(model, plain, bits, size):
     for name, layer in linears(model):
         scales = (grouped(layer.weight, size).abs().amax(-1) / (2 ** (bits - 1) - 1)).half()
-        packed = QuantLinear(bits, size, *layer.weight.shape[::-1], layer.bias is not None, g_idx=True)
+        packed = QuantLinear(
+            bits, size, *layer.weight.shape[::-1], layer.bias is not None, g_idx=True
+        )
         packed.pack_248_bits(layer, scales.float(), 2 ** (bits - 1), device="cpu")
         model.set_submodule(name, packed)
         steps = scales.float()[..., None]
-        plain.get_submodule(name).weight.copy_(((grouped(layer.weight, size) / steps).round() * steps).flatten(1))
+        plain.get_submodule(name).weight.copy_(
+            ((grouped(layer.weight, size) / steps).round() * steps).flatten(1)
+        )
     model.config.quantization_config = {
-        "quant_method": "gptq", "bits": bits, "group_size": size, "desc_act": False, "sym": True,
+        "quant_method": "gptq",
+        "bits": bits,
+        "group_size": size,
+        "desc_act": False,
+        "sym": True,
     }
 
 
@@ -67,12 +81,18 @@ def awq(model, plain, size):
     for name, layer in linears(model):
         low, high = grouped(layer.weight, size).aminmax(dim=-1)
         scales = ((high - low) / 14).half().float()
-        packed = WQLinear_GEMM.from_linear(layer, 4, size, False, scales.T, (-low / scales).round().T)
+        packed = WQLinear_GEMM.from_linear(
+            layer, 4, size, False, scales.T, (-low / scales).round().T
+        )
         model.set_submodule(name, packed)
         weight = dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, size)
         plain.get_submodule(name).weight.copy_(weight.T)
     model.config.quantization_config = {
-        "quant_method": "awq", "bits": 4, "group_size": size, "zero_point": True, "version": "GEMM",
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": size,
+        "zero_point": True,
+        "version": "GEMM",
     }
 
 

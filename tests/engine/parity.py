@@ -17,8 +17,9 @@ from tests import support
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The mean and the worst difference allowed.
 LIMITS = {torch.float32: (0.002, 0.02), torch.bfloat16: (0.04, 0.5), torch.float16: (0.04, 0.5)}
-# Quantized products round their inputs to 8 bits, which is as many as bfloat16 has.
-QUANTIZED_LIMITS = LIMITS[torch.bfloat16]
+# Quantized products round their inputs to 8 bits of each group's largest, so most keep fewer bits
+# than bfloat16 does.
+QUANTIZED_LIMITS = 0.08, 1.0
 TEXTS = [
     "Hello",
     "The capital of France is",

@@ -68,7 +68,9 @@ def test_ranks_in_lockstep(tmp_path, family, options):
         async def on_rank(rank, prompt):
             params, name = scored(8, prompt_logprobs=0), f"{rank}-{id(prompt)}"
             params.output_kind = type(params.output_kind).FINAL_ONLY
-            return [out async for out in llm.generate(prompt, params, name, data_parallel_rank=rank)][-1]
+            return [
+                out async for out in llm.generate(prompt, params, name, data_parallel_rank=rank)
+            ][-1]
 
         try:
             short, middle, long = random_prompts([1, 9, 100])
@@ -106,7 +108,9 @@ def test_lockstep_under_external_balancing(tmp_path):
             reply = post(server.url, rank=0, **body)
             assert reply.headers[RANK] == "0"
             tokens = reply.json()["choices"][0]["token_ids"]
-            assert tokens == reference_logprobs(model, [5, 6, 7, *tokens[:-1]], 4).argmax(1).tolist()
+            assert (
+                tokens == reference_logprobs(model, [5, 6, 7, *tokens[:-1]], 4).argmax(1).tolist()
+            )
             assert post(server.url, rank=1, **body).status_code == 400
         # A rank cannot go on without the other's experts, and must not hang.
         for process in servers[1].processes():

@@ -4,6 +4,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from vllm.lora.request import LoRARequest
 
+from tests import support
 from tests.engine import tiny
 from tests.engine.parity import LIMITS, graph_steps, random_prompts, scored
 
@@ -13,6 +14,13 @@ ADAPTERS = [
     (3, ["v_proj", "down_proj"]),
     (4, ["q_proj", "embed_tokens", "lm_head"]),
 ]
+LORA = {
+    "enable_lora": True,
+    "enable_lora_embedding_modules": True,
+    "max_loras": 2,  # Fewer slots than adapters.
+    "max_cpu_loras": 3,
+    "max_lora_rank": 8,
+}
 
 
 @pytest.mark.parametrize(
@@ -34,9 +42,9 @@ def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
                 parameter.normal_(std=0.15)
         references[-1].save_pretrained(tmp_path / str(number), save_embedding_layers=False)
         requests.append(LoRARequest(str(number), number, str(tmp_path / str(number))))
-    # One prompt for all, so that only the adapters tell the answers apart, and fewer slots than those.
+    # One prompt for all, so that only the adapters tell the answers apart.
     prompts = random_prompts([70]) * 4 + random_prompts([5, 1, 30, 12])
-    with tiny.start(base, enable_lora=True, max_loras=2, max_cpu_loras=3, max_lora_rank=8, **options) as llm:
+    with tiny.start(base, **LORA | options) as llm:
         outputs = llm.generate(prompts, scored(8), lora_request=requests * 2, use_tqdm=False)
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
     assert len({tuple(output.outputs[0].token_ids) for output in outputs[:4]}) == 4
@@ -46,3 +54,4 @@ def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
         theirs = reference(input_ids=ids).logits[0, -len(tokens) :].log_softmax(-1)
         worst = max(abs(a[t].logprob - b[t]) for t, a, b in zip(tokens, ours, theirs, strict=True))
         assert worst <= LIMITS[torch.float32][0]
+    support.matched(llm.llm_engine.vllm_config)

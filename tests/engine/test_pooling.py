@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from tests import support
 from tests.engine.parity import TEXTS, engine, graph_steps
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -19,6 +20,7 @@ def test_embeddings_of_mixed_lengths():
         found = torch.tensor([output.outputs.embedding for output in llm.embed(texts)])
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
     assert torch.cosine_similarity(found, expected).min() >= 0.999
+    support.matched(llm.llm_engine.vllm_config)
 
 
 @pytest.mark.full
@@ -32,3 +34,4 @@ def test_a_cross_encoder_scores_pairs():
         found = torch.tensor([output.outputs.score for output in llm.score(query, passages)])
         assert graph_steps(llm)["eager"] == 1
     torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+    support.matched(llm.llm_engine.vllm_config)

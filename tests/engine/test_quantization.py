@@ -10,14 +10,24 @@ from transformers import AutoModelForCausalLM
 from hw_plugin.native import ops
 from hw_plugin.quantization import ONLINE
 from tests.engine import tiny
-from tests.engine.parity import SMOL, TEXTS, assert_parity, engine, on_runner, random_prompts, scored
+from tests.engine.parity import (
+    SMOL,
+    TEXTS,
+    assert_parity,
+    engine,
+    on_runner,
+    random_prompts,
+    scored,
+)
 
 full = pytest.mark.full
 TWO_RANKS = {"tensor_parallel_size": 2}
 
 
 def check(llm, plain):
-    assert_parity(llm, llm.generate(random_prompts([1, 9, 100]), scored(8, prompt_logprobs=0)), plain)
+    assert_parity(
+        llm, llm.generate(random_prompts([1, 9, 100]), scored(8, prompt_logprobs=0)), plain
+    )
     assert on_runner(llm, lambda runner: runner.graphs.steps["eager"]) == 1  # The warm-up.
 
 
@@ -29,7 +39,9 @@ def round_trip(source, folder, bits):
         if weights.dim() > 1 and not name.endswith(("gate.weight", "router.weight")):
             for weight in weights.view(-1, *weights.shape[-2:]):
                 packed = ops.pack(weight, bits=8 if weights in tables else bits)
-                weight.copy_(ops.packed_rows(packed, weight.shape, torch.arange(len(weight)), weight.dtype))
+                weight.copy_(
+                    ops.packed_rows(packed, weight.shape, torch.arange(len(weight)), weight.dtype)
+                )
     model.save_pretrained(folder)
     return folder
 
@@ -86,14 +98,22 @@ def published(tmp_path_factory):
     ("name", "options"),
     [
         *((name, {}) for name in ("w8a8", "w4a16", "gptq", "awq")),
-        *(pytest.param(name, {}, marks=full) for name in ("w8a8-static", "w8a16", "w4a16-asymmetric", "gptq-8")),
-        *(pytest.param(name, TWO_RANKS, marks=full) for name in ("w8a8", "w4a16-asymmetric", "gptq", "awq")),
+        *(
+            pytest.param(name, {}, marks=full)
+            for name in ("w8a8-static", "w8a16", "w4a16-asymmetric", "gptq-8")
+        ),
+        *(
+            pytest.param(name, TWO_RANKS, marks=full)
+            for name in ("w8a8", "w4a16-asymmetric", "gptq", "awq")
+        ),
     ],
 )
 def test_published(published, name, options):
     plain = published / f"{name}-plain"
     with tiny.start(published / name, dtype="float16", **options) as llm:
         check(llm, plain)
-        held = on_runner(llm, lambda r: r.model.model.layers[1].mlp.down_proj.weight.unpack().tolist())
+        held = on_runner(
+            llm, lambda r: r.model.model.layers[1].mlp.down_proj.weight.unpack().tolist()
+        )
     expected = AutoModelForCausalLM.from_pretrained(plain).model.layers[1].mlp.down_proj.weight
     assert torch.equal(torch.tensor(held), expected[:, : len(held[0])].half().float())

@@ -56,7 +56,7 @@ def test_options_that_we_cannot_run(options, message):
     ("family", "architecture", "message"),
     [
         ("deepseek_v2", "DeepseekV2ForCausalLM", "latent attention"),
-        ("mamba", "MambaForCausalLM", "state-space and hybrid"),
+        ("mamba2", "Mamba2ForCausalLM", "state-space and hybrid"),
     ],
 )
 def test_models_that_we_cannot_run(tmp_path, family, architecture, message):
@@ -65,8 +65,11 @@ def test_models_that_we_cannot_run(tmp_path, family, architecture, message):
 
 
 def test_gguf(tmp_path):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    assert_refused("GGUF files", tmp_path / "model.gguf")
+    file = tmp_path / "model.GGUF"
+    file.write_bytes(b"GGUF")
+    assert_refused("GGUF files", file)
+    with pytest.raises(ValueError, match="Invalid repository"):
+        EngineArgs.create_model_config.__wrapped__(EngineArgs(str(file)))
 
 
 def test_what_experts_cannot_go_with(tmp_path):
@@ -83,7 +86,11 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
 def compressed(inputs=None, **weights):
     weights = {"num_bits": 4, "strategy": "group", "group_size": 32} | weights
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": group}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"0": group},
+    }
 
 
 @pytest.mark.parametrize(
@@ -98,6 +105,7 @@ def compressed(inputs=None, **weights):
         ("llama", compressed(num_bits=8, type="float"), "floating-point W8A16"),
         ("llama", compressed(actorder="group"), "actorder"),
         ("llama", {"quant_method": "bitsandbytes"}, "bitsandbytes quantization"),
+        ("llama", {"quant_method": "fp8"}, "fp8 quantization"),
         ("mixtral", AWQ, "experts in awq"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -10,6 +10,7 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from hw_plugin_tools.bench.server import launch
+from tests import support
 from tests.engine.parity import LIMITS, engine, graph_steps, scored
 
 MODEL, RATE = "openai/whisper-tiny", 16_000
@@ -34,10 +35,15 @@ def test_parity_as_requests_join_and_leave():
         tokens, ours = output.outputs[0].token_ids, output.outputs[0].logprobs
         features = processor(audio, sampling_rate=RATE, return_tensors="pt").input_features
         ids = torch.tensor([[*output.prompt_token_ids, *tokens[:-1]]])
-        theirs = reference(features, decoder_input_ids=ids).logits[0, -len(tokens) :].log_softmax(-1)
-        differences += [abs(a[t].logprob - b[t]) for t, a, b in zip(tokens, ours, theirs, strict=True)]
+        theirs = (
+            reference(features, decoder_input_ids=ids).logits[0, -len(tokens) :].log_softmax(-1)
+        )
+        differences += [
+            abs(a[t].logprob - b[t]) for t, a, b in zip(tokens, ours, theirs, strict=True)
+        ]
     assert torch.tensor(differences).mean() <= LIMITS[torch.float16][0]
     assert max(differences) <= LIMITS[torch.float16][1]
+    support.matched(llm.llm_engine.vllm_config)
 
 
 @pytest.mark.full

@@ -8,10 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from vllm.config import KVTransferConfig
-from vllm.engine.arg_utils import EngineArgs
 
-from tests.engine import tiny
 from tests.engine.parity import SMOL
 
 BIN = Path(sys.executable).parent
@@ -118,5 +115,3 @@ def test_it_stands_down_for_an_accelerator_unless_told_otherwise(tmp_path):
 
 def test_off():
     assert run("python", "-c", OBSERVE, HW_PLUGIN="off").stdout.endswith("Platform False False\n")
-
-

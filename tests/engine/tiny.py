@@ -51,12 +51,19 @@ MIXTURES = {
     "qwen3_moe": _NARROW | {"norm_topk_prob": True},
 }
 # Sizes that two ranks can split into groups of 64.
-WHOLE_GROUPS = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "initializer_range": 0.08}
+WHOLE_GROUPS = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "initializer_range": 0.08,
+}
 
 
 def save(folder, family, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **_SIZES | (FAMILIES | MIXTURES).get(family, {}) | changes)
+    config = AutoConfig.for_model(
+        family, **_SIZES | (FAMILIES | MIXTURES).get(family, {}) | changes
+    )
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -35,7 +35,9 @@ def pytest_generate_tests(metafunc):
         kind, isa = build.split("-")
         products = metafunc.module.__name__.endswith(("linear", "quantized"))
         if products or kind == "wide" or isa not in DERIVED:
-            chosen.append(pytest.param(build, marks=pytest.mark.emulated if kind in EMULATED else ()))
+            chosen.append(
+                pytest.param(build, marks=pytest.mark.emulated if kind in EMULATED else ())
+            )
     metafunc.parametrize("remote", chosen, indirect=True, scope="module")
 
 

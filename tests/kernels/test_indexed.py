@@ -10,9 +10,14 @@ from tests.kernels.values import assert_close, strided
 def test_each_token_is_multiplied_by_its_own_adapter(rng, dtype):
     for inputs, outputs, add in ((1, 1, False), (70, 9, False), (8, 600, True), (33, 257, True)):
         tokens = rng.randint(1, 12)
-        x, weights = strided(rng, tokens, inputs, dtype=torch.float32), strided(rng, 3, outputs, inputs, dtype=dtype)
+        x, weights = (
+            strided(rng, tokens, inputs, dtype=torch.float32),
+            strided(rng, 3, outputs, inputs, dtype=dtype),
+        )
         out, indices = strided(rng, tokens, outputs, dtype=dtype), torch.randint(-1, 3, (tokens,))
-        product = (weights.double()[indices] @ x.double()[..., None])[..., 0] * (indices >= 0)[:, None]
+        product = (weights.double()[indices] @ x.double()[..., None])[..., 0] * (indices >= 0)[
+            :, None
+        ]
         expected = product / 2 + out.double() * add
         ops.multiply_by_index(out, x, weights, indices, 0.5, add)
         assert_close(out, expected, 1e-5)
@@ -45,11 +50,15 @@ def test_only_the_chosen_local_experts_count(rng, dtype):
         ups[4] = downs[4] = torch.nan  # No token chooses it.
         weights, ids = ops.route(torch.randn(tokens, 4 if places is None else 6), 2, False)
         local = ids.long() if places is None else places[ids]
-        gate, up = torch.einsum("tkoi,ti->tko", ups.double()[local.clamp(0)], x.double()).chunk(2, -1)
+        gate, up = torch.einsum("tkoi,ti->tko", ups.double()[local.clamp(0)], x.double()).chunk(
+            2, -1
+        )
         hidden = (torch.nn.functional.silu(gate) * up).to(dtype).double()
         results = torch.einsum("tkoi,tki->tko", downs.double()[local.clamp(0)], hidden)
         expected = (results * (weights * (local >= 0))[..., None]).sum(1)
-        found = ops.experts(x, stack(ups), stack(downs), inner, weights, ids, Activation.SILU, places)
+        found = ops.experts(
+            x, stack(ups), stack(downs), inner, weights, ids, Activation.SILU, places
+        )
         # A hidden value may round the other way.
         assert_close(found, expected, 1e-5 if dtype == torch.float32 else 2e-3)
 
@@ -61,4 +70,6 @@ def test_only_the_chosen_local_experts_count(rng, dtype):
 def test_bad_experts_raise(ids, inner, message):
     stacks = stack(torch.ones(2, 8, 3)), stack(torch.ones(2, 3, 4))
     with pytest.raises(KernelError, match=message):
-        ops.experts(torch.ones(1, 3), *stacks, inner, torch.ones(1, 2), torch.tensor([ids]), Activation.SILU)
+        ops.experts(
+            torch.ones(1, 3), *stacks, inner, torch.ones(1, 2), torch.tensor([ids]), Activation.SILU
+        )

@@ -31,7 +31,9 @@ def check_product(rng, dtype, bits, rows, inputs, outputs):
     bias = rng.choice([None, strided(rng, outputs, dtype=dtype)])
     expected = x.double() @ restored(packed, (outputs, inputs)).double().T
     out = ops.linear(x, packed, outputs, bias, torch.float32)
-    torch.testing.assert_close(out, (expected + (0 if bias is None else bias)).float(), rtol=0, atol=3e-5)
+    torch.testing.assert_close(
+        out, (expected + (0 if bias is None else bias)).float(), rtol=0, atol=3e-5
+    )
 
 
 def test_every_tile_height(rng, dtype, bits):
@@ -40,7 +42,9 @@ def test_every_tile_height(rng, dtype, bits):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (1, 2283, 70), (3, 641, 70), (13, 1057, 17), (193, 40, 49), (770, 9, 20)], ids=str
+    "shape",
+    [(1, 1, 1), (1, 2283, 70), (3, 641, 70), (13, 1057, 17), (193, 40, 49), (770, 9, 20)],
+    ids=str,
 )
 def test_across_the_blocking(rng, bits, shape):
     check_product(rng, torch.bfloat16, bits, *shape)
@@ -56,7 +60,9 @@ def test_the_largest_codes_overflow_nothing(bits):
 
 def test_inputs_are_rounded_to_the_nearest_step(rng):
     x = strided(rng, 9, 70, dtype=torch.float32)
-    identity = records.from_codes(torch.eye(70, dtype=torch.uint8) + 128, torch.ones(70, 1), None, 8)
+    identity = records.from_codes(
+        torch.eye(70, dtype=torch.uint8) + 128, torch.ones(70, 1), None, 8
+    )
     error = groups(ops.linear(x, identity, 70) - x).abs()
     assert (error <= groups(x).abs().amax(-1, keepdim=True) / 127 * 0.501).all()
 
@@ -77,7 +83,11 @@ def test_published_codes_are_kept(rng, bits):
     for inputs, count in ((192, 3), (64, 2), (45, 1)):
         codes = torch.randint(2**bits, (21, inputs), dtype=torch.uint8)
         scales = torch.randn(21, count).half()
-        zeros = rng.choice([None, torch.randint(16, (21, count), dtype=torch.uint8)]) if bits == 4 else None
+        zeros = (
+            rng.choice([None, torch.randint(16, (21, count), dtype=torch.uint8)])
+            if bits == 4
+            else None
+        )
         middle = 2.0 ** (bits - 1) if zeros is None else zeros[..., None]
         expected = (codes.view(21, count, -1).float() - middle) * scales[..., None]
         packed = records.from_codes(codes, scales, zeros, bits)

@@ -33,7 +33,9 @@ def _texts(llm: LLM) -> list[str]:
 def _best_peer(name: str, texts: list[str], result: Result) -> tuple[Any, int]:
     from sentence_transformers import SentenceTransformer
 
-    models = {d: SentenceTransformer(name, device="cpu", model_kwargs={"dtype": d}) for d in _DTYPES}
+    models = {
+        d: SentenceTransformer(name, device="cpu", model_kwargs={"dtype": d}) for d in _DTYPES
+    }
     rates: dict[tuple[torch.dtype, int], float] = {}
     for dtype, batch in itertools.product(_DTYPES, _BATCHES):
         # On a type that the processor lacks, torch is many times slower at every batch size.

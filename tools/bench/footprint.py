@@ -67,7 +67,12 @@ def _loading_peak(options: Options) -> float:
     with ThreadPoolExecutor(1) as pool:
         before, peak = private(), pool.submit(watch)
         try:
-            LLM(**options, max_model_len=16, num_gpu_blocks_override=4, kv_cache_memory_bytes=_KV_BYTES)
+            LLM(
+                **options,
+                max_model_len=16,
+                num_gpu_blocks_override=4,
+                kv_cache_memory_bytes=_KV_BYTES,
+            )
         finally:
             loaded.set()
     return (peak.result() - before) / _MB
@@ -91,8 +96,7 @@ def _megabytes_in_use(options: Options) -> tuple[float, float]:
                 for _ in range(batch)
             ]
             params = [
-                SamplingParams(max_tokens=rng.randint(1, 12), **rng.choice(draws))
-                for _ in prompts
+                SamplingParams(max_tokens=rng.randint(1, 12), **rng.choice(draws)) for _ in prompts
             ]
             llm.generate(prompts, params, use_tqdm=False)
             count -= batch

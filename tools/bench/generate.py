@@ -67,7 +67,10 @@ def measure(arguments: argparse.Namespace) -> Result:
         for name, rate, what in reversed(runs) if number % 2 else runs:
             result.add(label, "tok/s", name, rate(what))
             if name == OURS:
-                machine = limits.read_rate(), limits.arithmetic_peak(operand_type(ours.llm.model_config))
+                machine = (
+                    limits.read_rate(),
+                    limits.arithmetic_peak(operand_type(ours.llm.model_config)),
+                )
         result.add_limits(*machine)
         result.add(label, "tok/s", "limit", _limit(work, hfu[label], *machine))
     return result
