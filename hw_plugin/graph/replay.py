@@ -17,9 +17,9 @@ from hw_plugin.native import library
 Segment = Callable[[Sequence[Tensor]], None]
 
 
-def _is_slow(step: Kernel | Break) -> bool:
+def _is_slow(step: Break) -> bool:
     """Our own operators are breaks by design, and arithmetic on token ids costs next to nothing."""
-    if not isinstance(step, Break) or step.operator.namespace == "hw_plugin":
+    if step.operator.namespace == "hw_plugin":
         return False
     leaves = tree_leaves((step.arguments, step.results), is_leaf=lambda x: isinstance(x, View))
     views = [leaf for leaf in leaves if isinstance(leaf, View)]
@@ -36,8 +36,9 @@ class Graph:
         self.tokens = tokens
         # Equal literals have different addresses, which must not be taken for a slope.
         second = extrapolate(first, second, 1)
-        self.breaks = [str(step.operator) for step in first.steps if isinstance(step, Break)]
-        self.slow_breaks = [str(step.operator) for step in first.steps if _is_slow(step)]
+        breaks = [step for step in first.steps if isinstance(step, Break)]
+        self.breaks = [str(step.operator) for step in breaks]
+        self.slow_breaks = [str(step.operator) for step in breaks if _is_slow(step)]
         self.kernels = len(first.steps) - len(self.breaks)
         # Holding the trace keeps alive all the memory that the programs point into.
         self._first, self._second = first, second

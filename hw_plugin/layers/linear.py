@@ -107,6 +107,9 @@ def pack_model(model: nn.Module, table_bits: int | None = None) -> None:
     for module in model.modules():
         for name, parameter in module._parameters.items():
             module._parameters[name] = packed.get(parameter, parameter)  # type: ignore[assignment]
+        # torch's own table, tied to a head of vLLM's, as in Whisper.
+        if type(module) is nn.Embedding and isinstance(module.weight, PackedWeight):
+            vars(module)["forward"] = module.weight.rows
 
 
 def unpack_model(model: nn.Module) -> None:
@@ -115,6 +118,8 @@ def unpack_model(model: nn.Module) -> None:
     for module in model.modules():
         if method := plain_methods.get(type(getattr(module, "quant_method", None))):
             module.quant_method = method()
+        if type(module) is nn.Embedding:
+            vars(module).pop("forward", None)
         for name, weight in module._parameters.items():
             if isinstance(weight, PackedWeight):
                 weight.original.data = weight.unpack()

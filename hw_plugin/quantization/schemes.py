@@ -17,7 +17,8 @@ def _integers(bits: int, group: int | None, symmetric: bool) -> Iterator[str]:
 
 
 def _gptq(config: dict[str, Any]) -> Iterator[str]:
-    for changes in ({}, *(config.get("dynamic") or {}).values()):
+    exceptions: list[dict[str, Any]] = [*(config.get("dynamic") or {}).values()]
+    for changes in ({}, *exceptions):
         scheme = config | changes
         yield from _integers(scheme["bits"], scheme["group_size"], True)
         if not scheme.get("sym", True):

@@ -12,14 +12,21 @@ typedef uint8_t Quarters __attribute__((vector_size(kLanes)));
 
 HW_INLINE V to_floats(I i) { return __builtin_convertvector(i, V); }
 
+// Lanes 0 and 1 change places, and so on.
+HW_INLINE V swap_pairs(V v) {
+  typedef uint64_t Pairs __attribute__((vector_size(sizeof(V))));
+  return V(Pairs(v) << 32 | Pairs(v) >> 32);
+}
+
 // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-// Multiplies unsigned codes of `Bits` bits by signed inputs that are never -128. Where signed
-// codes suit the instructions, `prepare` first takes kShift off each. A sum lasts for one group.
+// Multiplies unsigned codes of `Bits` bits by signed inputs that are never -128. At 8 bits, the
+// inputs of each pair sum to no more than 128 either way. Where signed codes suit the
+// instructions, `prepare` first takes kShift off each. A sum lasts for one group.
 template <int Bits>
 struct ByteDot {
-#if defined(HW_VNNI)
+#if defined(HW_AVX2) || defined(HW_AVX512)
   static constexpr int kShift = 0;
 #else
   static constexpr int kShift = Bits == 8 ? 128 : 0;
@@ -27,42 +34,32 @@ struct ByteDot {
 
   static HW_INLINE U prepare(U codes) { return kShift ? codes ^ 0x80808080 : codes; }
 
+  // In assembly, or GCC reorders the additions and spills their operands.
 #if defined(HW_VNNI)
   static HW_INLINE void add(I& sum, U w, U x) {
 #if defined(HW_AVX512)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
 #else
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
 #endif
   }
   static HW_INLINE I total(I sum) { return sum; }
 #elif defined(HW_AVX2) || defined(HW_AVX512)
-#if defined(HW_AVX512)
-  static HW_INLINE Shorts pairs(U w, U x) {
-    return Shorts(_mm512_maddubs_epi16(__m512i(w), __m512i(x)));
+  static HW_INLINE I fours(I pairs) {
+    asm("vpmaddwd %1, %0, %0" : "+v"(pairs) : "vm"(1 + Shorts{}));
+    return pairs;
   }
-  static HW_INLINE I fours(Shorts s) {
-    return I(_mm512_madd_epi16(__m512i(s), _mm512_set1_epi16(1)));
-  }
-  static HW_INLINE U signed_as(U x, U w) { return U(Chars(w) < 0 ? -Chars(x) : Chars(x)); }
-  static HW_INLINE U magnitude(U w) { return U(_mm512_maskz_abs_epi8(~0ull, __m512i(w))); }
-#else
-  static HW_INLINE Shorts pairs(U w, U x) {
-    return Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x)));
-  }
-  static HW_INLINE I fours(Shorts s) {
-    return I(_mm256_madd_epi16(__m256i(s), _mm256_set1_epi16(1)));
-  }
-  static HW_INLINE U signed_as(U x, U w) { return U(_mm256_sign_epi8(__m256i(x), __m256i(w))); }
-  static HW_INLINE U magnitude(U w) { return U(_mm256_abs_epi8(__m256i(w))); }
-#endif
-  // A pair of products has 16 bits. They hold 2 * 128 * 127, or a whole group's 16 * 15 * 127.
+  // A pair of products has 16 bits. They hold 255 * 128, or a whole group's 16 * 15 * 127.
   static HW_INLINE void add(I& sum, U w, U x) {
-    sum = Bits == 4 ? I(Shorts(sum) + pairs(w, x))
-                    : sum + fours(pairs(magnitude(w), signed_as(x, w)));
-    asm("" : "+v"(sum));  // Or GCC reorders the additions, and spills their operands.
+    I pairs;
+    asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(w), "v"(x));
+    if constexpr (Bits == 4) {
+      asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs));
+    } else {
+      asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(fours(pairs)));
+    }
   }
-  static HW_INLINE I total(I sum) { return Bits == 4 ? fours(Shorts(sum)) : sum; }
+  static HW_INLINE I total(I sum) { return Bits == 4 ? fours(sum) : sum; }
 #else
   static HW_INLINE void add(I& sum, U w, U x) {
 #if defined(HW_NEON_DOT)

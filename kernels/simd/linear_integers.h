@@ -17,7 +17,8 @@ struct Integers {
   static constexpr int kSums = kRegisters / 2;
   // 512 inputs of two 8-bit panels and of a tile's rows fill under three quarters of a 32 KB L1.
   static constexpr i64 kPassSteps = 16, kPassUnit = 1;
-  // A group of x is its codes, then its scale and the sum of its codes.
+  // A group of x is its codes, then its scale and the sum of its codes. At 8 bits, where the
+  // zero is fixed, that sum is held as the integer from which a dot product starts.
   static constexpr int kScale = kGroup / 4, kTotal = kScale + 1, kWordsPerStep = kTotal + 1;
   static constexpr i64 kRowWords = kPassSteps * kWordsPerStep;
 
@@ -27,7 +28,12 @@ struct Integers {
     std::fill(row + count, row + round_up(count, kGroup), 0.0f);
     for (const float* group = row; group < row + count; group += kGroup, to += kWordsPerStep) {
       V top = splat(1e-30f), total{};
-      for (int i = 0; i < kGroup; i += kLanes) top = max(top, -minus_abs(load(group + i)));
+      for (int i = 0; i < kGroup; i += kLanes) {
+        const V values = load(group + i);
+        top = max(top, -minus_abs(values));
+        // Few pairs outgrow the largest input by much, and bounding them spares AVX2 two steps.
+        if constexpr (Bits == 8) top = max(top, -minus_abs(values + swap_pairs(values)));
+      }
       const float scale = max_of(top) * (1.0f / 127), inverse = 1 / scale;
       for (int i = 0; i < kGroup; i += kLanes) {
         const V rounded = load(group + i) * inverse + kRounder;
@@ -37,6 +43,10 @@ struct Integers {
       }
       to[kTotal] = sum_of(total);
       to[kScale] = scale + 0 * to[kTotal];  // A NaN has no code, so it goes in the scale.
+      if constexpr (Bits == 8) {
+        const int32_t start = std::lrint((Dot::kShift - 128) * to[kTotal]);
+        std::memcpy(to + kTotal, &start, sizeof start);
+      }
     }
   }
 
@@ -52,8 +62,15 @@ struct Integers {
     for (int p = 0; p < Panels; ++p) w[p] = panels[p];
     for (i64 s = 0; s < steps;
          ++s, x += kWordsPerStep, ahead.offset += ahead.advance - kStepBytes) {
-      I sum[Rows][kVectors] = {};
-      _Pragma("GCC unroll 1") for (int quad = 0; quad < 4; ++quad) {
+      I sum[Rows][kVectors];
+      HW_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const int32_t start = Bits == 8 ? load_bits<int32_t>(x + r * kRowWords + kTotal) : 0;
+        HW_UNROLL
+        for (int v = 0; v < kVectors; ++v) sum[r][v] = start + I{};
+      }
+      HW_UNROLL
+      for (int quad = 0; quad < 4; ++quad) {
         HW_UNROLL
         for (int half = 0; half < 2; ++half) {
           U codes[kVectors];
@@ -68,6 +85,9 @@ struct Integers {
             HW_UNROLL
             for (int v = 0; v < kVectors; ++v) Dot::add(sum[r][v], codes[v], input);
           }
+          // Makes the compiler load the codes again, where keeping them would spill the sums.
+          HW_UNROLL
+          for (int p = 0; p < Panels; ++p) asm volatile("" : "+r"(w[p]));
         }
       }
       for (i64 at = 0; at < ahead.advance; at += kCacheLine) {
@@ -81,7 +101,7 @@ struct Integers {
         HW_UNROLL
         for (int r = 0; r < Rows; ++r) {
           V product = to_floats(Dot::total(sum[r][v]));
-          if constexpr (Dot::kShift == 0) product -= zero * x[r * kRowWords + kTotal];
+          if constexpr (Bits == 4) product -= zero * x[r * kRowWords + kTotal];
           float* to = sums + r * sums_stride + v * kLanes;
           store(to, load(to) + product * (scale * x[r * kRowWords + kScale]));
         }

@@ -25,6 +25,9 @@ def check_product(rng, dtype, bits, rows, inputs, outputs):
     # Whole multiples of each group's step, so that rounding x to 8 bits loses nothing.
     steps = torch.randint(-127, 128, (rows, inputs))
     steps[:, ::32] = rng.choice([-127, 127])
+    if bits == 8:  # There, the sum of each pair must fit too.
+        first, second = steps[:, : inputs - 1 : 2], steps[:, 1::2]
+        second.copy_((first + second).clamp(-127, 127) - first)
     sizes = 2.0 ** torch.randint(-9, -5, (rows, inputs // 32 + 1)).repeat_interleave(32, 1)
     x = strided(rng, rows, inputs, dtype=dtype).copy_(steps * sizes[:, :inputs])
     packed = ops.pack(strided(rng, outputs, inputs, dtype=dtype, scale=inputs**-0.5), bits=bits)
@@ -55,7 +58,9 @@ def test_the_largest_codes_overflow_nothing(bits):
     packed = records.from_codes(codes, torch.ones(2, 1), None, bits)
     for rows in (2, 18):
         x = torch.tensor([127.0, -127.0]).repeat(rows // 2)[:, None].expand(rows, 64)
-        torch.testing.assert_close(ops.linear(x, packed, 2), x @ (codes.T - 2.0 ** (bits - 1)))
+        # At 8 bits, each input of a pair is then 63.5 steps, and both round away from zero.
+        expected = x @ (codes.T - 2.0 ** (bits - 1)) * (64 / 63.5 if bits == 8 else 1)
+        torch.testing.assert_close(ops.linear(x, packed, 2), expected)
 
 
 def test_inputs_are_rounded_to_the_nearest_step(rng):
@@ -64,7 +69,8 @@ def test_inputs_are_rounded_to_the_nearest_step(rng):
         torch.eye(70, dtype=torch.uint8) + 128, torch.ones(70, 1), None, 8
     )
     error = groups(ops.linear(x, identity, 70) - x).abs()
-    assert (error <= groups(x).abs().amax(-1, keepdim=True) / 127 * 0.501).all()
+    sizes = torch.cat([groups(x), groups(x).unflatten(-1, (-1, 2)).sum(-1)], -1).abs()
+    assert (error <= sizes.amax(-1, keepdim=True) / 127 * 0.501).all()
 
 
 def test_weights_are_no_worse_than_rounded_between_their_extremes(rng, dtype, bits):
