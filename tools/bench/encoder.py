@@ -56,11 +56,13 @@ def _send_image(url: str) -> None:
 
 def _worst_gap(url: str) -> float:
     """In seconds, between a stream's tokens, from before a new image comes until it is answered."""
-    body = {"prompt": "Once", "max_tokens": None, "ignore_eos": True, "stream": True}
+    # A chat, because that runs on to the model's length.
+    message = {"role": "user", "content": "Tell a story."}
+    body: Any = {"messages": [message], "ignore_eos": True, "stream": True}
     worst = 0.0
     with (
         ThreadPoolExecutor(1) as pool,
-        requests.post(f"{url}/v1/completions", json=body, stream=True) as reply,
+        requests.post(f"{url}/v1/chat/completions", json=body, stream=True) as reply,
     ):
         tokens = reply.iter_content(None)
         next(tokens)
