@@ -7,10 +7,10 @@ import torch
 from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
-from hw_plugin import Refusal
+from hw_plugin import Refusal, support
 from hw_plugin.disagg.polling import PollingKVConnector
 from hw_plugin.graph.runner import GraphRunner
-from hw_plugin.layers import experts, linear, tower
+from hw_plugin.layers import experts, linear, lora, tower
 from hw_plugin.quantization import ONLINE
 from hw_plugin.sampler import HwSampler, HwStructuredOutputs
 
@@ -20,9 +20,11 @@ class HwModelRunner(StandaloneCPUModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        support.check_loaded(self.model, self.vllm_config, self.supports_mm_inputs)
         # Even under hw_int4, because the LM head's errors go straight into the logits.
         linear.pack_model(self.model, 8 if self.model_config.quantization in ONLINE else None)
         experts.prepare_model(self.model)
+        lora.prepare_model(self.model)
         if "token_type_ids" in inspect.signature(self.model.forward).parameters:
             self._always_give_token_types()
         if self.supports_mm_inputs:
@@ -84,7 +86,9 @@ class HwModelRunner(StandaloneCPUModelRunner):
     def capture_model(self, prefill_tokens: int = 0) -> None:
         if self.graphs:
             self.graphs.capture(self._dummy_run, prefill_tokens)
-            self.kv_connector.set_disabled(False)  # A dummy run that raises leaves it disabled.
+            # A dummy run that raises leaves the connector off, and made-up adapters under real ids.
+            self.kv_connector.set_disabled(False)
+            self.maybe_remove_all_loras(self.lora_config)
 
     def shutdown(self) -> None:
         if self.graphs:

@@ -187,6 +187,23 @@ def check_model_name(name: str) -> None:
     _refuse([(name.strip().lower().endswith(".gguf"), "GGUF files", _OUR_QUANTIZATION)])
 
 
+def check_loaded(model: torch.nn.Module, config: Any, has_tower: bool) -> None:
+    """What only the built model shows. Takes a VllmConfig."""
+    name = config.model_config.architecture
+    # These call vLLM's Triton kernel themselves.
+    own_experts = {type(module).__name__ for module in model.modules()} & {"NomicMoE", "MiniCPMMoE"}
+    # vLLM would index such an encoder's rows by the text's tokens.
+    shares_indices = config.model_config.is_encoder_decoder or (
+        has_tower and not hasattr(model, "get_mm_mapping")
+    )
+    _refuse(
+        [
+            (own_experts, f"the experts of {name}", "Choose a dense model of that family"),
+            (config.lora_config and shares_indices, f"LoRA on {name}", "Merge the adapter first"),
+        ]
+    )
+
+
 def check_attention(layer: Any) -> None:
     """Takes an AttentionSelectorConfig, which vLLM makes as it builds each layer."""
     kinds = (

@@ -1,10 +1,12 @@
 """LoRA's products on our kernel. None branches on the batch, so one graph serves any mix."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 from hw_plugin.native import ops
@@ -20,6 +22,18 @@ def _add(y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float, indices: Tens
     low = x.new_empty((*x.shape[:-1], a.shape[2]), dtype=torch.float32)
     _multiply(low, x, a, indices, scale=scale)
     _multiply(y, low, b, indices, add=True)
+
+
+def _embed(layer: Any, ids: Tensor) -> Tensor:
+    return type(layer).forward(layer, ids.flatten()).unflatten(0, ids.shape)
+
+
+def prepare_model(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, VocabParallelEmbeddingWithLoRA):
+            # transformers' models give ids as [1, tokens]. vLLM takes that for one token, and
+            # would look every row up in the first token's adapter.
+            layer.forward = functools.partial(_embed, layer)
 
 
 class HwPunicaWrapper(PunicaWrapperCPU):

@@ -21,7 +21,7 @@ from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig, Au
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
 from vllm.platforms.interface import PlatformEnum
 
-from hw_plugin import Refusal
+from hw_plugin import Refusal, support
 from hw_plugin.layers.linear import PackedLinearMethod, hold_quantized
 from hw_plugin.quantization import AWQ, GPTQ, records
 
@@ -93,11 +93,22 @@ class HwAwqMethod(AutoAWQMarlinLinearMethod):
 
 
 class HwGptqConfig(AutoGPTQConfig):
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        # A scheme in a file of its own, and not in config.json, is first seen here.
+        support.check_checkpoint(config | {"quant_method": "gptq"})
+        return super().from_config(config)
+
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         return get_linear_quant_method(self, layer, prefix, HwGptqMethod)
 
 
 class HwAwqConfig(AutoAWQConfig):
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        support.check_checkpoint(config | {"quant_method": "awq"})
+        return super().from_config(config)
+
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         method = super().get_quant_method(layer, prefix)
         return HwAwqMethod(self) if isinstance(method, AutoAWQLinearMethod) else method

@@ -17,6 +17,9 @@ def _integers(bits: int, group: int | None, symmetric: bool) -> Iterator[str]:
 
 
 def _gptq(config: dict[str, Any]) -> Iterator[str]:
+    layout = "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format")
+    if layout in ("marlin", "marlin_24", "bitblas"):
+        yield f"the {layout} layout"
     exceptions: list[dict[str, Any]] = [*(config.get("dynamic") or {}).values()]
     for changes in ({}, *exceptions):
         scheme = config | changes
@@ -37,9 +40,11 @@ def _awq(config: dict[str, Any]) -> Iterator[str]:
 
 
 def _compressed_tensors(config: dict[str, Any]) -> Iterator[str]:
-    for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
+    for key in ("kv_cache_scheme", "transform_config"):
         if config.get(key):
             yield f"a {key}"
+    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        yield f"the {sparsity} layout"
     for group in config.get("config_groups", {}).values():
         weights, inputs = group.get("weights") or {}, group.get("input_activations")
         bits, strategy = weights.get("num_bits", 16), weights.get("strategy")
@@ -52,11 +57,14 @@ def _compressed_tensors(config: dict[str, Any]) -> Iterator[str]:
             yield f"{name} with a scale for each {strategy}"
         else:
             yield from _integers(bits, weights.get("group_size"), weights.get("symmetric", True))
+            layout = group.get("format") or config.get("format")
+            if not inputs and layout != "pack-quantized":
+                yield f"{name} in the {layout} layout"
         if weights.get("actorder") in (True, "group", "dynamic"):
             yield "activation order (actorder)"
         if group.get("output_activations"):
             yield "quantized outputs"
-        if "Embedding" in group["targets"]:
+        if any("embed" in target.lower() for target in group["targets"]):
             yield "quantized embeddings"
 
 

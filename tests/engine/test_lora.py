@@ -10,9 +10,9 @@ from tests.engine.parity import LIMITS, graph_steps, random_prompts, scored
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 ADAPTERS = [
-    (8, [*ATTENTION, "gate_proj", "up_proj", "down_proj"]),
-    (3, ["v_proj", "down_proj"]),
+    (8, [*ATTENTION, "gate_proj", "up_proj", "down_proj", "embed_tokens"]),
     (4, ["q_proj", "embed_tokens", "lm_head"]),
+    (3, ["v_proj", "down_proj"]),
 ]
 LORA = {
     "enable_lora": True,
@@ -45,7 +45,15 @@ def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
     # One prompt for all, so that only the adapters tell the answers apart.
     prompts = random_prompts([70]) * 4 + random_prompts([5, 1, 30, 12])
     with tiny.start(base, **LORA | options) as llm:
-        outputs = llm.generate(prompts, scored(8), lora_request=requests * 2, use_tqdm=False)
+        missing = LoRARequest("missing", 1, str(tmp_path / "missing"))
+        with pytest.raises(Exception, match="No adapter found"):
+            llm.generate(prompts[0], lora_request=missing, use_tqdm=False)
+        with pytest.raises(ValueError, match="unload"):
+            llm.llm_engine.engine_core.recapture_model()
+        llm.sleep(level=0)  # Holds the scheduler, so that the requests share steps on any machine.
+        llm.enqueue(prompts, scored(8), lora_request=requests * 2, use_tqdm=False)
+        llm.wake_up(tags=["scheduling"])
+        outputs = llm.wait_for_completion(use_tqdm=False)
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
     assert len({tuple(output.outputs[0].token_ids) for output in outputs[:4]}) == 4
     for reference, output in zip(references * 2, outputs, strict=True):

@@ -99,6 +99,8 @@ def compressed(inputs=None, **weights):
         ("llama", GPTQ | {"bits": 3}, "gptq with 3-bit"),
         ("llama", GPTQ | {"sym": False}, "gptq with asymmetric"),
         ("llama", GPTQ | {"desc_act": True}, "desc_act"),
+        ("llama", GPTQ | {"checkpoint_format": "marlin"}, "the marlin layout"),
+        ("llama", compressed() | {"format": "marlin-24"}, "W4A16 in the marlin-24 layout"),
         ("llama", AWQ | {"group_size": 16}, "awq with groups of 16"),
         ("llama", AWQ | {"version": "GEMV"}, "the gemv layout"),
         ("llama", compressed({"num_bits": 8}), "W4A8"),
@@ -114,3 +116,9 @@ def test_schemes_that_we_cannot_run(tmp_path, family, scheme, message):
     config = tiny.save(tmp_path, family) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": scheme}))
     assert_refused(message, tmp_path, dtype="float16")
+
+
+def test_a_scheme_in_a_file_of_its_own(tmp_path):
+    scheme = {"bits": 4, "group_size": 32, "sym": True, "desc_act": True}
+    (tiny.save(tmp_path, "llama") / "quantize_config.json").write_text(json.dumps(scheme))
+    assert_refused("desc_act", tmp_path, dtype="float16", quantization="gptq")

@@ -1,0 +1,47 @@
+from typing import Any
+
+import wrapt
+
+from hijacks.registry import Hijack
+
+hijack = Hijack(
+    "unread_replies",
+    summary="Reads every rank's reply to a call that failed on one.",
+    reason="vLLM stops at the first failure, such as a bad LoRA adapter's, so each later call gets "
+    "the other ranks' replies to the call before it.",
+    retire_when="MultiprocExecutor.collective_rpc reads all replies before it raises.",
+)
+
+# Only a rank that waits in a collective for the failed one would take so long.
+_SECONDS = 60
+
+
+class _Replies(wrapt.ObjectProxy):
+    _self_read = False
+
+    def dequeue(self, **options: Any) -> Any:
+        self._self_read = True
+        return self.__wrapped__.dequeue(**options)
+
+
+@hijack.wraps(
+    "vllm.v1.executor.multiproc_executor:MultiprocExecutor.collective_rpc",
+    signature="(self, method, timeout=..., args=..., kwargs=..., non_block=..., "
+    "unique_reply_rank=..., kv_output_aggregator=..., ec_output_aggregator=...)",
+)
+def collective_rpc(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs.get("non_block") or kwargs.get("unique_reply_rank") is not None:
+        return wrapped(*args, **kwargs)  # A step, whose failure ends the engine.
+    queues = executor.response_mqs
+    executor.response_mqs = watched = [_Replies(queue) for queue in queues]
+    try:
+        return wrapped(*args, **kwargs)
+    except RuntimeError:
+        unread = [queue for queue in watched if not queue._self_read]
+        if len(unread) < len(watched) and not executor.is_failed:
+            for queue in unread:
+                queue.dequeue(timeout=_SECONDS)
+        raise
+    finally:
+        if executor.response_mqs is watched:
+            executor.response_mqs = queues
