@@ -18,8 +18,8 @@
 namespace hw {
 namespace {
 
-// Longer than the gaps between the operators of a step, shorter than the gap between two steps.
-constexpr std::chrono::microseconds kSpin{100};
+// Longer than the Python between a replay and the LM head, shorter than the gap between two steps.
+constexpr std::chrono::microseconds kSpin{400};
 
 void relax() {
 #if defined(__x86_64__)

@@ -28,6 +28,7 @@ constexpr i64 kBatchRows = 4 * kTaskRows;
 // What a tile prefetches: from `offset` bytes past each panel's start, `advance` bytes a step.
 struct Ahead {
   i64 offset, advance;
+  bool passing = false;  // Only the few-row tile looks at this.
 };
 
 // `rows` rows of a product, from `first_row`.
@@ -122,6 +123,7 @@ class Product : Operands {
   // Task i takes panel i of each of kStreams stretches, so task i + 1 continues every stream.
   void stream() const {
     const i64 tasks = ceil_div(panels_, kStreams);
+    const Ahead ahead{kReadAhead, F::kStepBytes, passing_pays()};
     parallel_for(tasks, [&](i64 task) {
       alignas(64) float sums[kStreamRows * kStreams * kPanel];
       for (i64 pass = 0; pass < passes_; ++pass) {
@@ -129,7 +131,7 @@ class Product : Operands {
         for (int s = 0; s < kStreams; ++s) w[s] = panel_at(task + s * tasks, pass);
         with_count<kStreamRows>(rows_, [&](auto rows) {
           F::template tile<rows(), kStreams>(sums, kStreams * kPanel, pass > 0, x_at(pass, 0), w,
-                                             steps_in(pass), {kReadAhead, F::kStepBytes});
+                                             steps_in(pass), ahead);
         });
       }
       for (int s = 0; s < kStreams && task + s * tasks < panels_; ++s) {

@@ -45,10 +45,11 @@ struct Floats {
         sum[r][v] = resume ? load(sums + r * sums_stride + v * kLanes) : V{};
       }
     }
+    const bool passing = Panels == kStreams && ahead.passing;
     i64 offset = ahead.offset;
     for (i64 s = 0; s < steps; ++s, offset += ahead.advance - kStepBytes) {
       HW_UNROLL
-      for (int p = 0; p < Panels; ++p) prefetch(uintptr_t(w[p]) + offset);
+      for (int p = 0; p < Panels; ++p) prefetch(uintptr_t(w[p]) + offset, passing);
       HW_UNROLL
       for (int word = 0; word < kWordsPerStep; ++word, ++x) {
         V weights[kVectors];
