@@ -14,7 +14,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from hw_plugin import kv_cache, placement, slow_paths
+from hw_plugin import kv_cache, machine, placement, slow_paths
 from hw_plugin.host import Host, Memory
 from hw_plugin.layers import activation, embedding, experts
 from hw_plugin.model_runner import HwModelRunner
@@ -44,6 +44,12 @@ class HwWorker(Worker):
         logger.info("Running %s kernels on %d threads.", isa, threads)
         for message in slow_paths.of_this_machine():
             slow_paths.note(message)
+        operands = machine.operand_type(self.model_config)
+        if isa == "avx512_bf16" and operands in (torch.float16, torch.float32):
+            slow_paths.note(
+                f"This processor multiplies {operands} at half the rate of bfloat16. "
+                "Pass --dtype bfloat16 if the model can bear the rounding."
+            )
         activation.register()
         embedding.register()
         experts.register()

@@ -36,12 +36,13 @@ struct ByteDot {
 
   // In assembly, or GCC reorders the additions and spills their operands.
 #if defined(HW_VNNI)
-  static HW_INLINE void add(I& sum, U w, U x) {
+  static HW_INLINE I add(I sum, U w, U x) {
 #if defined(HW_AVX512)
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
 #else
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
 #endif
+    return sum;
   }
   static HW_INLINE I total(I sum) { return sum; }
 #elif defined(HW_AVX2) || defined(HW_AVX512)
@@ -50,7 +51,7 @@ struct ByteDot {
     return pairs;
   }
   // A pair of products has 16 bits. They hold 255 * 128, or a whole group's 16 * 15 * 127.
-  static HW_INLINE void add(I& sum, U w, U x) {
+  static HW_INLINE I add(I sum, U w, U x) {
     I pairs;
     asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(w), "v"(x));
     if constexpr (Bits == 4) {
@@ -58,10 +59,11 @@ struct ByteDot {
     } else {
       asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(fours(pairs)));
     }
+    return sum;
   }
   static HW_INLINE I total(I sum) { return Bits == 4 ? fours(sum) : sum; }
 #else
-  static HW_INLINE void add(I& sum, U w, U x) {
+  static HW_INLINE I add(I sum, U w, U x) {
 #if defined(HW_NEON_DOT)
     sum = I(vdotq_s32(int32x4_t(sum), int8x16_t(w), int8x16_t(x)));
 #elif defined(HW_NEON)
@@ -74,6 +76,7 @@ struct ByteDot {
         U((Shorts(w) >> 8) * (Shorts(x) >> 8) + (Shorts(w << 8) >> 8) * (Shorts(x << 8) >> 8));
     sum += (I(pairs) >> 16) + (I(pairs << 16) >> 16);
 #endif
+    return sum;
   }
   static HW_INLINE I total(I sum) { return sum; }
 #endif

@@ -73,7 +73,7 @@ struct Floats {
             if constexpr (kDot) {
               sum[r][v] = dot_pairs(sum[r][v], input, U(weights[v]));
             } else {
-              accumulate(sum[r][v], V(input), weights[v]);
+              sum[r][v] = multiply_add(sum[r][v], V(input), weights[v]);
             }
           }
         }

@@ -83,7 +83,7 @@ struct Integers {
           for (int r = 0; r < Rows; ++r) {
             const U input = splat_bits(load_bits<uint32_t>(x + r * kRowWords + 4 * half + quad));
             HW_UNROLL
-            for (int v = 0; v < kVectors; ++v) Dot::add(sum[r][v], codes[v], input);
+            for (int v = 0; v < kVectors; ++v) sum[r][v] = Dot::add(sum[r][v], codes[v], input);
           }
           // Makes the compiler load the codes again, where keeping them would spill the sums.
           HW_UNROLL

@@ -32,7 +32,8 @@ inline double integers(i64 rounds) {
   I sum[kSums] = {};
   for (i64 round = 0; round < rounds; ++round) {
     HW_UNROLL
-    for (int i = 0; i < kSums; ++i) ByteDot<4>::add(sum[i], zeros, U(sum[(i + 1) % kSums]));
+    for (int i = 0; i < kSums; ++i)
+      sum[i] = ByteDot<4>::add(sum[i], zeros, U(sum[(i + 1) % kSums]));
   }
   HW_UNROLL
   for (int i = 0; i < kSums; ++i) opaque = sum[i][0];

@@ -118,14 +118,16 @@ HW_INLINE V dot_pairs(V sum, U a, U b) {
 #endif
 }
 
-// sum += a * b, for register tiles. With most registers in use, GCC's own choice among the
+// sum + a * b, for register tiles. With most registers in use, GCC's own choice among the
 // forms of this instruction moves and spills the sums, and loses a third of the speed.
-HW_INLINE void accumulate(V& sum, V a, V b) {
+// By value: an array whose element is an operand of assembly stays in memory.
+HW_INLINE V multiply_add(V sum, V a, V b) {
 #if defined(HW_AVX2) || defined(HW_AVX512)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   sum += a * b;
 #endif
+  return sum;
 }
 
 HW_INLINE V load(const float* p) { return load_bits<V>(p); }
