@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -13,6 +14,13 @@ os.environ.update(
     LMCACHE_TRACK_USAGE="false",
     VLLM_ALLOW_INSECURE_SERIALIZATION="1",
 )
+
+
+@pytest.fixture(autouse=True)
+def _environment():
+    """Our command line sets variables, which a later test's servers would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 from hw_plugin_tools import cli
 from hw_plugin_tools.bench import chart, report
 from tests.engine.parity import SMOL
 
 
+@pytest.mark.full
 def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path):
     command = [Path(sys.executable).with_name("hw-plugin"), "bench", SMOL, "--rounds", "1"]
     printed = subprocess.check_output([*command, "--rows", "Decode"], cwd=tmp_path, text=True)

@@ -42,8 +42,8 @@ def push(command):
 
 @pytest.fixture(
     scope="module",
-    params=[str, *(pytest.param(edit, marks=pytest.mark.full) for edit in (one_rank, push))],
-    ids=["as-documented", "one-rank", "push"],
+    params=[one_rank, *(pytest.param(edit, marks=pytest.mark.full) for edit in (str, push))],
+    ids=["one-rank", "as-documented", "push"],
 )
 def servers(request):
     with contextlib.ExitStack() as stack:
@@ -147,6 +147,7 @@ def test_a_turn_between_steps_collects_a_finished_transfer(servers):
     assert_scores(*choices)
 
 
+@pytest.mark.full
 def test_50_clients_that_leave_free_every_block(servers):
     def leave(plan):
         wait, body = plan
@@ -169,6 +170,7 @@ def test_50_clients_that_leave_free_every_block(servers):
     assert_scores(choice_of(post(ROUTER, **request_for(20))))
 
 
+@pytest.mark.full
 def test_a_killed_prefiller_costs_only_the_requests_in_flight(servers):
     """Last, because the prefiller stays dead."""
     promised = [prefilled(request_for(150)) for _ in range(8)]

@@ -17,7 +17,7 @@ from hw_plugin import Refusal
 from hw_plugin_tools.bench.hosts import two_hosts
 from hw_plugin_tools.bench.server import running
 from tests.engine.http import assert_scores, eventually, post
-from tests.engine.parity import TEXTS
+from tests.engine.parity import TEXTS, reference_logprobs
 
 PAGE = (Path(__file__).parents[2] / "docs/parallelism.md").read_text()
 _, FIRST, SECOND, RAY_HEAD, RAY_OTHER, RAY_SERVE = re.findall(r"```bash\n(.*?)```", PAGE, re.DOTALL)
@@ -25,12 +25,15 @@ MODEL, URL = "openai-community/gpt2", "http://127.0.0.1:8000"
 # The manual's promise is 30 seconds. The rest is for a machine that is short of cores.
 PATIENCE = 60
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def start():
     weights = snapshot_download(
         MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
     )
+    reference_logprobs(MODEL, [0])  # Loads it while the hub is within reach.
     token = secrets.token_hex(32)
     with contextlib.ExitStack() as stack:
         try:
@@ -100,7 +103,6 @@ def test_tensor_parallel_with_overlap_and_then_a_cut_link(start):
     assert "silent for 20 seconds" in servers[1].log.read_text()
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("sizes", ["-pp 2", "-tp 4"])
 def test_other_layouts_and_then_a_killed_host(start, sizes):
     first, second = (
@@ -112,7 +114,6 @@ def test_other_layouts_and_then_a_killed_host(start, sizes):
     check_that_a_request_ends(lambda: kill(other))
 
 
-@pytest.mark.full
 def test_a_ray_cluster_and_then_a_killed_host(start):
     small = "--block", "--object-store-memory=100000000"
     # Declared roomy, so that the ranks would fit on the first host if they were packed.

@@ -46,7 +46,8 @@ def from_git(folder):
     return f"git+{ROOT.as_uri()}@{run('git', '-C', ROOT, 'rev-parse', 'HEAD').strip()}"
 
 
-@pytest.mark.parametrize("source", [from_a_wheel, pytest.param(from_git, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("source", [from_a_wheel, from_git])
 def test_installed(source, tmp_path):
     venv = tmp_path / "venv"
     run(UV, "venv", "--python", sys.executable, venv)
