@@ -33,7 +33,7 @@ class PollingKVConnector(ActiveKVConnector):
         # Takes over from the runner's, which has already registered the caches.
         self.__dict__.update(vars(active))
         self._held = KVConnectorOutput()
-        self._pushes = PushWatch()
+        self._pushes = PushWatch(self.kv_connector)
         self._last_step = self._last_poll = 0.0
 
     def poll(self) -> Any:
@@ -71,8 +71,5 @@ class PollingKVConnector(ActiveKVConnector):
             _merge(output, self._held)
             self._held = KVConnectorOutput()
             self._last_step = self._last_poll = time.monotonic()
-            self._pushes.arrived(output.finished_recving or ())
-            for request in self._pushes.orphans():
-                # Where the connector reports its own failures. The next step collects them.
-                self.kv_connector.connector_worker._failed_recv_reqs.put(request)
+            self._pushes.after_step(output.finished_recving or (), finished_req_ids)
         return output

@@ -1,7 +1,8 @@
-"""Fails a decoder's wait for a push from a prefiller that has died. vLLM would wait for ever.
+"""Finds the pushes that a decoder would wait for in vain. vLLM would wait for ever.
 
 A timeout would not be safe: a prefiller that is only slow would then write into blocks that
-another request has been given. A refused connection shows that it will write nothing.
+another request has been given. A refused connection shows that it will write nothing, and a live
+one is asked (see withdrawal.py).
 """
 
 import socket
@@ -22,27 +23,36 @@ def _is_dead(address: tuple[str, int]) -> bool:
     return False
 
 
+def _sender(registration: dict[str, Any]) -> tuple[str, int]:
+    return registration["remote_host"], registration["remote_port"]
+
+
 class PushWatch:
-    def __init__(self) -> None:
-        self._senders: dict[str, tuple[str, int]] = {}
+    def __init__(self, connector: Any) -> None:
+        self._connector = connector
+        self._registrations: dict[str, dict[str, Any]] = {}
+        self._aborted: set[str] = set()
         self._last_look = 0.0
 
     def awaiting(self, metadata: Any) -> None:
-        if not self._senders:
+        if not self._registrations:
             self._last_look = time.monotonic()
-        for request, peer in (getattr(metadata, "push_registrations", None) or {}).items():
-            self._senders[request] = peer["remote_host"], peer["remote_port"]
+        self._registrations |= getattr(metadata, "push_registrations", None) or {}
 
-    def arrived(self, requests: Iterable[str]) -> None:
-        for request in requests:
-            self._senders.pop(request, None)
+    def after_step(self, arrived: Iterable[str], finished: set[str]) -> None:
+        for request in arrived:
+            self._registrations.pop(request, None)
+        self._aborted = self._registrations.keys() & (self._aborted | finished)
+        if self._registrations and time.monotonic() - self._last_look >= PATIENCE:
+            self._look(self._connector.connector_worker)
+            self._last_look = time.monotonic()
 
-    def orphans(self) -> list[str]:
-        """Each is reported once."""
-        if not self._senders or time.monotonic() - self._last_look < PATIENCE:
-            return []
-        dead = {address for address in set(self._senders.values()) if _is_dead(address)}
-        self._last_look = time.monotonic()
-        found = [request for request, address in self._senders.items() if address in dead]
-        self.arrived(found)
-        return found
+    def _look(self, worker: Any) -> None:
+        dead = set(filter(_is_dead, set(map(_sender, self._registrations.values()))))
+        for request, registration in list(self._registrations.items()):
+            if _sender(registration) in dead:
+                del self._registrations[request]
+                # Where the connector reports its own failures. The next step collects them.
+                worker._failed_recv_reqs.put(request)
+            elif request in self._aborted and hasattr(worker, "withdraw"):
+                worker.withdraw(registration)

@@ -147,6 +147,15 @@ def test_a_turn_between_steps_collects_a_finished_transfer(servers):
     assert_scores(*choices)
 
 
+def test_a_client_that_leaves_a_decoder_that_has_the_wrong_id(servers):
+    """A push goes by the id, so this one never starts. Only push_withdrawal ends the wait."""
+    body = prefilled(request_for(100, max_tokens=4000))
+    with pytest.raises(requests.Timeout):
+        post(DECODER, timeout=3, **body | {"request_id": "never-prefilled"})
+    eventually(lambda: all_free(DECODER), LEASE)
+    assert_scores(choice_of(post(ROUTER, **request_for(20))))
+
+
 @pytest.mark.full
 def test_50_clients_that_leave_free_every_block(servers):
     def leave(plan):

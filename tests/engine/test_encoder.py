@@ -22,6 +22,8 @@ COMMANDS = re.findall(r"```bash\n(.*?)```", PAGE, re.DOTALL)
 ENCODER, LANGUAGE, PROXY = URLS = [f"http://127.0.0.1:{port}" for port in (8210, 8220, 8200)]
 MAX_BYTES = int(7.5 * ENTRY_BYTES)
 
+pytestmark = pytest.mark.full
+
 
 class Deployment:
     def __init__(self, stack, folder):
@@ -144,7 +146,6 @@ def test_a_full_disk(split):
     assert split.stored(image).exists()
 
 
-@pytest.mark.full
 def test_ten_times_the_limit(split):
     images = [new_image() for _ in range(10 * MAX_BYTES // ENTRY_BYTES)]
     with ThreadPoolExecutor(12) as pool:  # More at once than the store holds.
@@ -155,7 +156,6 @@ def test_ten_times_the_limit(split):
     assert count(ENCODER, "evicted") >= len(images) - 7
 
 
-@pytest.mark.full
 def test_two_encoders_race_on_one_key(split):
     config = json.dumps(vision.store("ec_producer", split.folder, max_bytes=MAX_BYTES))
     with launch(MODEL, *vision.OPTIONS, "--ec-transfer-config", config, env=vision.ENV) as rival:
@@ -170,7 +170,6 @@ def test_two_encoders_race_on_one_key(split):
         assert count(LANGUAGE, "encoded") == encoded
 
 
-@pytest.mark.full
 def test_an_encoder_is_killed_and_restarted(split):
     image = new_image()
     entry = split.stored(image)

@@ -48,7 +48,7 @@ def test_tensor_parallel_ranks_share_the_cores_and_reduce_inside_the_graph(tmp_p
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        (SMOL, {"pipeline_parallel_size": 2}),
+        pytest.param(SMOL, {"pipeline_parallel_size": 2}, marks=pytest.mark.full),
         pytest.param(GPT2, {"tensor_parallel_size": 2}, marks=pytest.mark.full),
         pytest.param(GPT2, OVERLAP | {"enforce_eager": True}, marks=pytest.mark.full),
         pytest.param(LARGE, OVERLAP | {"max_model_len": 512}, marks=pytest.mark.full),

@@ -21,7 +21,7 @@ from tests.engine.parity import (
     ("model", "options"),
     [
         (SMOL, {"dtype": "float32"}),
-        (SMOL, {"dtype": "float16", "enforce_eager": True}),
+        pytest.param(SMOL, {"dtype": "float16", "enforce_eager": True}, marks=pytest.mark.full),
         ("openai-community/gpt2", {}),
         pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", {}, marks=pytest.mark.full),
     ],
@@ -34,6 +34,7 @@ def test_real_models(model, options):
             assert on_runner(llm, lambda runner: runner.graphs.general.breaks) == []
 
 
+@pytest.mark.full
 def test_with_every_hijack_off():
     command = [sys.executable, "-m", "tests.engine.parity", SMOL]
     env = os.environ | {"HW_PLUGIN_HIJACKS": "off"}

@@ -112,6 +112,7 @@ class TestInternalBalancing:
         assert len(idle["tokens"]) == 0 < len(used["tokens"]) < 4000
 
 
+@pytest.mark.full
 def test_pooling_routes(model):
     options = "--data-parallel-size", "2", "--api-server-count", "1", "--runner", "pooling"
     with launch(model, *options, env=SMALL) as server:
@@ -156,6 +157,7 @@ def test_under_hybrid_balancing_the_rank_is_local(model):
             assert post(server.url, rank=2, prompt="Hi").status_code == 400
 
 
+@pytest.mark.full
 def test_dp_async_client_with_several_engines(model):
     async def check():
         args = AsyncEngineArgs(model, data_parallel_size=2, kv_cache_memory_bytes=1 << 24)

@@ -40,8 +40,14 @@ def assert_serve_stops_with(message, **env):
     ("env", "message"),
     [
         ({"HW_PLUGIN_THREADS": "many"}, "HW_PLUGIN_THREADS='many' is not valid"),
-        ({"HW_PLUGIN_HIJACK_BLOCKTABLE": "0"}, "Did you mean HW_PLUGIN_HIJACK_BLOCK_TABLES?"),
-        ({"VLLM_TARGET_DEVICE": "cpu"}, "Unset it to use vllm-hw-plugin"),
+        pytest.param(
+            {"HW_PLUGIN_HIJACK_BLOCKTABLE": "0"},
+            "Did you mean HW_PLUGIN_HIJACK_BLOCK_TABLES?",
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
+            {"VLLM_TARGET_DEVICE": "cpu"}, "Unset it to use vllm-hw-plugin", marks=pytest.mark.full
+        ),
     ],
     ids=["value", "hijack", "target-device"],
 )
@@ -52,6 +58,7 @@ def test_a_bad_setting_is_the_last_thing_printed(env, message):
     assert message in doctor.stdout
 
 
+@pytest.mark.full
 def test_an_unsupported_vllm_is_refused_but_can_be_checked(tmp_path):
     path = distribution(tmp_path, "vllm", "0.36.0")
     assert_serve_stops_with("does not support vLLM 0.36.0", PYTHONPATH=path)
@@ -62,6 +69,7 @@ def test_an_unsupported_vllm_is_refused_but_can_be_checked(tmp_path):
         assert entry.keys() >= {"name", "toggle", "summary", "targets"}
 
 
+@pytest.mark.full
 def test_drift_fails_the_check_and_stops_an_engine(tmp_path):
     """On a copy of vLLM, made of links, in which one parameter is renamed."""
     changed = Path("vllm/v1/worker/cpu/standalone_model_runner.py")

@@ -1,0 +1,59 @@
+"""A decoder takes back blocks that it registered for a push, with the prefiller's consent.
+
+The prefiller either has started writing, and its usual notice follows, or forgets the registration
+and sends that notice with no write. So nothing is ever written into blocks that have been freed.
+Asking twice is harmless, and the decoder asks until the notice comes.
+"""
+
+import threading
+from typing import Any
+
+import msgspec
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import PUSH_REG_NOTIF_PREFIX
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.utils import get_base_request_id
+
+_SLEEP_SECONDS = 1.0
+
+
+class LightSleep(threading.Event):
+    """For the thread that reads a prefiller's messages, which only a step would wake."""
+
+    def wait(self, timeout: float | None = _SLEEP_SECONDS) -> bool:
+        return super().wait(timeout)
+
+
+def ask(decoder: Any, registration: dict[str, Any]) -> None:
+    request = registration["request_id"]
+    # With no id, a prefiller that knows nothing of withdrawals drops it.
+    decoder._reg_send_inbox.put(
+        (request, registration | {"request_id": None, "withdrawn": request})
+    )
+    decoder._push_writer_wake.set()
+
+
+def _is_pushing(prefiller: Any, request: str) -> bool:
+    with prefiller._sending_transfers_lock:
+        writing = set(map(get_base_request_id, prefiller._inflight_pushes))
+    return get_base_request_id(request) in writing or not prefiller._deferred_push_inbox.empty()
+
+
+def answer(prefiller: Any, notif: bytes) -> bool:
+    """Whether the message was a withdrawal."""
+    message = msgspec.msgpack.decode(notif.removeprefix(PUSH_REG_NOTIF_PREFIX))
+    if not (request := message.get("withdrawn")):
+        return False
+    engine, *address = (
+        message[f"decode_{key}"] for key in ("engine_id", "host", "port", "tp_size")
+    )
+    if (
+        request in prefiller._pending_d_registrations
+        and prefiller._ensure_handshake(engine, *address) is None
+        # Each of a decoder's ranks registers, so a copy can be pending beside a write.
+        and not _is_pushing(prefiller, request)
+    ):
+        del prefiller._pending_d_registrations[request]
+        notice = f"{request}:{prefiller.world_size}".encode()
+        for rank in prefiller.tp_mappings[engine].all_source_ranks:
+            agent = prefiller._remote_agents[engine][0, rank]
+            prefiller.nixl_wrapper.send_notif(agent, notif_msg=notice)
+    return True
