@@ -58,7 +58,11 @@ QUICK = {("qwen2", "hw_int4"), ("granitemoe", "hw_int8")}
     ],
 )
 def test_as_it_loads(tmp_path, family, method):
-    model = tiny.save(tmp_path / "model", family)
+    # Rounded activations can tip a router's near-tie, so every expert is chosen here.
+    sizes = tiny.MIXTURES.get(family, {})
+    experts = sizes.get("num_experts") or sizes.get("num_local_experts")
+    changes = {"num_experts_per_tok": experts} if experts else {}
+    model = tiny.save(tmp_path / "model", family, **changes)
     with tiny.start(model, quantization=method) as llm:
         check(llm, round_trip(model, tmp_path / "plain", ONLINE[method]))
 
