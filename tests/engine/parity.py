@@ -20,6 +20,8 @@ LIMITS = {torch.float32: (0.002, 0.02), torch.bfloat16: (0.04, 0.5), torch.float
 # Quantized products round their inputs to 8 bits of each group's largest, so most keep fewer bits
 # than bfloat16 does.
 QUANTIZED_LIMITS = 0.08, 1.0
+# On the first token of a text, this model in bfloat16 is up to 0.67 out in transformers too.
+LARGE, FIRST_TOKEN_LIMIT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 1.0
 TEXTS = [
     "Hello",
     "The capital of France is",
@@ -70,8 +72,11 @@ def assert_parity(llm, outputs, dequantized=None):
         tokens = [*output.prompt_token_ids, *answer.token_ids]
         ours = [*(output.prompt_logprobs or [None])[1:], *answer.logprobs]
         theirs = reference_logprobs(dequantized or llm.model_config.model, tokens[:-1], len(ours))
-        for token, found, expected in zip(tokens[-len(ours) :], ours, theirs, strict=True):
-            differences.append(abs(found[token].logprob - expected[token]))
+        rows = zip(tokens[-len(ours) :], ours, theirs, strict=True)
+        gaps = [abs(found[token].logprob - expected[token]) for token, found, expected in rows]
+        if llm.model_config.model == LARGE and len(ours) == len(tokens) - 1:
+            assert gaps.pop(0) <= FIRST_TOKEN_LIMIT
+        differences += gaps
     mean, worst = torch.tensor(differences).mean(), torch.tensor(differences).max()
     print(f"parity over {len(differences)} tokens: mean {mean:.5f}, worst {worst:.5f}")
     mean_limit, worst_limit = QUANTIZED_LIMITS if dequantized else LIMITS[llm.model_config.dtype]

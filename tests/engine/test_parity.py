@@ -6,6 +6,7 @@ import pytest
 
 from tests.engine import tiny
 from tests.engine.parity import (
+    LARGE,
     SMOL,
     assert_parity,
     check_texts,
@@ -23,7 +24,7 @@ from tests.engine.parity import (
         (SMOL, {"dtype": "float32"}),
         pytest.param(SMOL, {"dtype": "float16", "enforce_eager": True}, marks=pytest.mark.full),
         ("openai-community/gpt2", {}),
-        pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", {}, marks=pytest.mark.full),
+        pytest.param(LARGE, {}, marks=pytest.mark.full),
     ],
     ids=["135M-float32", "135M-float16-eager", "gpt2", "1.7B"],
 )
