@@ -9,9 +9,17 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from hw_plugin.host import Host
 from tests.engine import tiny
-from tests.engine.parity import SMOL, assert_parity, check_texts, engine, random_prompts, scored
+from tests.engine.parity import (
+    LARGE,
+    SMOL,
+    assert_parity,
+    check_texts,
+    engine,
+    random_prompts,
+    scored,
+)
 
-GPT2, LARGE = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GPT2 = "openai-community/gpt2"
 OVERLAP = {
     "tensor_parallel_size": 2,
     "enable_dbo": True,
