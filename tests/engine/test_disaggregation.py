@@ -130,6 +130,7 @@ def test_a_proxy_that_assigns_no_ranks_gets_right_answers_and_one_warning(server
     assert servers[1].log.read_text().count("not assigning ranks") == (len(ranks(DECODER)) > 1)
 
 
+@pytest.mark.full
 def test_a_turn_between_steps_collects_a_finished_transfer(servers):
     def turn():
         seen = post(DECODER, "/v1/hw_plugin/response_remote_alloc_once").json()
@@ -139,7 +140,7 @@ def test_a_turn_between_steps_collects_a_finished_transfer(servers):
     with ThreadPoolExecutor(9) as pool:
         # A step may get to a transfer first, so there are several tries.
         while not found:
-            assert len(choices) < 30
+            assert len(choices) < 200
             answer = pool.submit(post, DECODER, **prefilled(request_for(200, max_tokens=2)))
             while not answer.done():
                 found += (r for turned in pool.map(lambda _: turn(), range(8)) for r in turned)

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.config import ParallelConfig
 from vllm.v1.worker.cpu.block_table import CPUBlockTables
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
@@ -41,6 +42,7 @@ def make_batch(rng, computed):
 def prepare(tables, computed, batch, hijacked):
     runner = object.__new__(StandaloneCPUModelRunner)
     runner.block_tables, runner.req_states = tables, SimpleNamespace(num_computed_tokens=computed)
+    runner.parallel_config = ParallelConfig()
     if hijacked:
         return runner.prepare_attn(batch)
     return vars(StandaloneCPUModelRunner)["prepare_attn"].__wrapped__(runner, batch)
