@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import random
 from types import SimpleNamespace
@@ -45,7 +46,7 @@ def prepare(tables, computed, batch, hijacked):
     runner.parallel_config = ParallelConfig()
     if hijacked:
         return runner.prepare_attn(batch)
-    return vars(StandaloneCPUModelRunner)["prepare_attn"].__wrapped__(runner, batch)
+    return inspect.unwrap(vars(StandaloneCPUModelRunner)["prepare_attn"])(runner, batch)
 
 
 @pytest.mark.parametrize("groups", [1, 3])
