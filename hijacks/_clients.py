@@ -56,3 +56,7 @@ def add_utilities(hijack: Hijack, declared: Sequence[calls.Declaration], module:
 def scheduler_output(scheduler_output: Any, model_runner_output: Any = None) -> Any:
     """Picks it out of a wrapped call's arguments, however they were passed."""
     return scheduler_output
+
+
+def runner_output(scheduler_output: Any, model_runner_output: Any) -> Any:
+    return model_runner_output

@@ -28,5 +28,5 @@ def update_from_output(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> 
         return wrapped(*args, **kwargs)
     from hw_plugin.encoder import failures
 
-    output = args[1] if len(args) > 1 else kwargs["model_runner_output"]
+    output = _clients.runner_output(*args, **kwargs)
     return failures.update(scheduler, output, lambda: wrapped(*args, **kwargs))

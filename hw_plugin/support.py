@@ -39,11 +39,11 @@ def _overlap_rules(config: Any) -> Iterator[Rule]:
     parallel, model = config.parallel_config, config.model_config
     yield _needs_hijack("two-batch overlap", "two_batch_overlap")
     yield parallel.num_ubatches != 2, "more than two microbatches", "Drop --ubatch-size"
+    ranked = parallel.tensor_parallel_size > 1 and parallel.data_parallel_size == 1
+    schedule = parallel.dbo_schedule
     for hit, what in (
-        (
-            parallel.dbo_schedule != "all-reduce-overlap",
-            "but over the all-reduces of tensor parallelism on one data-parallel rank",
-        ),
+        (not ranked, "without tensor parallelism, or with data parallelism"),
+        (ranked and schedule != "all-reduce-overlap", f"on the schedule {schedule}"),
         (parallel.pipeline_parallel_size > 1, "with pipeline parallelism"),
         (config.lora_config, "with LoRA"),
         (config.cache_config.kv_sharing_fast_prefill, "with --kv-sharing-fast-prefill"),
@@ -85,9 +85,11 @@ def _connector_rules(config: Any) -> Iterator[Rule]:
 
 def _model_rules(config: Any) -> Iterator[Rule]:
     model = config.model_config
+    # vLLM does not know this of a family that it leaves to transformers.
+    recurrent = "linear_attention" in (getattr(model.hf_text_config, "layer_types", None) or ())
     for hit, kind in (
         (model.use_mla, "multi-head latent attention (MLA)"),
-        (model.is_hybrid or model.is_attention_free, "state-space and hybrid models"),
+        (model.is_hybrid or model.is_attention_free or recurrent, "state-space and hybrid models"),
         (model.is_diffusion, "diffusion models"),
     ):
         yield hit, f"{kind} ({model.architecture})", _OTHER_MODEL

@@ -39,6 +39,8 @@ def _is_pushing(prefiller: Any, request: str) -> bool:
 
 def answer(prefiller: Any, notif: bytes) -> bool:
     """Whether the message was a withdrawal."""
+    if b"withdrawn" not in notif:
+        return False
     message = msgspec.msgpack.decode(notif.removeprefix(PUSH_REG_NOTIF_PREFIX))
     if not (request := message.get("withdrawn")):
         return False

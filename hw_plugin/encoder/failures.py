@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorWorkerMetadata
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason, RequestError
-from vllm.v1.request import RequestStatus
+
+from hw_plugin import failed_requests
 
 
 @dataclass
@@ -23,51 +23,11 @@ class Failures(ECConnectorWorkerMetadata):
         return Failures(other.messages | self.messages, inner)
 
 
-def _spoilt_blocks(scheduler: Any, request: Any) -> set[int]:
-    """Those written from this step on. The prefix cache lists them before they are computed."""
-    start = request.num_computed_tokens - request.num_in_flight_tokens
-    groups = scheduler.kv_cache_config.kv_cache_groups
-    blocks = scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
-    return {
-        block.block_id
-        for group, owned in zip(groups, blocks, strict=False)
-        for block in owned[start // group.block_size :]
-        if not block.is_null
-    }
-
-
-def _end(scheduler: Any, messages: dict[str, str]) -> list[Any]:
-    for name, message in list(messages.items()):
-        request = scheduler.requests.get(name)
-        if request is None or not (spoilt := _spoilt_blocks(scheduler, request)):
-            continue
-        scheduler.kv_cache_manager.evict_blocks(spoilt)
-        for other in scheduler.running:
-            shared = scheduler.kv_cache_manager.get_block_ids(other.request_id)
-            if any(spoilt.intersection(group) for group in shared):
-                messages.setdefault(other.request_id, message)
-                scheduler.kv_cache_manager.evict_blocks(_spoilt_blocks(scheduler, other))
-    return scheduler.finish_requests(messages, RequestStatus.FINISHED_ERROR)
-
-
 def update(scheduler: Any, output: Any, original: Callable[[], Any]) -> Any:
-    """Around update_from_output, which then passes over the ended requests and their tokens."""
+    """Around update_from_output."""
     report = output.ec_connector_output
     failures = report and report.ec_connector_worker_meta
     if not isinstance(failures, Failures):
         return original()
     report.ec_connector_worker_meta = failures.inner
-    ended = _end(scheduler, failures.messages)
-    replies = original()
-    for request in ended:
-        error = RequestError(code="internal_error", message=failures.messages[request.request_id])
-        reply = EngineCoreOutput(
-            request.request_id,
-            [],
-            finish_reason=FinishReason.ERROR,
-            events=request.take_events(),
-            trace_headers=request.trace_headers,
-            error=error,
-        )
-        replies.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(reply)
-    return replies
+    return failed_requests.end(scheduler, failures.messages, original)

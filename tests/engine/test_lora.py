@@ -1,8 +1,11 @@
+import shutil
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from vllm.lora.request import LoRARequest
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from tests import support
 from tests.engine import tiny
@@ -23,6 +26,36 @@ LORA = {
 }
 
 
+def together(llm, prompts, adapters):
+    llm.sleep(level=0)  # Holds the scheduler, so that the requests share steps on any machine.
+    llm.enqueue(prompts, scored(8), lora_request=adapters, use_tqdm=False)
+    llm.wake_up(tags=["scheduling"])
+    return llm.wait_for_completion(use_tqdm=False)
+
+
+def save_adapters(base, folder):
+    """PEFT's models and our requests, the first of each with no adapter."""
+    references, requests = [AutoModelForCausalLM.from_pretrained(base)], [None]
+    for number, (rank, targets) in enumerate(ADAPTERS, 1):
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets)
+        references.append(get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval())
+        for name, parameter in references[-1].named_parameters():
+            if "lora_" in name:
+                parameter.data.normal_(std=0.15)
+        references[-1].save_pretrained(folder / str(number), save_embedding_layers=False)
+        requests.append(LoRARequest(str(number), number, str(folder / str(number))))
+    return references, requests
+
+
+@torch.no_grad()
+def assert_matches(reference, output):
+    tokens, ours = output.outputs[0].token_ids, output.outputs[0].logprobs
+    ids = torch.tensor([[*output.prompt_token_ids, *tokens[:-1]]])
+    theirs = reference(input_ids=ids).logits[0, -len(tokens) :].log_softmax(-1)
+    worst = max(abs(a[t].logprob - b[t]) for t, a, b in zip(tokens, ours, theirs, strict=True))
+    assert worst <= LIMITS[torch.float32][0]
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -30,18 +63,9 @@ LORA = {
         pytest.param("qwen2", {"tensor_parallel_size": 2}, marks=pytest.mark.full),
     ],
 )
-@torch.no_grad()
 def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
     base = tiny.save(tmp_path / "base", family, tie_word_embeddings=False)
-    references, requests = [AutoModelForCausalLM.from_pretrained(base)], [None]
-    for number, (rank, targets) in enumerate(ADAPTERS, 1):
-        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets)
-        references.append(get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval())
-        for name, parameter in references[-1].named_parameters():
-            if "lora_" in name:
-                parameter.normal_(std=0.15)
-        references[-1].save_pretrained(tmp_path / str(number), save_embedding_layers=False)
-        requests.append(LoRARequest(str(number), number, str(tmp_path / str(number))))
+    references, requests = save_adapters(base, tmp_path)
     # One prompt for all, so that only the adapters tell the answers apart.
     prompts = random_prompts([70]) * 4 + random_prompts([5, 1, 30, 12])
     with tiny.start(base, **LORA | options) as llm:
@@ -50,16 +74,43 @@ def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
             llm.generate(prompts[0], lora_request=missing, use_tqdm=False)
         with pytest.raises(ValueError, match="unload"):
             llm.llm_engine.engine_core.recapture_model()
-        llm.sleep(level=0)  # Holds the scheduler, so that the requests share steps on any machine.
-        llm.enqueue(prompts, scored(8), lora_request=requests * 2, use_tqdm=False)
-        llm.wake_up(tags=["scheduling"])
-        outputs = llm.wait_for_completion(use_tqdm=False)
+        outputs = together(llm, prompts, requests * 2)
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
     assert len({tuple(output.outputs[0].token_ids) for output in outputs[:4]}) == 4
     for reference, output in zip(references * 2, outputs, strict=True):
-        tokens, ours = output.outputs[0].token_ids, output.outputs[0].logprobs
-        ids = torch.tensor([[*output.prompt_token_ids, *tokens[:-1]]])
-        theirs = reference(input_ids=ids).logits[0, -len(tokens) :].log_softmax(-1)
-        worst = max(abs(a[t].logprob - b[t]) for t, a, b in zip(tokens, ours, theirs, strict=True))
-        assert worst <= LIMITS[torch.float32][0]
+        assert_matches(reference, output)
     support.matched(llm.llm_engine.vllm_config)
+
+
+@pytest.mark.parametrize(
+    ("hijack", "ranks"),
+    [
+        ("on", 1),
+        pytest.param("on", 2, marks=pytest.mark.full),
+        pytest.param("off", 1, marks=pytest.mark.full),
+    ],
+)
+def test_an_evicted_adapter_whose_files_have_gone(tmp_path, monkeypatch, hijack, ranks):
+    monkeypatch.setenv("HW_PLUGIN_HIJACK_LOST_ADAPTERS", hijack)
+    # A forked engine would keep this process's hijacks.
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn" if hijack == "off" else "fork")
+    base = tiny.save(tmp_path / "base", "llama", tie_word_embeddings=False)
+    references, requests = save_adapters(base, tmp_path)
+    (prompt,) = random_prompts([20])
+    with tiny.start(base, **LORA | {"max_cpu_loras": 2}, tensor_parallel_size=ranks) as llm:
+        for adapter in requests[1:]:
+            together(llm, random_prompts([3]), [adapter])
+        shutil.move(tmp_path / "1", tmp_path / "away")
+        if hijack == "off":
+            with pytest.raises(EngineDeadError):
+                together(llm, [prompt], requests[1:2])
+            return
+        plain, lost, kept = together(llm, [prompt] * 3, requests[:3])
+        assert (lost.outputs[0].finish_reason, lost.outputs[0].token_ids) == ("error", [])
+        assert_matches(references[0], plain)
+        assert_matches(references[2], kept)
+        # What the base model computed in its place must not be in the prefix cache.
+        shutil.move(tmp_path / "away", tmp_path / "1")
+        (again,) = together(llm, [prompt], requests[1:2])
+        assert again.num_cached_tokens == 0
+        assert_matches(references[1], again)

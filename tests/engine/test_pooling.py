@@ -2,21 +2,43 @@
 
 import pytest
 import torch
+import vllm.config
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from vllm.engine.arg_utils import EngineArgs
 
+from hw_plugin.native import library
 from tests import support
 from tests.engine.parity import TEXTS, engine, graph_steps
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
+@pytest.mark.parametrize(
+    ("isa", "model", "asked", "expected"),
+    [
+        ("avx512_bf16", EMBEDDER, "auto", torch.bfloat16),
+        ("avx512_bf16", EMBEDDER, "float16", torch.float16),
+        ("avx512_bf16", RERANKER, "auto", torch.float16),
+        ("avx512_bf16", "openai-community/gpt2", "auto", torch.float16),
+        ("avx2", EMBEDDER, "auto", torch.float16),
+    ],
+)
+def test_the_default_type(monkeypatch, isa, model, asked, expected):
+    monkeypatch.setattr(library, "chosen_isa", lambda: isa)
+    config = EngineArgs(model, dtype=asked, runner="pooling").create_model_config()
+    assert config.dtype == expected
+    unpatched = vllm.config.model._get_and_verify_dtype.__wrapped__
+    assert unpatched(model, config.hf_config, asked, is_pooling_model=True) == torch.float16
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.full)])
 @torch.no_grad()
-def test_embeddings_of_mixed_lengths():
+def test_embeddings_of_mixed_lengths(dtype):
     texts = [*TEXTS, TEXTS[-1] * 4, "a"]
     batch = AutoTokenizer.from_pretrained(EMBEDDER)(texts, padding=True, return_tensors="pt")
     hidden = AutoModel.from_pretrained(EMBEDDER)(**batch).last_hidden_state
     expected = (hidden * batch["attention_mask"][..., None]).sum(1)
-    with engine(EMBEDDER) as llm:
+    with engine(EMBEDDER, dtype=dtype) as llm:
         found = torch.tensor([output.outputs.embedding for output in llm.embed(texts)])
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
     assert torch.cosine_similarity(found, expected).min() >= 0.999

@@ -24,7 +24,7 @@ def assert_refused(message, model, **options):
         ({"quantization": "fp8"}, "fp8 quantization"),
         ({"kv_cache_dtype": "fp8"}, "Drop --kv-cache-dtype"),
         ({"enable_prompt_embeds": True}, "Drop --enable-prompt-embeds"),
-        ({"enable_dbo": True}, "but over the all-reduces of tensor parallelism"),
+        ({"enable_dbo": True}, "overlap without tensor parallelism"),
         ({"tensor_parallel_size": 3, "ubatch_size": 3}, "Drop --ubatch-size"),
         (
             {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "enable_dbo": True},
@@ -57,6 +57,7 @@ def test_options_that_we_cannot_run(options, message):
     [
         ("deepseek_v2", "DeepseekV2ForCausalLM", "latent attention"),
         ("mamba2", "Mamba2ForCausalLM", "state-space and hybrid"),
+        ("mamba", "MambaForCausalLM", "state-space and hybrid"),
     ],
 )
 def test_models_that_we_cannot_run(tmp_path, family, architecture, message):
