@@ -40,5 +40,6 @@ def assert_scores(*choices, model=SMOL, dtype=torch.bfloat16):
         ours = torch.tensor([p for p in choice["logprobs"]["token_logprobs"] if p is not None])
         theirs = reference_logprobs(model, tokens[:-1], len(ours))
         differences.append((theirs[range(len(ours)), tokens[-len(ours) :]] - ours).abs())
-    assert torch.cat(differences).mean() <= LIMITS[dtype][0]
-    assert torch.cat(differences).max() <= LIMITS[dtype][1]
+    errors = torch.cat(differences)
+    assert errors.mean() <= LIMITS[dtype][0], errors
+    assert errors.max() <= LIMITS[dtype][1], errors

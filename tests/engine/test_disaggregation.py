@@ -194,7 +194,7 @@ def test_a_killed_prefiller_costs_only_the_requests_in_flight(servers):
         flying += [pool.submit(post, DECODER, **body) for body in promised[6:]]
         replies = [future.result() for future in flying]
     assert all(reply.ok or reply.status_code >= 500 for reply in replies)
-    after = [post(DECODER, rank=rank, **request_for(10)) for rank in ranks(DECODER)]
-    for reply in [*(reply for reply in replies if reply.ok), *after]:
-        assert_scores(choice_of(reply), *map(choice_of, after))
+    # Long, and scored together: over a dozen tokens, rounding alone can pass the mean's limit.
+    after = [post(DECODER, rank=r, **request_for(10, max_tokens=48)) for r in ranks(DECODER)]
+    assert_scores(*map(choice_of, [*(reply for reply in replies if reply.ok), *after]))
     eventually(lambda: all_free(DECODER), LEASE + 15)
