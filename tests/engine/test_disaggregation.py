@@ -67,7 +67,8 @@ def request_for(length, **options):
     words = ["red", "green", "blue", "cat", "dog", "house", "tree", "water", "and", "the"]
     prompt = "".join(f" {word}" for word in rng.choices(words, k=length))
     fixed = {"temperature": 0, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
-    return {"model": SMOL, "prompt": prompt, "max_tokens": 12} | fixed | options
+    # Over a dozen tokens or fewer, rounding alone can exceed the limit on the mean.
+    return {"model": SMOL, "prompt": prompt, "max_tokens": 48} | fixed | options
 
 
 def choice_of(reply):
@@ -141,7 +142,7 @@ def test_a_turn_between_steps_collects_a_finished_transfer(servers):
         # A step may get to a transfer first, so there are several tries.
         while not found:
             assert len(choices) < 200
-            answer = pool.submit(post, DECODER, **prefilled(request_for(200, max_tokens=2)))
+            answer = pool.submit(post, DECODER, **prefilled(request_for(200)))
             while not answer.done():
                 found += (r for turned in pool.map(lambda _: turn(), range(8)) for r in turned)
             choices.append(choice_of(answer.result()))
@@ -194,7 +195,7 @@ def test_a_killed_prefiller_costs_only_the_requests_in_flight(servers):
         flying += [pool.submit(post, DECODER, **body) for body in promised[6:]]
         replies = [future.result() for future in flying]
     assert all(reply.ok or reply.status_code >= 500 for reply in replies)
-    # Long, and scored together: over a dozen tokens, rounding alone can pass the mean's limit.
-    after = [post(DECODER, rank=r, **request_for(10, max_tokens=48)) for r in ranks(DECODER)]
-    assert_scores(*map(choice_of, [*(reply for reply in replies if reply.ok), *after]))
+    after = [post(DECODER, rank=rank, **request_for(10)) for rank in ranks(DECODER)]
+    for reply in [*(reply for reply in replies if reply.ok), *after]:
+        assert_scores(choice_of(reply))
     eventually(lambda: all_free(DECODER), LEASE + 15)
