@@ -16,6 +16,7 @@ ifneq ($(filter aarch64%,$(MACHINE)),)
 ISAS += neon neon_dot
 endif
 
+ISA_portable := -ffp-contract=off
 ISA_avx2 := -DHW_AVX2 -mavx2 -mfma -mf16c
 ISA_avx2_vnni := $(ISA_avx2) -DHW_VNNI
 ISA_avx512 := -DHW_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c

@@ -1,4 +1,5 @@
-// Cuts a batch of any mix of requests into tasks for the two attention kernels.
+// Cuts a batch of any mix of requests into tasks for the two attention kernels. How it is cut
+// affects only the speed: attention_common.h fixes the order of every sum.
 #pragma once
 
 #include <vector>
@@ -13,50 +14,65 @@ inline bool decodes(const Batch& b, i64 request) {
   return b.queries(request) == 1 || b.queries(request) * b.group < kLanes;
 }
 
-// Keys per decode task: about four tasks a thread, so that one long request still uses them all.
-inline i64 keys_per_task(const Batch& b) {
-  i64 keys = 0;
+// About four decode tasks a thread, so that one long request still uses them all.
+inline i64 blocks_per_task(const Batch& b) {
+  i64 blocks = 0;
   for (i64 r = 0; r < b.requests(); ++r) {
-    const i64 length = b.length(r);
-    if (decodes(b, r)) keys += b.queries(r) * b.cache.shape[1] * (length - b.first_key(length - 1));
+    if (!decodes(b, r) || b.queries(r) == 0) continue;
+    blocks += b.queries(r) * b.cache.shape[1] * b.task(r, 0, 0, b.group).blocks();
   }
-  return std::max<i64>(2 * decode::kKeys, keys / (4 * thread_count()));
+  return std::max<i64>(1, ceil_div(blocks, 4 * thread_count()));
+}
+
+// A NaN or an infinity in a value that a query must not see still reaches that query's sums in
+// the prefill kernel, as its product with a weight of zero. The decode kernel never reads it.
+template <class T>
+void prefill_or_redo(const Batch& b, const Task& task) {
+  if (prefill::attend<T>(b, task)) return;
+  for (i64 row = task.first_row; row < task.first_row + task.rows;) {
+    const i64 rows = std::min(b.group - row % b.group, task.first_row + task.rows - row);
+    decode::attend<T>(b, b.task(task.request, task.kv_head, row, rows), nullptr);
+    row += rows;
+  }
 }
 
 inline void run(const Attention& arguments) {
-  const Batch b(arguments);
-  std::vector<Task> tasks;
-  std::vector<std::pair<i64, i64>> merges;  // The first task of a token's head, and how many.
+  Batch b(arguments);
+  std::vector<Task> tasks, shared;  // The keys of each of `shared` are cut into several tasks.
+  const i64 most_blocks = blocks_per_task(b), result_floats = b.group * decode::result_stride(b);
   i64 results = 0;
-  const i64 most_keys = keys_per_task(b);
   for (i64 r = 0; r < b.requests(); ++r) {
     const i64 rows = b.queries(r) * b.group, step = decodes(b, r) ? b.group : prefill::kTaskRows;
     for (i64 kv_head = 0; kv_head < b.cache.shape[1]; ++kv_head) {
       for (i64 row = 0; row < rows; row += step) {
-        const i64 count = std::min(step, rows - row), first = b.first_key(b.position(r, row));
-        const i64 keys = b.last_key(r, b.position(r, row + count - 1)) - first;
-        const i64 pieces = decodes(b, r) ? ceil_div(keys, most_keys) : 1;
-        if (decodes(b, r)) merges.emplace_back(tasks.size(), pieces), results += pieces;
-        for (i64 i = 0; i < pieces; ++i) {
-          tasks.push_back({r, kv_head, row, count, first + keys * i / pieces,
-                           first + keys * (i + 1) / pieces, nullptr});
+        Task whole = b.task(r, kv_head, row, std::min(step, rows - row));
+        const i64 blocks = whole.blocks(),
+                  pieces = decodes(b, r) ? ceil_div(blocks, most_blocks) : 1;
+        if (pieces == 1) {
+          tasks.push_back(whole);
+          continue;
         }
+        whole.result = results;
+        shared.push_back(whole);
+        for (i64 i = 0; i < pieces; ++i) {
+          const i64 first = blocks * i / pieces, last = blocks * (i + 1) / pieces;
+          tasks.push_back({r, kv_head, row, whole.rows, whole.block_start(first),
+                           whole.block_start(last), results + first * result_floats});
+        }
+        results += blocks * result_floats;
       }
     }
   }
-  const i64 result_floats = round_up(b.group * decode::result_stride(b), 16);
-  float* result = shared_scratch(results * result_floats);
-  for (const auto& [first, count] : merges) {
-    for (i64 i = 0; i < count; ++i, result += result_floats) tasks[first + i].partial = result;
-  }
+  b.results = shared_scratch(results);
   with_type(b.cache.type, [&](auto* tag) {
     using T = std::remove_pointer_t<decltype(tag)>;
     parallel_for(tasks.size(), [&](i64 i) {
-      tasks[i].partial ? decode::attend<T>(b, tasks[i]) : prefill::attend<T>(b, tasks[i]);
+      if (!decodes(b, tasks[i].request)) return prefill_or_redo<T>(b, tasks[i]);
+      decode::attend<T>(b, tasks[i], i + 1 < i64(tasks.size()) ? &tasks[i + 1] : nullptr);
     });
   });
-  parallel_rows(merges.size(), b.group * b.size, [&](i64 first, i64 last) {
-    for (i64 i = first; i < last; ++i) decode::merge(b, &tasks[merges[i].first], merges[i].second);
+  parallel_rows(shared.size(), results / std::max<i64>(shared.size(), 1), [&](i64 first, i64 last) {
+    for (i64 i = first; i < last; ++i) decode::merge(b, shared[i]);
   });
 }
 

@@ -1,4 +1,13 @@
-// What the two attention kernels share.
+// What the two attention kernels share, the order of their arithmetic above all.
+//
+// A query's output has the same bits whichever kernel computes it, and whatever else is in the
+// batch, because both take these steps:
+//  1. The keys are cut into blocks, at positions that are multiples of kBlock.
+//  2. A score is one chain of multiply-adds along the head dimension.
+//  3. A block's weights are taken against that block's own highest score. They are summed in four
+//     interleaved chains, and the weighted values in one chain, in the order of the keys.
+//  4. The blocks' results are merged in order, by merge_softmax.
+// A key or a whole block that the query must not see adds exact zeros, and so changes nothing.
 #pragma once
 
 #include "simd/math.h"
@@ -8,13 +17,39 @@ namespace hw::HW_ISA::attention {
 // Stands for -inf as a running maximum, where inf - inf would give NaN.
 constexpr float kLowest = -1e30f;
 
+// Whole tiles of either kernel, and enough keys to amortise merging them.
+constexpr i64 kBlock = 96;
+
+// What the earlier blocks' weighted values and a new block's are each multiplied by.
+struct Rescale {
+  V earlier, block;
+  HW_INLINE V apply(V earlier_sum, V block_sum) const {
+    return fused(earlier_sum * earlier, block_sum, block);
+  }
+};
+
+// Takes a block into the running highest score and the running sum of the weights.
+HW_INLINE Rescale merge_softmax(V& top, V& total, V block_top, V block_total) {
+  const V new_top = max(top, block_top);
+  const Rescale rescale{exp_negative(top - new_top), exp_negative(block_top - new_top)};
+  top = new_top;
+  total = rescale.apply(total, block_total);
+  return rescale;
+}
+
 // Some of one request's queries, against keys [first_key, last_key) of one KV head.
 // A query row is a token and one of the query heads that share that KV head.
 struct Task {
   i64 request, kv_head;
   i64 first_row, rows;
   i64 first_key, last_key;
-  float* partial;  // Where a decode task leaves its result. Null for a prefill task.
+  // Where in Batch::results it leaves each block's result, if it has only some of a token's keys.
+  i64 result = -1;
+
+  i64 blocks() const { return ceil_div(last_key, kBlock) - first_key / kBlock; }
+  i64 block_start(i64 block) const {
+    return std::clamp((first_key / kBlock + block) * kBlock, first_key, last_key);
+  }
 };
 
 struct Batch : Attention {
@@ -35,6 +70,13 @@ struct Batch : Attention {
     return window ? std::min(length(request), position + window) : length(request);
   }
 
+  // These rows, against every key that one of them sees.
+  Task task(i64 request, i64 kv_head, i64 first_row, i64 rows) const {
+    const i64 first = first_key(position(request, first_row));
+    const i64 last = last_key(request, position(request, first_row + rows - 1));
+    return {request, kv_head, first_row, rows, first, last};
+  }
+
   i64 head(const Task& task, i64 row) const { return task.kv_head * group + row % group; }
 
   // The row's place in `query` or `out`.
@@ -45,12 +87,13 @@ struct Batch : Attention {
 
   float slope(i64 head) const { return slopes ? *slopes->at<float>(head) : 0.0f; }
 
-  // A sink is one more score, whose value is zero.
-  float sink(i64 head) const {
-    if (!sinks) return -INFINITY;
-    float value[kLanes];
-    widen(value, sinks->data + head * size_of(sinks->type), sinks->type, 1);
-    return value[0];
+  // The highest score and the sum of the weights before any key. A sink is one more score, whose
+  // value is zero.
+  void begin_softmax(i64 head, float& top, float& total) const {
+    float sink[kLanes] = {-INFINITY};
+    if (sinks) widen(sink, sinks->data + head * size_of(sinks->type), sinks->type, 1);
+    top = std::max(sink[0], kLowest);
+    total = top > kLowest ? 1.0f : 0.0f;
   }
 
   // Finds `count` tokens of the cache, from `first`.
@@ -70,10 +113,11 @@ struct Batch : Attention {
   // Soft cap and ALiBi. `distance` is the key's position less the query's.
   HW_INLINE V adjust(V score, V slope, V distance) const {
     if (soft_cap > 0) score = soft_cap * tanh(score * (1 / soft_cap));
-    return score + slope * distance;
+    return fused(score, slope, distance);
   }
 
   const i64 size, padded, group;
+  float* results = nullptr;
 };
 
 }  // namespace hw::HW_ISA::attention

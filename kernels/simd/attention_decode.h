@@ -1,163 +1,252 @@
 // Attention for one token. It is bound by reading the cache, so it reads each token once for all
-// the heads that share it, with the head dimension in the lanes.
+// the heads that share it. Scores have keys in the lanes, and outputs have the head dimension.
 #pragma once
 
 #include "simd/attention_common.h"
 
 namespace hw::HW_ISA::attention::decode {
 
-// Keys per softmax update. Their values are still in L1 when the weights are ready.
-constexpr i64 kKeys = 32;
-
-// Both products hold four sums for each head, in three quarters of the registers.
+// The product with the values holds four sums for each head, in three quarters of the registers.
 constexpr int kHeads = std::min(4, kRegisters * 3 / 16);
 
-// A result is, for each head: the weighted values, then a vector holding the maximum score
-// and the sum of the weights.
-inline i64 result_stride(const Batch& b) { return b.padded + kLanes; }
+// Keys scored at once. Two vectors of them share each broadcast of the query.
+constexpr int kScored = 2 * kLanes;
+static_assert(kBlock % kScored == 0);
+
+// One head's result is its weighted values, then a cache line that holds the highest score and
+// the sum of the weights.
+inline i64 result_stride(const Batch& b) { return round_up(b.size, 16) + 16; }
+
+// Prefetches the next block at the rate at which this one is used. The pages of the cache are too
+// short for the hardware to do it.
+template <class T>
+class Prefetcher {
+ public:
+  // Each of this block's tokens costs `work` in all.
+  Prefetcher(const T* const* tokens, i64 count, i64 token_bytes, i64 work)
+      : next_(tokens), end_(tokens + count), token_bytes_(token_bytes), work_(work) {}
+
+  HW_INLINE void advance(i64 work) {
+    for (done_ += work; done_ >= 0 && next_ < end_; done_ -= work_, ++next_) {
+      for (i64 at = 0; at < token_bytes_; at += kCacheLine) prefetch(uintptr_t(*next_) + at);
+    }
+  }
+
+ private:
+  const T *const *next_, *const *end_;
+  i64 token_bytes_, work_;
+  i64 done_ = 0;
+};
+
+// The element `half` of each lane's 32-bit word.
+template <class T>
+HW_INLINE V element_of(U words, int half) {
+  if constexpr (std::is_same_v<T, float>) return V(words);
+  if constexpr (std::is_same_v<T, F16>)
+    return from_f16(truncate(half ? words >> 16 : words & 0xffff));
+  return half ? second_of_pairs(words) : first_of_pairs(words);
+}
 
 template <class T, int Heads>
-void score_four(float* scores, const float* q, const T* const* keys, i64 size, i64 q_stride) {
-  V sum[Heads][4] = {};
-  const auto step = [&](i64 d, i64 count) __attribute__((always_inline)) {
+void score(float* scores, const float* q, i64 q_stride, const T* const* keys, i64 size,
+           Prefetcher<T>& prefetcher) {
+  constexpr int kPerWord = 4 / sizeof(T), kStep = 4 * kPerWord;
+  V sum[Heads][2] = {};
+  const auto add = [&](i64 d, V low, V high) __attribute__((always_inline)) {
     HW_UNROLL
-    for (int t = 0; t < 4; ++t) {
-      const V key = load(keys[t] + d, count);
-      HW_UNROLL
-      for (int h = 0; h < Heads; ++h) sum[h][t] += key * load(q + h * q_stride + d);
+    for (int h = 0; h < Heads; ++h) {
+      const V query = splat(q[h * q_stride + d]);
+      sum[h][0] = fused(sum[h][0], low, query);
+      sum[h][1] = fused(sum[h][1], high, query);
     }
   };
-  const i64 whole = size / kLanes * kLanes;
-  if (__builtin_expect(whole < size, 0)) step(whole, size - whole);
-  for (i64 d = 0; d < whole; d += kLanes) step(d, kLanes);
+  Prefetcher<T> ahead = prefetcher;
+  i64 d = 0;
+  for (; d + kStep <= size; d += kStep) {
+    U low[4], high[4];
+    load_transposed(low, keys, d);
+    load_transposed(high, keys + kLanes, d);
+    ahead.advance(kScored * kStep);
+    HW_UNROLL
+    for (int i = 0; i < kStep; ++i) {
+      add(d + i, element_of<T>(low[i / kPerWord], i % kPerWord),
+          element_of<T>(high[i / kPerWord], i % kPerWord));
+    }
+  }
+  prefetcher = ahead;
+  for (; d < size; ++d) {
+    T column[kScored];
+    for (int t = 0; t < kScored; ++t) column[t] = keys[t][d];
+    add(d, load(column), load(column + kLanes));
+  }
   HW_UNROLL
   for (int h = 0; h < Heads; ++h) {
-    const V4 four = sums_of(sum[h][0], sum[h][1], sum[h][2], sum[h][3]);
-    std::memcpy(scores + h * kKeys, &four, sizeof four);
+    store(scores + h * kBlock, sum[h][0]);
+    store(scores + h * kBlock + kLanes, sum[h][1]);
   }
 }
 
-// Adds the weighted elements [offset, offset + Vectors * kLanes) of `count` tokens to `out`.
-// With Vectors 0, adds `rest` elements, fewer than a vector.
+// Sums the weighted elements [offset, offset + Vectors * kLanes) of `count` tokens into `out`.
+// With Vectors 0, sums `rest` elements, fewer than a vector.
 template <class T, int Heads, int Vectors>
-void add_values(float* out, i64 out_stride, const float* weights, const T* const* tokens, i64 count,
-                i64 offset, i64 rest = 0) {
+void weigh_values(float* out, i64 out_stride, const float* weights, const T* const* tokens,
+                  i64 count, i64 offset, Prefetcher<T>& prefetcher, i64 rest = 0) {
   constexpr int kSums = std::max(Vectors, 1);
   V sum[Heads][kSums] = {};
+  Prefetcher<T> ahead = prefetcher;
   for (i64 t = 0; t < count; ++t) {
+    ahead.advance(kSums * kLanes);
+    V weight[Heads];
+    HW_UNROLL
+    for (int h = 0; h < Heads; ++h) weight[h] = splat(weights[h * kBlock + t]);
     HW_UNROLL
     for (int v = 0; v < kSums; ++v) {
       const V value = load(tokens[t] + offset + v * kLanes, Vectors ? kLanes : rest);
       HW_UNROLL
-      for (int h = 0; h < Heads; ++h) sum[h][v] += value * weights[h * kKeys + t];
+      for (int h = 0; h < Heads; ++h) sum[h][v] = multiply_add(sum[h][v], value, weight[h]);
     }
   }
+  prefetcher = ahead;
   HW_UNROLL
   for (int h = 0; h < Heads; ++h) {
     HW_UNROLL
-    for (int v = 0; v < kSums; ++v) {
-      float* to = out + h * out_stride + v * kLanes;
-      store(to, load(to) + sum[h][v]);
-    }
+    for (int v = 0; v < kSums; ++v) store(out + h * out_stride + v * kLanes, sum[h][v]);
   }
 }
 
-// Turns one head's scores into weights, and rescales its result to the new maximum.
-inline void soften(const Batch& b, float* scores, float* result, i64 count, float slope,
-                   i64 distance) {
-  float &top = result[b.padded], &total = result[b.padded + 1];
-  V highest = splat(top);
-  for (i64 t = 0; t < kKeys; t += kLanes) {
+// Turns one head's scores into weights, and notes their highest score and their sum in `result`.
+// `distance` is the first key's position less the query's.
+inline void block_softmax(const Batch& b, float* scores, float* result, i64 count, float slope,
+                          i64 distance) {
+  V highest = splat(kLowest);
+  for (i64 t = 0; t < count; t += kLanes) {
     const V index = lane_numbers() + float(t);
     const V score = b.adjust(load(scores + t), splat(slope), index + float(distance));
     store(scores + t, index < float(count) ? score : splat(-INFINITY));
     highest = max(highest, load(scores + t));
   }
-  const float new_top = max_of(highest);
-  if (new_top > top) {
-    const V fade = exp_negative(splat(top - new_top));
-    for (i64 d = 0; d < b.padded; d += kLanes) store(result + d, load(result + d) * fade);
-    total *= fade[0];
-    top = new_top;
-  }
-  V sum{};
-  for (i64 t = 0; t < kKeys; t += kLanes) {
-    store(scores + t, exp_negative(load(scores + t) - new_top));
-    sum += load(scores + t);
-  }
-  total += sum_of(sum);
+  const float top = max_of(highest);
+  for (i64 t = 0; t < count; t += kLanes) store(scores + t, exp_negative(load(scores + t) - top));
+  V4 sum{};
+  for (i64 t = 0; t < count; t += 4) sum += load_bits<V4>(scores + t);
+  result[b.padded] = top;
+  result[b.padded + 1] = (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-template <class T>
-void attend(const Batch& b, const Task& task) {
-  const i64 stride = result_stride(b), size = b.size, token_bytes = 2 * size * sizeof(T);
-  const i64 position = b.position(task.request, task.first_row);
-  float* q = thread_scratch(b.group * b.padded);
-  for (i64 h = 0; h < b.group; ++h) {
-    float* row = q + h * b.padded;
-    widen(row, b.row_of(b.query, task, task.first_row + h), b.query.type, size);
-    for (i64 d = 0; d < b.padded; d += kLanes) store(row + d, load(row + d) * b.scale);
-    std::fill_n(task.partial + h * stride, stride, 0.0f);
-    task.partial[h * stride + b.padded] = kLowest;
+// The results of one block of `count` tokens, for `Heads` heads from the task's row `row`.
+template <class T, int Heads>
+void attend_block(const Batch& b, const Task& task, i64 row, const float* q, float* results,
+                  const T* const* tokens, i64 first, i64 count, Prefetcher<T>& ahead) {
+  const i64 stride = result_stride(b), size = b.size;
+  alignas(64) float scores[Heads * kBlock];
+  for (i64 t = 0; t < count; t += kScored) {
+    score<T, Heads>(scores + t, q, b.padded, tokens + t, size, ahead);
   }
-  alignas(64) float scores[kHeads * kKeys] = {};
-  for (i64 first = task.first_key; first < task.last_key; first += kKeys) {
-    // These keys, and the next ones to prefetch: blocks are too short for the hardware to do it.
-    const T* tokens[2 * kKeys];
-    const i64 known = std::min(2 * kKeys, task.last_key - first), count = std::min(kKeys, known);
-    b.locate(tokens, task, first, known);
-    std::fill(tokens + known, tokens + 2 * kKeys, tokens[known - 1]);
-    for (i64 head = 0; head < b.group; head += kHeads) {
-      with_count<kHeads>(b.group - head, [&](auto heads) {
-        constexpr int kCount = heads();
-        for (i64 t = 0; t < count; t += 4) {
-          for (i64 i = t + kKeys; head == 0 && i < std::min(known, t + kKeys + 4); ++i) {
-            for (i64 at = 0; at < token_bytes; at += kCacheLine)
-              prefetch(uintptr_t(tokens[i]) + at);
-          }
-          score_four<T, kCount>(scores + t, q + head * b.padded, tokens + t, size, b.padded);
-        }
-        float* out = task.partial + head * stride;
-        for (int h = 0; h < kCount; ++h) {
-          soften(b, scores + h * kKeys, out + h * stride, count, b.slope(b.head(task, head + h)),
-                 first - position);
-        }
-        i64 d = 0;
-        for (; d + 4 * kLanes <= size; d += 4 * kLanes) {
-          add_values<T, kCount, 4>(out + d, stride, scores, tokens, count, size + d);
-        }
-        for (; d + kLanes <= size; d += kLanes) {
-          add_values<T, kCount, 1>(out + d, stride, scores, tokens, count, size + d);
-        }
-        if (d < size) {
-          add_values<T, kCount, 0>(out + d, stride, scores, tokens, count, size + d, size - d);
-        }
+  for (int h = 0; h < Heads; ++h) {
+    block_softmax(b, scores + h * kBlock, results + h * stride, count,
+                  b.slope(b.head(task, row + h)), first - b.position(task.request, row));
+  }
+  i64 d = 0;
+  for (; d + 4 * kLanes <= size; d += 4 * kLanes) {
+    weigh_values<T, Heads, 4>(results + d, stride, scores, tokens, count, size + d, ahead);
+  }
+  for (; d + kLanes <= size; d += kLanes) {
+    weigh_values<T, Heads, 1>(results + d, stride, scores, tokens, count, size + d, ahead);
+  }
+  if (d < size) {
+    weigh_values<T, Heads, 0>(results + d, stride, scores, tokens, count, size + d, ahead,
+                              size - d);
+  }
+}
+
+// The results of the blocks merged so far, for each of a task's rows.
+class Totals {
+ public:
+  Totals(const Batch& b, const Task& task, float* memory) : b_(b), task_(task), totals_(memory) {
+    std::fill_n(totals_, task.rows * stride_, 0.0f);
+    for (i64 h = 0; h < task.rows; ++h) {
+      float* total = totals_ + h * stride_ + b.padded;
+      b.begin_softmax(b.head(task, task.first_row + h), total[0], total[1]);
+    }
+  }
+
+  void add(const float* block) const {
+    for (float* out = totals_; out < totals_ + task_.rows * stride_; out += stride_) {
+      V top = splat(out[b_.padded]), total = splat(out[b_.padded + 1]);
+      const Rescale rescale =
+          merge_softmax(top, total, splat(block[b_.padded]), splat(block[b_.padded + 1]));
+      out[b_.padded] = top[0], out[b_.padded + 1] = total[0];
+      for (i64 d = 0; d < b_.padded; d += kLanes) {
+        store(out + d, rescale.apply(load(out + d), load(block + d)));
+      }
+      block += stride_;
+    }
+  }
+
+  void write() const {
+    for (i64 h = 0; h < task_.rows; ++h) {
+      float* out = totals_ + h * stride_;
+      const float inverse = 1 / out[b_.padded + 1];
+      for (i64 d = 0; d < b_.padded; d += kLanes) store(out + d, load(out + d) * inverse);
+      narrow(b_.row_of(b_.out, task_, task_.first_row + h), b_.out.type, out, b_.size);
+    }
+  }
+
+ private:
+  const Batch& b_;
+  const Task& task_;
+  float* const totals_;
+  const i64 stride_ = result_stride(b_);
+};
+
+// `next` is the task that this thread is likely to run after this one.
+template <class T>
+void attend(const Batch& b, const Task& task, const Task* next) {
+  const i64 stride = result_stride(b), block_floats = task.rows * stride, blocks = task.blocks();
+  float* q = thread_scratch(3 * block_floats);
+  for (i64 h = 0; h < task.rows; ++h) {
+    float* row = q + h * b.padded;
+    widen(row, b.row_of(b.query, task, task.first_row + h), b.query.type, b.size);
+    for (i64 d = 0; d < b.padded; d += kLanes) store(row + d, load(row + d) * b.scale);
+  }
+  const Totals totals(b, task, q + block_floats);
+  const T* tokens[2][kBlock];
+  const auto locate = [&](const T** found, const Task& owner, i64 block) {
+    const i64 first = owner.block_start(block), count = owner.block_start(block + 1) - first;
+    b.locate(found, owner, first, count);
+    // The scores of these stand-ins are thrown away.
+    std::fill(found + count, found + round_up(count, kScored), found[0]);
+    return count;
+  };
+  for (i64 i = 0, count = locate(tokens[0], task, 0); i < blocks; ++i) {
+    const T** later = tokens[(i + 1) % 2];
+    const i64 later_count = i + 1 < blocks ? locate(later, task, i + 1)
+                            : next         ? locate(later, *next, 0)
+                                           : 0;
+    const i64 work =
+        ceil_div(task.rows, kHeads) * 2 * b.size * count / std::max<i64>(later_count, 1);
+    Prefetcher<T> ahead(later, later_count, 2 * b.size * sizeof(T), work);
+    float* results =
+        task.result < 0 ? q + 2 * block_floats : b.results + task.result + i * block_floats;
+    for (i64 h = 0; h < task.rows; h += kHeads) {
+      with_count<kHeads>(task.rows - h, [&](auto heads) {
+        attend_block<T, heads()>(b, task, task.first_row + h, q + h * b.padded,
+                                 results + h * stride, tokens[i % 2], task.block_start(i), count,
+                                 ahead);
       });
     }
+    if (task.result < 0) totals.add(results);
+    count = later_count;
   }
+  if (task.result < 0) totals.write();
 }
 
-// Merges the results of `count` tasks that split one token's keys, and writes its output.
-inline void merge(const Batch& b, const Task* tasks, i64 count) {
-  for (i64 h = 0; h < b.group; ++h) {
-    const i64 row = tasks->first_row + h, offset = h * result_stride(b);
-    const float sink = b.sink(b.head(*tasks, row));
-    float top = sink;
-    for (i64 i = 0; i < count; ++i) top = std::max(top, tasks[i].partial[offset + b.padded]);
-    alignas(64) float sum[kMaxHeadSize];
-    V total = exp_negative(splat(sink - top));
-    for (i64 i = 0; i < count; ++i) {
-      const float* part = tasks[i].partial + offset;
-      const V fade = exp_negative(splat(part[b.padded] - top));
-      total += fade * part[b.padded + 1];
-      for (i64 d = 0; d < b.padded; d += kLanes) {
-        store(sum + d, load(part + d) * fade + (i ? load(sum + d) : V{}));
-      }
-    }
-    const V inverse = 1.0f / total;
-    for (i64 d = 0; d < b.padded; d += kLanes) store(sum + d, load(sum + d) * inverse);
-    narrow(b.row_of(b.out, *tasks, row), b.out.type, sum, b.size);
-  }
+// Writes the output of a token whose blocks several tasks have computed.
+inline void merge(const Batch& b, const Task& whole) {
+  const i64 block_floats = whole.rows * result_stride(b);
+  const Totals totals(b, whole, thread_scratch(block_floats));
+  for (i64 i = 0; i < whole.blocks(); ++i) totals.add(b.results + whole.result + i * block_floats);
+  totals.write();
 }
 
 }  // namespace hw::HW_ISA::attention::decode

@@ -10,45 +10,39 @@ namespace hw::HW_ISA::attention::prefill {
 constexpr int kStrip = 2 * kLanes;
 constexpr int kTileRows = kRegisters * 3 / 8;
 
-// Keys per softmax update: whole tiles, and enough to amortise rescaling the output.
-constexpr i64 kKeys = 96;
-
 // Queries per task, which share the cost of converting keys and values to floats.
 constexpr i64 kTaskRows = 128;
 
-// out[Rows, kStrip] = out * fade + a[Rows, steps] @ b[steps, kStrip]. Null `fade` means zero.
+// out[Rows, kStrip] = a[Rows, steps] @ b[steps, kStrip]. With `rescale`, one for each half of the
+// strip, that product is merged into `out`.
 template <int Rows>
-void tile(float* out, const V* fade, const float* a, i64 a_row, i64 a_step, const float* b,
+void tile(float* out, const Rescale* rescale, const float* a, i64 a_row, i64 a_step, const float* b,
           i64 steps) {
-  V sum[Rows][2];
-  HW_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    HW_UNROLL
-    for (int v = 0; v < 2; ++v) {
-      sum[r][v] = fade ? load(out + r * kStrip + v * kLanes) * fade[v] : V{};
-    }
-  }
+  V sum[Rows][2] = {};
   for (i64 s = 0; s < steps; ++s, a += a_step, b += kStrip) {
     const V low = load(b), high = load(b + kLanes);
     HW_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const V x = splat(a[r * a_row]);
-      sum[r][0] += x * low;
-      sum[r][1] += x * high;
+      sum[r][0] = multiply_add(sum[r][0], x, low);
+      sum[r][1] = multiply_add(sum[r][1], x, high);
     }
   }
   HW_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    store(out + r * kStrip, sum[r][0]);
-    store(out + r * kStrip + kLanes, sum[r][1]);
+    HW_UNROLL
+    for (int v = 0; v < 2; ++v) {
+      float* to = out + r * kStrip + v * kLanes;
+      store(to, rescale ? rescale[v].apply(load(to), sum[r][v]) : sum[r][v]);
+    }
   }
 }
 
-HW_INLINE void product(float* out, const V* fade, i64 rows, const float* a, i64 a_row, i64 a_step,
-                       const float* b, i64 steps) {
+HW_INLINE void product(float* out, const Rescale* rescale, i64 rows, const float* a, i64 a_row,
+                       i64 a_step, const float* b, i64 steps) {
   for (i64 r = 0; r < rows; r += kTileRows) {
     with_count<kTileRows>(rows - r, [&](auto n) {
-      tile<n()>(out + r * kStrip, fade, a + r * a_row, a_row, a_step, b, steps);
+      tile<n()>(out + r * kStrip, rescale, a + r * a_row, a_row, a_step, b, steps);
     });
   }
 }
@@ -72,23 +66,22 @@ inline void begin(const Batch& b, const Task& task, i64 first, Strip& strip) {
     for (i64 d = 0; d < b.size; ++d) strip.q[d * kStrip + lane] = row[d] * b.scale;
     strip.position[lane] = float(b.position(task.request, r));
     strip.slope[lane] = b.slope(head);
-    strip.top[lane] = std::max(b.sink(head), kLowest);
-    strip.total[lane] = strip.top[lane] > kLowest ? 1.0f : 0.0f;
+    b.begin_softmax(head, strip.top[lane], strip.total[lane]);
   }
   std::fill_n(strip.out, b.size * kStrip, 0.0f);
 }
 
-// Turns the scores of keys [first, first + count) into weights, for half a strip.
-// Returns the factor by which what came before must fade.
-inline V soften(const Batch& b, Strip& strip, int lane, float* scores, i64 first, i64 count) {
+// Turns the scores of keys [first, first + count) into weights, for half a strip, and takes
+// them into its running softmax.
+inline Rescale block_softmax(const Batch& b, Strip& strip, int lane, float* scores, i64 first,
+                             i64 count) {
   const V position = load(strip.position + lane), slope = load(strip.slope + lane);
-  const V before = load(strip.top + lane);
   const float reach = b.window ? -float(b.window) : -INFINITY;
   const float ahead = b.causal ? 0.0f : -reach - 1;
   // Keys that every query of the strip sees, and whose scores stand as they are.
   const i64 plain_first = b.first_key(strip.last_position);
   const i64 plain_last = b.slopes || b.soft_cap > 0 ? -1 : strip.shared_last_key - 1;
-  V top = before, sum{};
+  V top = splat(kLowest);
   scores += lane;
   for (i64 t = 0; t < count; ++t) {
     V score = load(scores + t * kStrip);
@@ -100,43 +93,56 @@ inline V soften(const Batch& b, Strip& strip, int lane, float* scores, i64 first
     }
     top = max(top, score);
   }
+  V sum[4] = {};
   for (i64 t = 0; t < count; ++t) {
-    const V weight = exp_negative(load(scores + t * kStrip) - top);
+    const V weight = exp_negative(load(scores + t * kStrip) - top), oldest = sum[0];
     store(scores + t * kStrip, weight);
-    sum += weight;
+    sum[0] = sum[1], sum[1] = sum[2], sum[2] = sum[3], sum[3] = oldest + weight;
   }
-  const V fade = exp_negative(before - top);
-  store(strip.top + lane, top);
-  store(strip.total + lane, load(strip.total + lane) * fade + sum);
-  return fade;
+  V running_top = load(strip.top + lane), total = load(strip.total + lane);
+  // Paired like this, the chains give the same bits whichever of them took the first key.
+  const Rescale rescale =
+      merge_softmax(running_top, total, top, (sum[0] + sum[2]) + (sum[1] + sum[3]));
+  store(strip.top + lane, running_top);
+  store(strip.total + lane, total);
+  return rescale;
 }
 
-inline void end(const Batch& b, const Task& task, i64 first, const Strip& strip) {
+// Writes the strip's outputs, and returns whether they are all finite.
+inline bool end(const Batch& b, const Task& task, i64 first, const Strip& strip) {
+  const V inverse[2] = {1 / load(strip.total), 1 / load(strip.total + kLanes)};
+  V zeros{};
+  for (i64 i = 0; i < 2 * b.size; ++i) {
+    const V output = load(strip.out + i * kLanes) * inverse[i % 2];
+    store(strip.out + i * kLanes, output);
+    zeros += 0 * output;
+  }
   alignas(64) float row[kMaxHeadSize];
   std::fill(row + b.size, row + b.padded, 0.0f);
   for (int lane = 0; lane < kStrip && first + lane < task.first_row + task.rows; ++lane) {
-    const float inverse = 1 / strip.total[lane];
-    for (i64 d = 0; d < b.size; ++d) row[d] = strip.out[d * kStrip + lane] * inverse;
+    for (i64 d = 0; d < b.size; ++d) row[d] = strip.out[d * kStrip + lane];
     narrow(b.row_of(b.out, task, first + lane), b.out.type, row, b.size);
   }
+  return sum_of(zeros) == 0;
 }
 
+// Returns whether every output is finite.
 template <class T>
-void attend(const Batch& b, const Task& task) {
+bool attend(const Batch& b, const Task& task) {
   const i64 strip_count = ceil_div(task.rows, kStrip), strip_floats = b.size * kStrip;
   // An odd number of cache lines between tokens, so that a column of them spans all of L1's sets.
   const i64 stride = round_up(2 * b.size, 32) + 16;
-  float* scores = thread_scratch(kKeys * (kStrip + stride) + 2 * strip_count * strip_floats);
-  float* kv = scores + kKeys * kStrip;
+  float* scores = thread_scratch(kBlock * (kStrip + stride) + 2 * strip_count * strip_floats);
+  float* kv = scores + kBlock * kStrip;
   Strip strips[kTaskRows / kStrip];
   for (i64 s = 0; s < strip_count; ++s) {
-    strips[s].q = kv + kKeys * stride + 2 * s * strip_floats;
+    strips[s].q = kv + kBlock * stride + 2 * s * strip_floats;
     strips[s].out = strips[s].q + strip_floats;
     begin(b, task, task.first_row + s * kStrip, strips[s]);
   }
-  for (i64 first = task.first_key; first < task.last_key; first += kKeys) {
-    const T* tokens[kKeys];
-    const i64 count = std::min(kKeys, task.last_key - first);
+  for (i64 block = 0; block < task.blocks(); ++block) {
+    const T* tokens[kBlock];
+    const i64 first = task.block_start(block), count = task.block_start(block + 1) - first;
     b.locate(tokens, task, first, count);
     for (i64 t = 0; t < count; ++t) widen(kv + t * stride, tokens[t], b.cache.type, 2 * b.size);
     for (i64 s = 0; s < strip_count; ++s) {
@@ -147,12 +153,15 @@ void attend(const Batch& b, const Task& task) {
       if (keys <= 0) continue;
       const float* key = kv + (from - first) * stride;
       product(scores, nullptr, keys, key, stride, 1, strip.q, b.size);
-      const V fade[2] = {soften(b, strip, 0, scores, from, keys),
-                         soften(b, strip, kLanes, scores, from, keys)};
-      product(strip.out, fade, b.size, key + b.size, 1, stride, scores, keys);
+      const Rescale rescale[2] = {block_softmax(b, strip, 0, scores, from, keys),
+                                  block_softmax(b, strip, kLanes, scores, from, keys)};
+      product(strip.out, rescale, b.size, key + b.size, 1, stride, scores, keys);
     }
   }
-  for (i64 s = 0; s < strip_count; ++s) end(b, task, task.first_row + s * kStrip, strips[s]);
+  bool finite = true;
+  for (i64 s = 0; s < strip_count; ++s)
+    finite &= end(b, task, task.first_row + s * kStrip, strips[s]);
+  return finite;
 }
 
 }  // namespace hw::HW_ISA::attention::prefill

@@ -101,9 +101,10 @@ struct Integers {
         HW_UNROLL
         for (int r = 0; r < Rows; ++r) {
           V product = to_floats(Dot::total(sum[r][v]));
-          if constexpr (Bits == 4) product -= zero * x[r * kRowWords + kTotal];
+          if constexpr (Bits == 4)
+            product = fused(product, -zero, splat(x[r * kRowWords + kTotal]));
           float* to = sums + r * sums_stride + v * kLanes;
-          store(to, load(to) + product * (scale * x[r * kRowWords + kScale]));
+          store(to, fused(load(to), product, scale * x[r * kRowWords + kScale]));
         }
       }
       HW_UNROLL

@@ -64,6 +64,8 @@ inline void norm(const Norm& n) {
     if (n.residual) {
       combine(x, spare, *n.residual, row, Arithmetic::add);
       write(*n.residual_out, row, x);
+      // As it was stored, so that this gives the bits of a sum and then a norm.
+      read(x, *n.residual_out, row);
     }
     if (n.center) {
       V sum{};
@@ -81,15 +83,13 @@ inline void norm(const Norm& n) {
   });
 }
 
-// Turns each pair (x[i], x[half + i]). The second half has its own cosines and sines, `apart` on.
-template <class T>
-HW_INLINE void turn_halves(T* out, const T* x, const float* cos, const float* sin, i64 half,
-                           i64 apart) {
+// Turns each pair (x[i], x[half + i]) in place.
+HW_INLINE void turn_halves(float* x, const float* cos, const float* sin, i64 half) {
   for (i64 i = 0; i < half; i += kLanes) {
     const i64 n = half - i;
     const V a = load(x + i, n), b = load(x + half + i, n);
-    store(out + i, a * load(cos + i, n) - b * load(sin + i, n), n);
-    store(out + half + i, b * load(cos + apart + i, n) + a * load(sin + apart + i, n), n);
+    store(x + i, a * load(cos + i, n) - b * load(sin + i, n), n);
+    store(x + half + i, b * load(cos + i, n) + a * load(sin + i, n), n);
   }
 }
 
@@ -102,7 +102,7 @@ inline void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, 
       read(cos, table, positions.index(token));
       for (i64 h = 0; h < heads; ++h) {
         read(head, x, token * heads + h);
-        if (neox) turn_halves(head, head, cos, sin, half, 0);
+        if (neox) turn_halves(head, cos, sin, half);
         for (i64 i = 0; !neox && i < half; ++i) {
           const float a = head[2 * i], b = head[2 * i + 1];
           head[2 * i] = a * cos[i] - b * sin[i];
@@ -114,6 +114,16 @@ inline void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, 
   });
 }
 
+// What a kernel of its own would have stored for x * factor, in a tensor of type T.
+template <class T>
+HW_INLINE V stored_product(V x, V factor) {
+  T product[kLanes];
+  store(product, x * factor);
+  asm("" : "+m"(product));  // Or a float32 product would be fused into the sum that follows.
+  return load(product);
+}
+
+// It has the bits of the six operators that it replaces, so that replay equals an eager pass.
 inline void rotate_halves(const Tensor& out, const Tensor& x, const Tensor& cos,
                           const Tensor& sin) {
   const i64 heads = x.shape[1], half = x.cols() / 2, padded = round_up(x.cols(), 16);
@@ -125,7 +135,16 @@ inline void rotate_halves(const Tensor& out, const Tensor& x, const Tensor& cos,
         read(angles, cos, token);
         read(angles + padded, sin, token);
         for (i64 h = 0; h < heads; ++h) {
-          turn_halves(out.at<T>(token, h), x.at<T>(token, h), angles, angles + padded, half, half);
+          const T* from = x.at<T>(token, h);
+          T* to = out.at<T>(token, h);
+          for (i64 i = 0, n = half; n > 0; i += kLanes, n -= kLanes) {
+            const V a = load(from + i, n), b = load(from + half + i, n);
+            const auto times = [&](V v, i64 at) {
+              return stored_product<T>(v, load(angles + at + i, n));
+            };
+            store(to + i, times(a, 0) - times(b, padded), n);
+            store(to + half + i, times(b, half) + times(a, padded + half), n);
+          }
         }
       }
     });

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "isa.h"
 #include "pool.h"
@@ -118,14 +119,28 @@ HW_INLINE V dot_pairs(V sum, U a, U b) {
 #endif
 }
 
-// sum + a * b, for register tiles. With most registers in use, GCC's own choice among the
+// sum + a * b, rounded once on every instruction set that can. Left to itself, the compiler fuses
+// an expression in one place and not in another, and their results then differ.
+HW_INLINE V fused(V sum, V a, V b) {
+#if defined(HW_AVX512)
+  return V(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(sum)));
+#elif defined(HW_AVX2)
+  return V(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(sum)));
+#elif defined(HW_NEON)
+  return V(vfmaq_f32(float32x4_t(sum), float32x4_t(a), float32x4_t(b)));
+#else
+  return sum + a * b;  // The portable build is compiled with fusing off.
+#endif
+}
+
+// The same, for register tiles. With most registers in use, GCC's own choice among the
 // forms of this instruction moves and spills the sums, and loses a third of the speed.
 // By value: an array whose element is an operand of assembly stays in memory.
 HW_INLINE V multiply_add(V sum, V a, V b) {
 #if defined(HW_AVX2) || defined(HW_AVX512)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
-  sum += a * b;
+  sum = fused(sum, a, b);
 #endif
   return sum;
 }
@@ -164,6 +179,54 @@ HW_INLINE void store(T* p, V v, i64 count) {
   T part[kLanes];
   store(part, v);
   std::copy_n(part, count, p);
+}
+
+// Gives each group of four lanes the 16 bytes at element `offset` of every fourth row.
+template <class T>
+HW_INLINE U load_quads(const T* const* rows, i64 offset) {
+#if defined(HW_AVX2) || defined(HW_AVX512)
+  const auto quad = [&](int row) { return load_bits<__m128>(rows[row] + offset); };
+#endif
+#if defined(HW_AVX512)
+  const __m512 two = _mm512_insertf32x4(_mm512_maskz_broadcast_f32x4(0xffff, quad(0)), quad(4), 1);
+  return U(_mm512_insertf32x4(_mm512_insertf32x4(two, quad(8), 2), quad(12), 3));
+#elif defined(HW_AVX2)
+  return U(_mm256_set_m128(quad(4), quad(0)));
+#else
+  uint32_t words[kLanes];
+  for (int row = 0; row < kLanes; row += 4) std::memcpy(words + row, rows[row] + offset, 16);
+  return load_bits<U>(words);
+#endif
+}
+
+// Within each group of four lanes, takes lanes First and First + 1 of `a` and of `b`: alternately,
+// or with Pairs, both of `a` and then both of `b`.
+template <int First, bool Pairs, size_t... Lane>
+HW_INLINE U interleave(U a, U b, std::index_sequence<Lane...>) {
+  constexpr auto source = [](size_t lane) {
+    const size_t low = lane % 2, high = lane % 4 / 2;
+    return lane / 4 * 4 + First + (Pairs ? low + high * kLanes : high + low * kLanes);
+  };
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, source(Lane)...);
+#else
+  return __builtin_shuffle(a, b, U{source(Lane)...});
+#endif
+}
+
+// Lane i of columns[c] gets the 32-bit word c of rows[i], counted from element `offset`.
+template <class T>
+HW_INLINE void load_transposed(U* columns, const T* const* rows, i64 offset) {
+  constexpr auto lanes = std::make_index_sequence<kLanes>{};
+  const U a = load_quads(rows, offset), b = load_quads(rows + 1, offset);
+  const U c = load_quads(rows + 2, offset), d = load_quads(rows + 3, offset);
+  const U ab[2] = {interleave<0, false>(a, b, lanes), interleave<2, false>(a, b, lanes)};
+  const U cd[2] = {interleave<0, false>(c, d, lanes), interleave<2, false>(c, d, lanes)};
+  HW_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    columns[2 * half] = interleave<0, true>(ab[half], cd[half], lanes);
+    columns[2 * half + 1] = interleave<2, true>(ab[half], cd[half], lanes);
+  }
 }
 
 // Calls `body` with a null pointer to the C++ type of a float DType.

@@ -33,7 +33,7 @@ def pytest_generate_tests(metafunc):
     chosen = []
     for build in BUILDS:
         kind, isa = build.split("-")
-        products = metafunc.module.__name__.endswith(("linear", "quantized"))
+        products = metafunc.module.__name__.endswith(("linear", "quantized", "invariance"))
         if products or kind == "wide" or isa not in DERIVED:
             chosen.append(
                 pytest.param(build, marks=pytest.mark.emulated if kind in EMULATED else ())
@@ -46,7 +46,8 @@ def _start(kind, isa):
         isas = " ".join(reversed(library.supported_isas()))
         return builds.Remote(builds.sanitized(kind, ISAS=isas), isa, str(THREADS))
     if kind == "wide":  # The tile shapes and the paired inputs of AVX-512 BF16, in plain C++.
-        runner = builds.sanitized(kind, ISAS="portable", ISA_portable="-DHW_WIDE -DHW_BF16_DOT")
+        flags = "-ffp-contract=off -DHW_WIDE -DHW_BF16_DOT"
+        runner = builds.sanitized(kind, ISAS="portable", ISA_portable=flags)
         return builds.Remote(runner, "portable", str(THREADS))
     machine, cpu = EMULATED[kind]
     runner = builds.for_machine(machine)
@@ -72,6 +73,15 @@ def remote(request):
 def _on_each_build(remote):
     with library.diverted(remote):
         yield
+
+
+@pytest.fixture
+def set_threads(remote, request):
+    """Changes the thread count of the installed library. The other builds keep theirs."""
+    isa = request.node.callspec.params["remote"].split("-")[1]
+    yield lambda threads: remote or library.configure(isa, threads)
+    if not remote:
+        library.configure(isa, THREADS)
 
 
 @pytest.fixture

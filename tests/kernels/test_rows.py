@@ -35,7 +35,8 @@ def test_norms(rng, dtype):
         assert_close(ops.rms_norm(x, None, 1e-5), F.rms_norm(exact, size, None, 1e-5))
         out, total = ops.add_rms_norm(x, residual, weight, 0.1)
         assert_close(total, exact + residual)
-        assert_close(out, F.rms_norm(exact + residual, size, weight.double(), 0.1))
+        assert_close(out, F.rms_norm(total.double(), size, weight.double(), 0.1))
+        assert torch.equal(out, ops.rms_norm(total, weight, 0.1))
         expected = F.layer_norm(exact, size, weight.double(), bias.double(), 0.1)
         assert_close(ops.layer_norm(x, weight, bias, 0.1), expected)
 
@@ -72,8 +73,8 @@ def test_rotate_halves(rng, dtype):
         x, out = (strided(rng, *shape, dtype=dtype) for _ in range(2))
         cos, sin = (strided(rng, shape[0], shape[2], dtype=dtype) for _ in range(2))
         call("rotate_halves", out, x, cos, sin)
-        a, b = x.double().chunk(2, -1)
-        assert_close(out, x.double() * cos[:, None] + torch.cat([-b, a], -1) * sin[:, None])
+        a, b = x.chunk(2, -1)
+        assert torch.equal(out, x * cos[:, None] + torch.cat([-b, a], -1) * sin[:, None])
 
 
 def test_arithmetic(rng, dtype):

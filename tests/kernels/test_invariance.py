@@ -1,0 +1,102 @@
+"""A token's result has the same bits whatever shares its call, on any number of threads."""
+
+import itertools
+
+import pytest
+import torch
+
+from hw_plugin.native import ops
+from hw_plugin.native.ops import Activation
+
+
+def cuts(rng, count):
+    """Ranges that cover `count`, from single tokens to most of them."""
+    start = 0
+    while start < count:
+        stop = min(count, start + rng.choice([1, 1, 2, 3, 7, 30, 200]))
+        yield slice(start, stop)
+        start = stop
+
+
+def check_rows(rng, set_threads, function, *inputs):
+    whole = function(*inputs)
+    for rows in cuts(rng, len(whole)):
+        set_threads(rng.randint(1, 5))
+        assert torch.equal(function(*(x[rows] for x in inputs)), whole[rows])
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+def test_products(rng, dtype, bits, set_threads):
+    for inputs, outputs in ((45, 150), (700, 35)):
+        packed = ops.pack(torch.randn(outputs, inputs).to(dtype), bits=bits)
+        bias, x = torch.randn(outputs), torch.randn(60, inputs).to(dtype)
+
+        def product(x, packed=packed, bias=bias):
+            return ops.linear(x, packed, len(bias), bias, torch.float32)
+
+        check_rows(rng, set_threads, product, x)
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_experts_adapters_and_norms(rng, bits, set_threads):
+    ups, downs = (
+        torch.stack([ops.pack(torch.randn(shape), bits=bits) for _ in range(4)])
+        for shape in ((40, 37), (37, 20))
+    )
+    adapters = torch.randn(2, 37, 37)
+
+    def layer(x, logits, indices):
+        x = ops.layer_norm(x, None, None, 1e-5)
+        out = ops.experts(x, ups, downs, 20, *ops.route(logits, 3, True), Activation.SILU)
+        ops.multiply_by_index(out, x, adapters, indices, 0.5, add=True)
+        return ops.rms_norm(out, None, 1e-5)
+
+    inputs = torch.randn(50, 37), torch.randn(50, 4), torch.randint(-1, 2, (50,))
+    check_rows(rng, set_threads, layer, *inputs)
+
+
+class Context:
+    """One request's keys and values, in a cache that it shares with a neighbour's."""
+
+    def __init__(self, rng, dtype, length, **options):
+        self.size, group = rng.choice([6, 16, 24]), rng.choice([1, 3, 5])
+        self.cache = torch.randn(2 * length // 16 + 2, 1, 16, 2 * self.size).to(dtype)
+        self.table = torch.arange(len(self.cache), dtype=torch.int32).view(2, -1)
+        self.query = (torch.randn(length, group, self.size) * 3).to(dtype)
+        self.options = {k: torch.rand(group) if v is ... else v for k, v in options.items()}
+
+    def attend(self, tokens, neighbour_queries=0, neighbour_length=0):
+        query = torch.cat([self.query[tokens], self.query[:neighbour_queries]])
+        count, out = tokens.stop - tokens.start, torch.empty(query.shape)
+        starts = torch.tensor([0, count, len(query)])
+        lengths = torch.tensor([tokens.stop, neighbour_length])
+        ops.attention(
+            out, query, self.cache, starts, lengths, self.table, scale=0.3, **self.options
+        )
+        return out[:count]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": 110, "sinks": ...}, {"soft_cap": 2.0, "slopes": ...}],
+    ids=lambda options: "-".join(options) or "plain",
+)
+def test_attention(rng, dtype, options, set_threads):
+    context = Context(rng, dtype, 320, **options)
+    whole = context.attend(slice(0, 320))
+    singles = [slice(at, at + 1) for at in (0, 95, 96, 191, 192, 250, 319)]
+    for tokens in itertools.chain(singles, cuts(rng, 320)):
+        set_threads(rng.randint(1, 5))
+        length = rng.randint(20, 320)
+        found = context.attend(tokens, rng.choice([0, 1, 20]), length)
+        assert torch.equal(found, whole[tokens]), tokens
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_later_token_that_is_not_finite_changes_no_earlier_one(rng, dtype, bad):
+    context = Context(rng, dtype, 160)
+    before = context.attend(slice(0, 160))
+    context.cache[130 // 16, :, 130 % 16] = bad
+    after = context.attend(slice(0, 160))
+    assert torch.equal(after[:130], before[:130])
+    assert not after[130:].isfinite().any()
