@@ -22,7 +22,7 @@ from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES
 
 
-@dataclass(slots=True)
+@dataclass
 class HwAttentionMetadata:
     """Tensors only: a captured graph is handed them on each step, and would freeze a number."""
 
@@ -61,9 +61,10 @@ class HwAttentionMetadataBuilder(AttentionMetadataBuilder):
         batch = common_attn_metadata
         # A dummy run has no encoder output to attend to, and gets one key of the null block.
         lengths = batch.seq_lens if batch.causal else batch.seq_lens.clamp(min=1)
-        return HwAttentionMetadata(
-            batch.query_start_loc, lengths, batch.block_table_tensor, batch.slot_mapping
-        )
+        tensors = batch.query_start_loc, lengths, batch.block_table_tensor, batch.slot_mapping
+        # New views, because a graph tells its inputs apart by identity, and two groups of layers
+        # that share a tensor in a dummy run may not share it in a real one.
+        return HwAttentionMetadata(*(tensor.detach() for tensor in tensors))
 
 
 class HwAttentionImpl(AttentionImpl):
@@ -126,7 +127,7 @@ class HwAttentionImpl(AttentionImpl):
             )
         # Cross-attention is given keys only in a request's first step.
         if self.owns_cache and key is not None:
-            ops.write_kv(kv_cache, key, value, slots)
+            ops.write_kv(kv_cache, key.to(kv_cache.dtype), value.to(kv_cache.dtype), slots)
         ops.attention(
             output,
             query,

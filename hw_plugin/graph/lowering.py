@@ -1,14 +1,15 @@
-"""The plain torch operators that a graph runs on our kernels.
+"""The plain torch operators that run on our kernels, in a graph and in an eager pass.
 
 Each rule returns NotImplemented for arguments that its kernel does not take.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hw_plugin.native import ops
@@ -124,6 +125,21 @@ def _index(table: Tensor, indices: Sequence[Any]) -> Any:
     return _embedding(table, ids) if is_table and ids is not None and by_number else NotImplemented
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """A weight that is in no layer of vLLM's, and so is packed on each call.
+
+    torch's own product sums in an order that depends on the number of rows.
+    """
+    fits = weight.dim() == 2 and weight.numel() and (bias is None or bias.shape == weight.shape[:1])
+    if not (fits and x.dtype == weight.dtype and x.dtype in FLOAT_TYPES):
+        return NotImplemented
+    return ops.linear(x, ops.pack(weight), len(weight), bias)
+
+
+def _addmm(bias: Tensor, x: Tensor, matrix: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    return linear(x, matrix.T, bias) if beta == alpha == 1 else NotImplemented
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
     aten.copy_.default: _copy_into,
     aten._to_copy.default: _copy,
@@ -140,6 +156,9 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.layer_norm.default: _layer_norm,
     aten.embedding.default: _embedding,
     aten.index.Tensor: _index,
+    aten.linear.default: linear,
+    aten.mm.default: lambda x, matrix: linear(x, matrix.T),
+    aten.addmm.default: _addmm,
     **{
         getattr(aten, name + suffix).Tensor: partial(_arithmetic, operation, bool(suffix))
         for name, operation in zip(("add", "sub", "mul", "div"), Arithmetic, strict=True)
@@ -150,4 +169,21 @@ _RULES: dict[Any, Callable[..., Any]] = {
 
 def lower(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     rule = _RULES.get(operator)
-    return rule(*args, **kwargs) if rule else NotImplemented
+    return rule(*args, **kwargs) if rule and all_plain(args, kwargs) else NotImplemented
+
+
+@cache
+def _is_composite(operator: Any) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return operator.has_kernel_for_dispatch_key(key)
+
+
+def lower_or_decompose(
+    mode: TorchDispatchMode, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """`mode` sees the operators that this one is made of."""
+    if not (operator in _RULES or _is_composite(operator)) or not all_plain(args, kwargs):
+        return NotImplemented
+    with mode:
+        result = lower(operator, args, kwargs)
+        return operator.decompose(*args, **kwargs) if result is NotImplemented else result

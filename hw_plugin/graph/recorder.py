@@ -1,7 +1,8 @@
 """Runs a function and writes down every kernel and torch operator that it calls.
 
 Our kernels are recorded and not run, so a trace costs only its Python, at any size, and leaves
-the KV cache alone. The values that the function computes meanwhile mean nothing.
+the KV cache alone. A torch operator runs only to show the shapes of its results: it is given zeros
+in place of what our kernels would have written, and it changes no memory that outlives the step.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,13 +13,14 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hw_plugin.graph import lowering
+from hw_plugin.graph.eager import run_on_torch
 from hw_plugin.graph.lowering import has_storage
 from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, Uncapturable, View, rebuild
 from hw_plugin.native import library
-from hw_plugin.native.library import Input
+from hw_plugin.native.library import MAX_DIMS, TYPE_CODES, Input
 
 aten = torch.ops.aten
 
@@ -37,6 +39,16 @@ def _depends_on_values(operator: Any, args: Sequence[Any]) -> bool:
         return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
     tags = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
     return any(tag in operator.tags for tag in tags)
+
+
+def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments whose values the operator changes."""
+    if torch.Tag.inplace_view in operator.tags:
+        return []
+    declared = operator._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    changed = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(changed) if has_storage(leaf)]
 
 
 class _ReadGuard(TorchFunctionMode):
@@ -59,6 +71,12 @@ class _Recorder(TorchDispatchMode):
         self._inputs = {id(tensor): Input(index) for index, tensor in enumerate(inputs)}
         self._input_storages = set(map(_key, inputs))
         self._buffers: dict[StorageWeakRef, int | Fixed] = {}
+        self._unwritten: set[StorageWeakRef] = set()
+        # By the id of each argument. A model may reach one by another way, such as a hook.
+        self.copies: dict[int, Tensor] = {}
+
+    def _own(self, value: Any) -> Any:
+        return self.copies.get(id(value), value)
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = reason  # In case the model catches the exception.
@@ -72,7 +90,7 @@ class _Recorder(TorchDispatchMode):
         if not has_storage(value):
             return Opaque(value)
         if _key(value) in self._input_storages:
-            self.refuse("it computes on the attention metadata")
+            self.refuse("it computes on the attention metadata, or on a hidden view of an argument")
         storage = value.untyped_storage()
         buffer = self._buffers.setdefault(_key(value), Fixed(storage))
         if isinstance(buffer, int):
@@ -82,7 +100,7 @@ class _Recorder(TorchDispatchMode):
         )
 
     def kernel(self, name: str, arguments: Sequence[Any]) -> None:
-        described = [self._inputs.get(id(a)) or self.describe(a) for a in arguments]
+        described = [self._inputs.get(id(a)) or self.describe(a) for a in map(self._own, arguments)]
         self.steps.append(Kernel(name, tuple(described)))
 
     def _temporary(self, tensor: Tensor) -> View:
@@ -91,34 +109,42 @@ class _Recorder(TorchDispatchMode):
         return self.describe(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = tree_map_only(Tensor, self._own, (args, kwargs or {}))
         if func.overloadpacket in _ALLOCATIONS:
             result = func(*args, **kwargs)
             self._temporary(result)
+            self._unwritten.add(_key(result))
             return result
-        with self:
-            if func is aten.lift_fresh.default:  # torch.tensor(...) in the forward pass.
-                self._buffers[_key(args[0])] = Fixed(args[0].untyped_storage(), literal=True)
+        if func is aten.lift_fresh.default:  # torch.tensor(...) in the forward pass.
+            self._buffers[_key(args[0])] = Fixed(args[0].untyped_storage(), literal=True)
+            with self:
                 return args[0].clone()
-            if lowering.all_plain(args, kwargs):
-                result = lowering.lower(func, args, kwargs)
-                if result is NotImplemented:
-                    result = func.decompose(*args, **kwargs)
-                if result is not NotImplemented:
-                    return result
-        return self._run_on_torch(func, args, kwargs)
+        result = lowering.lower_or_decompose(self, func, args, kwargs)
+        return self._break(func, args, kwargs) if result is NotImplemented else result
 
-    def _run_on_torch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_for_shapes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        written = _written(func, args, kwargs)
+        if not all(isinstance(self._buffers.get(_key(tensor)), int) for tensor in written):
+            if any(returned.alias_info is None for returned in func._schema.returns):
+                self.refuse(f"{func} changes lasting memory and has a result")
+            return written[0] if func._schema.returns else None
+        for tensor in () if func.is_view else filter(has_storage, tree_leaves((args, kwargs))):
+            if _key(tensor) in self._unwritten:
+                self._unwritten.remove(_key(tensor))
+                tensor.untyped_storage().fill_(0)
+        with library.diverted(lambda name, arguments: None):
+            return run_on_torch(func, args, kwargs)
+
+    def _break(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if _depends_on_values(func, args):
             self.refuse(f"its control flow or its shapes depend on data ({func})")
-        with library.diverted(lambda name, arguments: None):
-            result = func(*args, **kwargs)
+        result = self._run_for_shapes(func, args, kwargs)
         returned = tree_leaves(result)
         if not all(leaf is None or has_storage(leaf) for leaf in returned):
             self.refuse(f"{func} returns something other than tensors")
         given = {_key(leaf) for leaf in tree_leaves((args, kwargs)) if has_storage(leaf)}
         fresh = [leaf is not None and _key(leaf) not in given for leaf in returned]
-        changes_values = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
+        changes_values = bool(_written(func, args, kwargs))
         if func.namespace == "aten" and not (changes_values or any(fresh) or result is None):
             return result  # Only a new view of the same memory.
         arguments, keywords = self.describe((tuple(args), tuple(kwargs.items())))
@@ -126,15 +152,31 @@ class _Recorder(TorchDispatchMode):
             self._temporary(leaf) if new else None
             for leaf, new in zip(returned, fresh, strict=True)
         ]
+        # The operator may have left its results to kernels, which did not run.
+        self._unwritten |= {_key(leaf) for leaf, new in zip(returned, fresh, strict=True) if new}
         self.steps.append(Break(func, arguments, keywords, tuple(results)))
         return result
 
 
-def record(function: Callable[[], Sequence[Any]], inputs: Sequence[Tensor]) -> Trace:
-    """`inputs` differ on each replay. They may go to our kernels, whole, and nowhere else."""
-    recorder = _Recorder(inputs)
+def record(
+    function: Callable[..., Sequence[Any]],
+    arguments: Sequence[Tensor] = (),
+    metadata: Sequence[Tensor] = (),
+) -> Trace:
+    """Each replay is given new `arguments` and then new `metadata`.
+
+    The function is called with the graph's own copies of the arguments, which it is free to slice
+    and change. The metadata may go to our kernels, whole, and nowhere else.
+    """
+    if not all(x.dtype in TYPE_CODES and 1 <= x.dim() <= MAX_DIMS for x in arguments):
+        raise Uncapturable("it takes a tensor of a type or a shape that no kernel copies")
+    recorder = _Recorder([*arguments, *metadata])
     with library.diverted(recorder.kernel), _ReadGuard(recorder.refuse), recorder:
-        results = function()
+        copies = [given.new_empty(given.shape) for given in arguments]
+        for index, copy in enumerate(copies):
+            recorder.steps.append(Kernel("copy", (recorder.describe(copy), Input(index))))
+        recorder.copies = dict(zip(map(id, arguments), copies, strict=True))
+        results = function(*copies)
     if recorder.refusal:
         raise Uncapturable(recorder.refusal)
     if not all(map(has_storage, results)):

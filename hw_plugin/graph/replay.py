@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from hw_plugin.graph import memory
+from hw_plugin.graph.eager import run_on_torch
 from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, View, extrapolate, rebuild
 from hw_plugin.native import library
 
@@ -93,7 +94,7 @@ class Graph:
             keywords = dict(step.keywords)
 
             def run(inputs: Sequence[Tensor]) -> None:
-                returned = tree_leaves(step.operator(*step.arguments, **keywords))
+                returned = tree_leaves(run_on_torch(step.operator, step.arguments, keywords))
                 for place, value in zip(step.results, returned, strict=True):
                     if place is not None:
                         place.copy_(value)

@@ -1,65 +1,52 @@
-"""Turns a forward pass's arguments and result into flat lists of tensors, and back."""
+"""Takes the tensors out of a module's arguments or its result, and puts others in their places."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 from vllm.sequence import IntermediateTensors
 
+from hw_plugin.graph.trace import Uncapturable
 
-def _tensors(arguments: dict[str, Any]) -> dict[tuple[str, str | None], Tensor]:
-    tensors: dict[tuple[str, str | None], Tensor] = {}
-    for name, value in arguments.items():
-        if isinstance(value, IntermediateTensors):
-            tensors |= {(name, key): tensor for key, tensor in value.tensors.items()}
-        elif value is not None and not (isinstance(value, list) and not value):
-            tensors[name, None] = value
-    return tensors
+# All of a value but its tensors' sizes and contents. A graph serves one signature.
+Signature = tuple[Any, ...]
+
+_CONSTANTS = (type(None), bool, int, float, str)
 
 
-class Signature(NamedTuple):
-    """Where a step's inputs are. A graph serves only the signature that it was traced with."""
-
-    arguments: tuple[tuple[str, str | None], ...]  # Those that are not None.
-    layers: tuple[str, ...]  # One for each distinct attention metadata.
-
-    @classmethod
-    def of(cls, arguments: dict[str, Any], metadata: dict[str, Any]) -> "Signature":
-        layers = {id(value): layer for layer, value in metadata.items()}
-        return cls(tuple(_tensors(arguments)), tuple(layers.values()))
-
-    def takes(self, arguments: dict[str, Any]) -> bool:
-        return self.arguments == tuple(_tensors(arguments))
-
-    def inputs(self, arguments: dict[str, Any], metadata: dict[str, Any]) -> list[Tensor]:
-        inputs = list(_tensors(arguments).values())
-        for layer in self.layers:
-            inputs += metadata[layer].tensors()
-        return inputs
-
-    def as_arguments(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
-        arguments: dict[str, Any] = {}
-        for (name, key), tensor in zip(self.arguments, tensors, strict=True):
-            if key is None:
-                arguments[name] = tensor
-            else:
-                arguments.setdefault(name, IntermediateTensors({})).tensors[key] = tensor
-        return arguments
+def _describe(value: Any, tensors: list[Tensor]) -> Signature:
+    kind = type(value)
+    if kind in _CONSTANTS:
+        return None, value
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return Tensor, value.dtype
+    if kind is tuple or kind is list:
+        return kind, [_describe(item, tensors) for item in value]
+    if kind is dict:
+        return kind, [(key, _describe(item, tensors)) for key, item in value.items()]
+    if kind is IntermediateTensors:
+        return kind, _describe(value.tensors, tensors)
+    raise Uncapturable(f"it takes or returns a {kind.__name__}")
 
 
-class Returned(NamedTuple):
-    """Hidden states or, from a pipeline stage before the last, tensors by name."""
+def flatten(value: Any) -> tuple[Signature, list[Tensor]]:
+    tensors: list[Tensor] = []
+    return _describe(value, tensors), tensors
 
-    keys: tuple[str, ...] | None
 
-    @classmethod
-    def of(cls, result: Any) -> "Returned":
-        return cls(tuple(result.tensors) if isinstance(result, IntermediateTensors) else None)
+def _build(signature: Signature, tensors: Iterator[Tensor]) -> Any:
+    kind, content = signature
+    if kind is None:
+        return content
+    if kind is Tensor:
+        return next(tensors)
+    if kind is dict:
+        return {key: _build(item, tensors) for key, item in content}
+    if kind is IntermediateTensors:
+        return kind(_build(content, tensors))
+    return kind(_build(item, tensors) for item in content)
 
-    def flatten(self, result: Any) -> list[Any]:
-        return [result] if self.keys is None else list(result.tensors.values())
 
-    def rebuild(self, tensors: Sequence[Tensor]) -> Any:
-        if self.keys is None:
-            return tensors[0]
-        return IntermediateTensors(dict(zip(self.keys, tensors, strict=True)))
+def unflatten(signature: Signature, tensors: Sequence[Tensor]) -> Any:
+    return _build(signature, iter(tensors))

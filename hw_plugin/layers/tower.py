@@ -73,13 +73,6 @@ def _sdpa(
     return _attend(q, k, v, size**-0.5 if scale is None else scale).transpose(1, 2)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """A weight that is in no layer of vLLM's. Beside an image's many rows, packing it is cheap."""
-    if weight.dim() != 2 or not weight.numel() or x.dtype not in FLOAT_TYPES:
-        return NotImplemented
-    return ops.linear(x, ops.pack(weight), len(weight), bias)
-
-
 def _conv1d(
     x: Tensor,
     weight: Tensor,
@@ -92,14 +85,13 @@ def _conv1d(
     if groups != 1 or dilation[0] != 1 or x.dtype not in FLOAT_TYPES:
         return NotImplemented
     windows = torch.nn.functional.pad(x, (padding[0],) * 2).unfold(-1, weight.shape[-1], stride[0])
-    out = _linear(windows.transpose(-3, -2).flatten(-2), weight.flatten(1), bias)
+    out = lowering.linear(windows.transpose(-3, -2).flatten(-2), weight.flatten(1), bias)
     return out.transpose(-2, -1).contiguous()
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
     _ENCODER_ATTENTION.default: _encoder_attention,
     aten.conv1d.default: _conv1d,
-    aten.linear.default: _linear,
     aten.scaled_dot_product_attention.default: _sdpa,
 }
 
@@ -126,3 +118,13 @@ def run_on_kernels(model: Any) -> None:
             return embed(**inputs)
 
     model.embed_multimodal = embed_multimodal
+
+
+def encode_items_alone(model_state: Any) -> None:
+    """A tower may pad a batch to its largest item, so an item's output would depend on the rest.
+
+    One image has rows enough that batching gains a CPU nothing.
+    """
+    runner = model_state.encoder_runner
+    encode = runner.execute_mm_encoder
+    runner.execute_mm_encoder = lambda items: [encode([item])[0] for item in items]

@@ -1,5 +1,6 @@
 """All-reduce and all-gather: shared memory within a host, and gloo between hosts."""
 
+import functools
 import itertools
 import weakref
 from typing import Any
@@ -17,11 +18,30 @@ _groups: "weakref.WeakValueDictionary[int, Collectives]" = weakref.WeakValueDict
 _numbers = itertools.count()
 
 
+def _sum_in_order(leaders: Any, x: Tensor) -> None:
+    """Each host sums one share of every host's `x`, always in the order of the hosts.
+
+    gloo's ring starts each share's sum at another host, so that a token's rounding would depend on
+    its place in the batch. This sends as many bytes as the ring does.
+    """
+    hosts = leaders.size()
+    shares = torch.nn.functional.pad(x, (0, -len(x) % hosts)).view(hosts, -1)
+    received = torch.empty_like(shares)
+    work = leaders.alltoall_base(received, shares, [], [])
+    turns.hand_over()
+    work.wait()
+    total = functools.reduce(torch.add, received[1:], received[0].float()).to(x.dtype)
+    leaders.allgather([list(shares)], [total]).wait()
+    x.copy_(shares.view(-1)[: len(x)])
+
+
 def _exchange(x: Tensor, number: int) -> None:
     """The part of an all-reduce that no kernel can do, and so a break in a graph."""
     if library.is_diverted():
         return
     leaders = _groups[number].leaders
+    if leaders and leaders.size() > 2:
+        return _sum_in_order(leaders, x.view(-1))
     work = leaders.allreduce([x]) if leaders else None
     turns.hand_over()
     if work:

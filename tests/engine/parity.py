@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
+from hw_plugin import default_dtype
 from tests import support
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -79,10 +80,21 @@ def assert_parity(llm, outputs, dequantized=None):
         differences += gaps
     mean, worst = torch.tensor(differences).mean(), torch.tensor(differences).max()
     print(f"parity over {len(differences)} tokens: mean {mean:.5f}, worst {worst:.5f}")
-    mean_limit, worst_limit = QUANTIZED_LIMITS if dequantized else LIMITS[llm.model_config.dtype]
+    halved = default_dtype.halves_weights(llm.model_config)
+    dtype = torch.float16 if halved else llm.model_config.dtype
+    mean_limit, worst_limit = QUANTIZED_LIMITS if dequantized else LIMITS[dtype]
     assert mean <= mean_limit
     assert worst <= worst_limit
     support.matched(getattr(llm, "llm_engine", llm).vllm_config)
+
+
+def bits(output):
+    """All that a request's answer holds, for comparing exactly."""
+    if not isinstance(output.outputs, list):
+        return [torch.as_tensor(value).tolist() for value in vars(output.outputs).values()]
+    rows = [*(output.prompt_logprobs or [None])[1:], *output.outputs[0].logprobs]
+    scores = [[(token, found.logprob, found.rank) for token, found in row.items()] for row in rows]
+    return list(output.outputs[0].token_ids), scores
 
 
 def scored(max_tokens=24, **options):

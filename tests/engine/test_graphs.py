@@ -47,8 +47,8 @@ def test_an_operator_that_we_lack_costs_a_break(llama):
 def test_a_branch_on_the_token_count_gets_a_graph_for_each_size(llama):
     recapture_with(llama, lambda x: x * 1 if x.shape[-2] > 3 else x + 0, prefill_tokens=50)
     check(llama)
-    assert on_runner(llama, lambda runner: runner.graphs.general) is None
-    assert {1, 2, 3, 4, 50} <= set(on_runner(llama, lambda runner: [*runner.graphs.exact]))
+    served = on_runner(llama, lambda runner: [tuple(g.tokens) for g in runner.graphs.all()])
+    assert {(1,), (2,), (3,), (4,), (50,)} <= set(served)
     before = graph_steps(llama)
     assert_parity(llama, llama.generate(random_prompts([1, 50])[1], scored(1), use_tqdm=False))
     assert graph_steps(llama) == before | {"replayed": before["replayed"] + 1}

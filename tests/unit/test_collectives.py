@@ -31,6 +31,9 @@ def play(rank, hosts, store):
             assert torch.equal(x, part(rank, rows, salt))
 
     reduce_many(0)
+    rough = torch.randn(12, 37, generator=torch.manual_seed(rank)).bfloat16()
+    by_row = torch.cat([group.all_reduce(row) for row in rough.split(1)])
+    assert torch.equal(group.all_reduce(rough), by_row)
     turns.alternate(
         [functools.partial(reduce_many, salt) for salt in (1, 2)], ThreadPoolExecutor(1)
     )

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, rotate_half
 
+from hw_plugin.graph.eager import lowered
 from hw_plugin.graph.fusion import fuse
 from hw_plugin.graph.memory import Arena
 from hw_plugin.graph.recorder import record
 from hw_plugin.graph.replay import Graph
 from hw_plugin.graph.trace import Uncapturable, extrapolate
-from hw_plugin.native import library
 
 torch.manual_seed(0)
 WEIGHT, TABLE, MATRIX = torch.randn(8), torch.randn(2, 8), torch.randn(8, 8)
@@ -21,13 +21,7 @@ WEIGHT, TABLE, MATRIX = torch.randn(8), torch.randn(2, 8), torch.randn(8, 8)
 
 @torch.inference_mode()
 def trace(function, tokens):
-    given = torch.zeros(tokens, 8)
-
-    def forward():
-        library.call("copy", x := torch.empty(tokens, 8), given)
-        return [function(x)]
-
-    return fuse(record(forward, [given]))
+    return fuse(record(lambda x: [function(x)], [torch.zeros(tokens, 8)]))
 
 
 @torch.inference_mode()
@@ -39,6 +33,8 @@ def check(function):
     # All replays come first, to show that one does not overwrite the result of another.
     results = [graph.replay(len(x), [x])[0] for x in inputs]
     torch.testing.assert_close(results, [function(x.clone()) for x in inputs], atol=1e-4, rtol=1e-4)
+    for x, result in zip(inputs, results, strict=True):
+        assert torch.equal(result, lowered(function)(x.clone()))
     return graph, [getattr(step, "name", None) for step in first.steps[1:]]
 
 
@@ -58,9 +54,12 @@ NATIVE = {
     "cat of tokens": lambda x: torch.cat([x, TABLE, x]),
     "activations": lambda x: F.gelu(x).tanh().sigmoid().cos() + F.silu(x).relu().sin(),
     "layer norm": lambda x: F.layer_norm(x + x * x, (8,), WEIGHT, WEIGHT),
+    "linear": lambda x: F.linear(x + 1, MATRIX, WEIGHT),
 }
 BROKEN = {
     "matmul": lambda x: (x + 1) @ MATRIX * 2,
+    "index that a kernel computes": lambda x: MATRIX[(x.sigmoid() * 7).long()].sum(1),
+    "function that we lack": lambda x: F.softplus(x[:, 1:]) + x[:, :7].abs().pow(x[:, 1:].tanh()),
     "two results": lambda x: torch.add(*x.sort(-1)),
     "sized by tokens": lambda x: x + torch.arange(len(x))[:, None] + torch.zeros(len(x), 8),
     "in place on torch": lambda x: (x * 2).clamp_(0, 1).masked_fill_(x > 1, 5) + 1,
@@ -145,12 +144,40 @@ def test_dependence_on_data_is_caught(function):
 def test_computing_on_a_step_input_is_caught():
     lengths = torch.ones(3)
     with pytest.raises(Uncapturable, match="attention metadata"):
-        record(lambda: [lengths[1:] + 1], [lengths])
+        record(lambda: [lengths[1:] + 1], metadata=[lengths])
+
+
+@torch.inference_mode()
+def test_tracing_reads_no_unwritten_memory_and_changes_no_lasting_memory():
+    seen, lasting = [], torch.ones(8)
+
+    @torch.library.custom_op("test_graph::look", mutates_args=())
+    def look(x: torch.Tensor) -> torch.Tensor:
+        seen.append(x.clone())
+        return x.clone()
+
+    def function(x):
+        lasting.clamp_(max=0)
+        return look(x + 1)
+
+    for _ in range(5):
+        torch.full((50, 8), torch.nan)  # Freed at once, for the trace to be given.
+        trace(function, 50)
+    assert not torch.cat(seen).any()
+    assert lasting.all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@torch.inference_mode()
+def test_an_operator_on_torch_gives_a_row_the_same_bits_in_any_batch(dtype):
+    function = lowered(lambda x: F.mish(x).abs().rsqrt().pow(0.7) + F.softplus(x))
+    x = torch.randn(300, 7).to(dtype)
+    assert torch.equal(function(x), torch.cat([function(row) for row in x.split(1)]))
 
 
 def test_state_in_python_and_sizes_that_are_not_linear_show_as_different_traces():
     counter = itertools.count()
     for function in (lambda x: x * next(counter), lambda x: x * torch.tensor(next(counter))):
         assert trace(function, 3) != trace(function, 3)
-    for function in (lambda x: x @ x.T, lambda x: x / len(x) ** 0.5, lambda x: x[:16] * 2):
+    for function in (lambda x: x[:, None] * x, lambda x: x / len(x) ** 0.5, lambda x: x[:16] * 2):
         assert extrapolate(trace(function, 2), trace(function, 3), 38) != trace(function, 40)

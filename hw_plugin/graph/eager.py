@@ -1,0 +1,64 @@
+"""Runs torch code without a graph, on the kernels that a graph of it would call.
+
+An eager step therefore has the bits of a replayed one, and a row's result does not depend on how
+many rows there are.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hw_plugin.graph import lowering
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# torch's element-wise loops take two vectors at a time: at most this many 16-bit elements.
+_LOOP_WIDTH = 64
+
+
+def _has_dimensions(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def run_on_torch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls an operator that we have no kernel for.
+
+    torch computes the last few elements of a tensor with scalar code, which rounds functions
+    differently from its vector code. Padding leaves no element to the scalar code.
+    """
+    if torch.Tag.pointwise not in operator.tags or operator._schema.is_mutable:
+        return operator(*args, **kwargs)
+    given = [value for value in args if _has_dimensions(value)]
+    if (
+        not any(x.is_floating_point() for x in given)
+        or len(operator._schema.returns) != 1
+        or operator is torch.ops.aten.clone.default
+        or (len(given) == 1 and given[0].is_contiguous() and given[0].numel() % _LOOP_WIDTH == 0)
+    ):
+        return operator(*args, **kwargs)
+    like, *_ = operands = torch.broadcast_tensors(*given)
+    count = like.numel()
+    padded = (torch.cat([x.flatten(), x.new_ones(-count % _LOOP_WIDTH)]) for x in operands)
+    flat = operator(*(next(padded) if _has_dimensions(a) else a for a in args), **kwargs)
+    return torch.empty_like(like, dtype=flat.dtype).copy_(flat[:count].view(like.shape))
+
+
+class Lowered(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = lowering.lower_or_decompose(self, func, args, kwargs)
+        return run_on_torch(func, args, kwargs) if result is NotImplemented else result
+
+
+def lowered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @functools.wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with Lowered():
+            return function(*args, **kwargs)
+
+    return run

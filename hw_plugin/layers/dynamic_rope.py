@@ -1,0 +1,43 @@
+"""transformers' dynamic rotary scaling, made to depend on a token's own position.
+
+transformers scales by the longest position of the call, and keeps that scale for later calls. In a
+batch of several requests, a long one would change the others' answers.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _by_own_position(
+    forward: Callable[..., Any],
+    limit: int,
+    x: Tensor,
+    position_ids: Tensor,
+    *rest: Any,
+    **more: Any,
+) -> Any:
+    """Each token gets what transformers gives it when it decodes one token at a time."""
+    forward(x, torch.zeros_like(position_ids[..., :1]), *rest, **more)  # Drops the last scale.
+    tables = forward(x, position_ids.clamp(max=limit - 1), *rest, **more)
+    positions, order = position_ids.flatten(0, -2).amax(0).sort()
+    # In rising order, because the scale that transformers keeps only ever grows.
+    for token in order[positions >= limit].tolist():
+        scaled = forward(x, position_ids[..., token : token + 1], *rest, **more)
+        for table, row in zip(tables, scaled, strict=True):
+            table[..., token : token + 1, :] = row
+    return tables
+
+
+def prepare_model(model: nn.Module) -> None:
+    """vLLM has already turned the scaling off if no position can pass the trained length."""
+    module: Any
+    for module in model.modules():
+        kind = vars(module).get("rope_type")
+        kinds = kind.values() if isinstance(kind, dict) else [kind]
+        if "dynamic" in kinds and hasattr(module, "original_max_seq_len"):
+            limit = module.original_max_seq_len
+            module.forward = functools.partial(_by_own_position, module.forward, limit)
