@@ -5,6 +5,7 @@ The runner itself meets them in the middle of a step, where an exception ends th
 
 from typing import Any
 
+import torch
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.cpu import logits_processors as runner
@@ -13,6 +14,10 @@ from vllm.v1.worker.cpu import logits_processors as runner
 MAX_STOP_TOKENS = runner.MAX_NUM_STOP_TOKEN_IDS - 16
 # The runner adds these to a prompt's length, in int32.
 MAX_COUNT = 2**30
+# They are tokenized on the API server's event loop. vLLM allows them 1,024 tokens in all.
+MAX_BAD_WORD_CHARACTERS = 1 << 15
+# The runner holds sampling options in float32.
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 def _check_lmcache(options: Any) -> None:
@@ -42,8 +47,16 @@ def check(params: Any) -> None:
         if len(items or ()) > most:
             message = f"{name} has {len(items)} entries, and the most allowed is {most}."
             raise VLLMValidationError(message, parameter=name)
+    if sum(map(len, params.bad_words or ())) > MAX_BAD_WORD_CHARACTERS:
+        message = f"bad_words may have {MAX_BAD_WORD_CHARACTERS} characters in all."
+        raise VLLMValidationError(message, parameter="bad_words")
     for name, value, low, high in (
-        ("seed", params.seed, -(2**63), 2**63 - 1),
+        # The n answers take consecutive seeds.
+        ("seed", params.seed, -(2**63), 2**63 - params.n),
+        ("top_k", params.top_k, -1, 2**64 - 1),
+        ("repetition_penalty", params.repetition_penalty, _FLOAT32.tiny, _FLOAT32.max),
+        ("temperature", params.temperature, 0, _FLOAT32.max),
+        ("thinking_token_budget", params.thinking_token_budget, -1, MAX_COUNT),
         ("max_tokens", params.max_tokens, 0, MAX_COUNT),
         *(("stop_token_ids", token, 0, MAX_COUNT) for token in stops),
     ):

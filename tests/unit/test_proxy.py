@@ -207,8 +207,26 @@ def test_items_of_every_kind_are_found_up_to_a_limit():
         {"input_audio": {"data": "c"}},
     ]
     found = media.encoder_requests(json.dumps({"input": [{"content": parts}]}).encode())
+    parts[0]["detail"] = "auto"  # Or the encoder's chat route refuses it.
     assert [json.loads(item)["messages"][0]["content"] for item in found] == [[p] for p in parts]
     assert len(media.encoder_requests(json.dumps(with_images(*range(99))).encode())) == 64
+
+
+def test_options_are_copied_a_bounded_number_of_times():
+    def sent(size):
+        body = with_images(*range(3000), mm_processor_kwargs={"a": "b" * size})
+        return sum(map(len, media.encoder_requests(json.dumps(body).encode())))
+
+    assert 64_000 < sent(1000) < 100_000
+    assert sent(330_000) == 0
+
+
+def test_a_body_of_too_many_values_is_refused_unparsed():
+    with recorder() as encoder, recorder() as backend, proxy([encoder.url], [backend.url]) as front:
+        front.wait_until_healthy()
+        reply = requests.post(front.url + CHAT, b"[" + b"[]," * 20_000_000 + b"[]]")
+        assert (reply.status_code, backend.seen) == (413, [])
+        assert "commas and brackets" in reply.text
 
 
 @pytest.mark.parametrize("url", ["127.0.0.1:8000", "ftp://a", "http://", "http://a:port"])

@@ -9,6 +9,8 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from hw_plugin import body_limits
+
 from . import media
 from .encoders import Encoders, healthy
 
@@ -75,8 +77,18 @@ class Proxy:
             body = await request.read()
         except web.HTTPRequestEntityTooLarge:
             return _error(413, too_large)
+        is_upload = request.content_type.startswith("multipart/")
+        try:
+            if not is_upload:
+                body_limits.check_values(body)
+        except body_limits.BadBody as error:
+            return _error(error.status, str(error))
         # Counting tokens, and the like, needs no embeddings.
-        if request.method == "POST" and not request.path.endswith(("/tokenize", "/render")):
+        if (
+            request.method == "POST"
+            and not is_upload
+            and not request.path.endswith(("/tokenize", "/render"))
+        ):
             key = request.headers.get("Authorization")
             headers = {"Authorization": key} if key else {}
             items = media.encoder_requests(body)

@@ -1,0 +1,95 @@
+"""Refuses a request body that would be costly to parse, or that no later stage could encode."""
+
+import json
+import re
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+MAX_BODY_BYTES = 256 << 20
+# Parsed, a JSON value takes up to 80 bytes however short it is written.
+MAX_VALUES = 1 << 21
+
+_WHOLE_ESCAPES = re.compile(r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class BadBody(ValueError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def check_values(body: bytes) -> None:
+    """Counts without parsing, so the commas and brackets inside strings count too."""
+    if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise BadBody(413, f"The body has over {MAX_VALUES} commas and brackets. Send it in parts.")
+
+
+def check_text(body: bytes) -> None:
+    """Python reads half of a surrogate pair, and then cannot write it, even in an error."""
+    try:
+        text = body.decode(json.detect_encoding(body))
+    except UnicodeDecodeError as error:
+        raise BadBody(400, f"The body is not valid Unicode: {error}.") from None
+    if _SURROGATE.search(text) and _SURROGATE.search(_WHOLE_ESCAPES.sub("", text)):
+        raise BadBody(400, "The body has a lone surrogate, from \\ud800 to \\udfff, in a string.")
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise BadBody(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+
+
+async def _read(headers: dict[bytes, bytes], receive: Receive) -> bytes | None:
+    """None if the client has left."""
+    _check_size(int(headers.get(b"content-length", 0)))
+    body = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        _check_size(len(body))
+        if not message.get("more_body"):
+            return bytes(body)
+    return None
+
+
+class BodyLimitsMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"]) if scope["type"] == "http" else None
+        # An upload is spooled to disk, and vLLM limits its size.
+        if headers is None or headers.get(b"content-type", b"").lower().startswith(b"multipart/"):
+            return await self._app(scope, receive, send)
+        try:
+            if (body := await _read(headers, receive)) is None:
+                return
+            check_values(body)
+            check_text(body)
+            await self._pass_on(body, scope, receive, send)
+        except BadBody as error:
+            fault = {"message": str(error), "type": "BadRequestError", "param": None}
+            reply = JSONResponse({"error": fault | {"code": error.status}}, error.status)
+            await reply(scope, receive, send)
+
+    async def _pass_on(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        held, started = [{"type": "http.request", "body": body}], False
+
+        async def replay() -> Message:
+            return held.pop() if held else await receive()
+
+        async def watch(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await self._app(scope, replay, watch)
+        except AttributeError as error:
+            # Some of vLLM's validators call .get on a value before its type has been checked.
+            misplaced = type(error.obj) in (list, str, int, float, bool) or body.strip() == b"null"
+            if started or error.name != "get" or not misplaced:
+                raise
+            kind = type(error.obj).__name__
+            raise BadBody(400, f"The body has a {kind} where an object must be.") from error
