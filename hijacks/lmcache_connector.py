@@ -10,7 +10,8 @@ from hijacks.registry import Hijack
 
 hijack = Hijack(
     "lmcache_connector",
-    summary="Gives LMCache connectors for our paged cache, and recomputes what it fails to load.",
+    summary="Gives LMCache connectors for our paged cache, keeps its keys apart by weights and by "
+    "`cache_salt`, and recomputes what it fails to load.",
     reason="LMCache's factory has no connector for cpu, vLLM imports its adapter from a path that "
     "is gone, and that adapter needs hooks between layers, which a replayed graph does not call.",
     retire_when="LMCache lets a plugin register a connector, and vLLM finds its adapter.",
@@ -83,13 +84,40 @@ def wait_for_save(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> None:
 
 @hijack.wraps(f"{_IMPL}.build_connector_meta", signature="(self, scheduler_output)")
 def build_connector_meta(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> Any:
+    from hw_plugin.lmcache import keys
+
     step = _clients.scheduler_output(*args, **kwargs)
     # The adapter asks which of these have resumed, which vLLM no longer says: none has.
     old = step.scheduled_cached_reqs
     running = SimpleNamespace(
         req_ids=old.req_ids, new_block_ids=old.new_block_ids, resumed_req_ids=()
     )
-    return wrapped(dataclasses.replace(step, scheduled_cached_reqs=running))
+    metadata = wrapped(dataclasses.replace(step, scheduled_cached_reqs=running))
+    for meta in metadata.requests:
+        request = adapter._unfinished_requests[meta.req_id]
+        meta.request_configs = keys.with_salt(meta.request_configs, request)
+    return metadata
+
+
+@hijack.wraps(
+    f"{_IMPL}.get_num_new_matched_tokens", signature="(self, request, num_computed_tokens)"
+)
+def get_num_new_matched_tokens(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> Any:
+    from hw_plugin.lmcache import keys
+
+    token = keys.looked_up.set(args[0] if args else kwargs["request"])
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        keys.looked_up.reset(token)
+
+
+@hijack.wraps(f"{_ADAPTER}:extract_request_configs", signature="(sampling_params)")
+def extract_request_configs(wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
+    from hw_plugin.lmcache import keys
+
+    options, request = wrapped(*args, **kwargs), keys.looked_up.get()
+    return keys.with_salt(options, request) if request else options
 
 
 @hijack.wraps(

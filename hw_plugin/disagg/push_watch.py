@@ -2,7 +2,7 @@
 
 A timeout would not be safe: a prefiller that is only slow would then write into blocks that
 another request has been given. A refused connection shows that it will write nothing, and a live
-one is asked (see withdrawal.py).
+one is asked (see withdrawal.py and expiry.py).
 """
 
 import socket
@@ -56,3 +56,5 @@ class PushWatch:
                 worker._failed_recv_reqs.put(request)
             elif request in self._aborted and hasattr(worker, "withdraw"):
                 worker.withdraw(registration)
+            elif hasattr(worker, "leases"):
+                worker.leases.ask(registration)

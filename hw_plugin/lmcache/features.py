@@ -46,10 +46,6 @@ def configure(vllm_config: Any) -> None:
     check(config)
     if transfer.kv_connector_extra_config.get("use_native"):
         raise _refusal("use_native", "Drop it: vLLM's own adapter is for an older LMCache")
-    window = vllm_config.model_config and vllm_config.model_config.get_sliding_window()
-    if window and window < config.chunk_size:
-        # The start of a chunk would have left the cache before its end was computed.
-        raise _refusal(f"chunk_size over the model's window of {window}", "Lower chunk_size")
     # A lost entry should cost time, and never a request.
     transfer.kv_load_failure_policy = "recompute"
     if config.pre_caching_hash_algorithm == "builtin" and "PYTHONHASHSEED" not in os.environ:

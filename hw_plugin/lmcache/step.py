@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.logger import init_logger
 
 from hw_plugin import Refusal
@@ -58,9 +59,25 @@ def load(adapter: Any, start: Callable[[], None]) -> None:
     if on_any_rank({"missing": bool(missing)}):
         logger.warning("LMCache has lost KV that it counted as a hit, so it is computed again.")
         # This step computes on the gap, and what it computes must not be stored.
-        for request in requests:
-            adapter.lmcache_engine.lookup_unpin(request.req_id)
-        adapter._parent.bind_connector_metadata(type(adapter._parent._connector_metadata)())
+        _save_nothing(adapter)
+
+
+def _save_nothing(adapter: Any) -> None:
+    metadata = adapter._parent._get_connector_metadata()
+    for request in metadata.requests:
+        adapter.lmcache_engine.lookup_unpin(request.req_id)
+    adapter._parent.bind_connector_metadata(type(metadata)())
+
+
+def running_adapter() -> Any:
+    """This worker's, or None if its connector is not LMCache."""
+    return getattr(has_kv_transfer_group() and get_kv_transfer_group(), "_lmcache_engine", None)
+
+
+def discard_step() -> None:
+    """Keeps the running step's KV out of LMCache, if that is the connector."""
+    if (adapter := running_adapter()) and adapter._parent._connector_metadata:
+        _save_nothing(adapter)
 
 
 def save(adapter: Any, finish: Callable[[], None]) -> None:

@@ -158,6 +158,27 @@ def test_a_client_that_leaves_a_decoder_that_has_the_wrong_id(servers):
     assert_scores(choice_of(post(ROUTER, **request_for(20))))
 
 
+def test_transfer_parameters_that_no_prefiller_gave(servers):
+    body = prefilled(request_for(100))
+    given = body["kv_transfer_params"]
+    for odd in ({"do_remote_prefill": True}, given | {"remote_port": "x"}, given | {"tp_size": 0}):
+        assert post(DECODER, **body | {"kv_transfer_params": odd}).status_code == 400
+    if "NixlPushConnector" not in servers[1].process.args[-1]:
+        for blocks in ([[1]], [[10**9] * 4], [[1], [2]]):
+            odd = {"kv_transfer_params": given | {"remote_block_ids": blocks}}
+            assert post(DECODER, **body | odd).status_code == 500
+    assert_scores(choice_of(post(ROUTER, **request_for(20))))
+
+
+@pytest.mark.full
+def test_a_lease_that_ends_before_the_decoder_asks_fails_that_request(servers):
+    body = prefilled(request_for(100))
+    eventually(lambda: all_free(PREFILLER), 2 * LEASE + 15)
+    assert post(DECODER, timeout=30, **body).status_code == 500
+    eventually(lambda: all_free(DECODER), LEASE)
+    assert_scores(choice_of(post(ROUTER, **request_for(20))))
+
+
 @pytest.mark.full
 def test_50_clients_that_leave_free_every_block(servers):
     def leave(plan):

@@ -10,8 +10,9 @@ import redis
 from vllm.exceptions import VLLMValidationError
 from vllm.utils.network_utils import get_open_port
 
+from hw_plugin.lmcache import step
 from hw_plugin_tools.bench.server import launch
-from tests.engine import tiny
+from tests.engine import parity, tiny
 from tests.engine.http import assert_scores, eventually, metric, post
 from tests.engine.parity import SMOL, assert_parity, scored
 
@@ -30,9 +31,9 @@ def transfer(**options):
     }
 
 
-def start(folder, lmcache, **options):
+def start(folder, lmcache, family="qwen2", **options):
     fixed = {"enable_prefix_caching": False, "disable_log_stats": False}
-    model = tiny.save(folder / "model", "qwen2")
+    model = tiny.save(folder / "model", family)
     return tiny.start(model, kv_transfer_config=transfer(**lmcache), **fixed | options)
 
 
@@ -40,13 +41,13 @@ def new_prompt(length):
     return rng.choices(range(3, 250), k=length)
 
 
-def restored(llm, *prompts, tokens=6):
+def restored(llm, *prompts, tokens=6, **more):
     """How many tokens vLLM's metrics say came from LMCache. The answers must reach parity."""
 
     def hits():
         return sum(m.value for m in llm.get_metrics() if m.name == HITS)
 
-    before, prompts = hits(), [{"prompt_token_ids": prompt} for prompt in prompts]
+    before, prompts = hits(), [{"prompt_token_ids": prompt, **more} for prompt in prompts]
     assert_parity(llm, llm.generate(prompts, scored(tokens), use_tqdm=False))
     return hits() - before
 
@@ -98,6 +99,45 @@ def check_that_lost_files_cost_only_time(llm, folder):
         # The second would show anything that the first had computed on the gap, and stored.
         for _ in range(2):
             restored(llm, prompt, new_prompt(9))
+
+
+def tag_keys(worker, tagged):
+    """Without tags, a worker stores under the keys of the releases before them."""
+    database = step.running_adapter().lmcache_engine.token_database
+    vars(database).pop("_make_key_by_hash", None)
+    if tagged:
+        database._make_key_by_hash = worker.model_runner._lmcache_keys
+
+
+@pytest.mark.parametrize("layerwise", [False, pytest.param(True, marks=full)])
+def test_entries_keep_to_their_tenant_and_their_weights(tmp_path, layerwise):
+    old, new, secret = (new_prompt(70) for _ in range(3))
+    with start(tmp_path, {"use_layerwise": layerwise}) as llm:
+        llm.collective_rpc(tag_keys, args=(False,))
+        restored(llm, old)
+        llm.collective_rpc(tag_keys, args=(True,))
+        assert [restored(llm, prompt) for prompt in (old, new, new)] == [64, 0, 64]
+        salts = ["a", "a", "b/@%", None]
+        assert [restored(llm, secret, cache_salt=salt) for salt in salts] == [0, 64, 0, 0]
+        assert restored(llm, old, new, cache_salt="a") == 0
+        # The same folder, so that the model's name is the same.
+        tiny.save(tmp_path / "model", "qwen2", initializer_range=0.2)
+        parity._reference.cache_clear()
+        llm.collective_rpc("reload_weights")
+        assert [restored(llm, old, new) for _ in range(2)] == [0, 128]
+
+
+def test_a_model_whose_layers_all_slide(tmp_path):
+    with start(
+        tmp_path, {"chunk_size": 16}, "mistral", block_size=8, enable_prefix_caching=True
+    ) as llm:
+        prompt = {"prompt_token_ids": new_prompt(140)}
+        unsaved = {"kv_transfer_params": {"lmcache.skip_save": True}}
+        llm.generate(prompt, scored(1, extra_args=unsaved))
+        # A hit in vLLM's own cache, which needs only the last window's blocks, and is then stored.
+        llm.generate(prompt, scored(1))
+        assert llm.reset_prefix_cache()
+        assert restored(llm, prompt["prompt_token_ids"][:40]) == 32
 
 
 @full
