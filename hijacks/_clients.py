@@ -60,3 +60,14 @@ def scheduler_output(scheduler_output: Any, model_runner_output: Any = None) -> 
 
 def runner_output(scheduler_output: Any, model_runner_output: Any) -> Any:
     return model_runner_output
+
+
+def end_failed_requests(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps UPDATE. It takes the errors out, so more than one hijack can use it."""
+    output = runner_output(*args, **kwargs)
+    if not (errors := getattr(output, "step_errors", None)):
+        return wrapped(*args, **kwargs)
+    from hw_plugin import failed_requests
+
+    output.step_errors = {}
+    return failed_requests.end(scheduler, errors, lambda: wrapped(*args, **kwargs))

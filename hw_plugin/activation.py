@@ -94,15 +94,25 @@ def decide() -> Decision:
     return Decision(True, "HW_PLUGIN is on" if mode == "on" else "nothing else claims this machine")
 
 
+def _keep_triton_off() -> None:
+    # vLLM takes a blank value for a GPU that Ray has yet to assign, and leaves Triton on.
+    if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+
 def claim_platform() -> str | None:
     """The vllm.platform_plugins entry point."""
     if _asking_others.get():
         return None  # A plugin as polite as this one is asking back.
     try:
-        return PLATFORM if decide().active else None
+        active = decide().active
     except Refusal:
         # vLLM would swallow it here, but not when it goes on to construct the platform.
         return f"{__name__}.{refused_platform.__name__}"
+    if not active:
+        return None
+    _keep_triton_off()
+    return PLATFORM
 
 
 def refused_platform() -> NoReturn:

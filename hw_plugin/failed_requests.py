@@ -1,10 +1,14 @@
 """Ends, with an error, the requests that a worker could not run in a step."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason, RequestError
 from vllm.v1.request import RequestStatus
+
+from hw_plugin.step_errors import StepError
 
 
 def _spoilt_blocks(scheduler: Any, request: Any) -> set[int]:
@@ -20,33 +24,44 @@ def _spoilt_blocks(scheduler: Any, request: Any) -> set[int]:
     }
 
 
-def _finish(scheduler: Any, messages: dict[str, str]) -> list[Any]:
-    for name, message in list(messages.items()):
-        request = scheduler.requests.get(name)
-        if request is None or not (spoilt := _spoilt_blocks(scheduler, request)):
-            continue
-        scheduler.kv_cache_manager.evict_blocks(spoilt)
+def _discard_kv(scheduler: Any, errors: dict[str, StepError]) -> None:
+    """Requests that took a failed one's blocks for a prefix hit start again, as if preempted."""
+    manager = scheduler.kv_cache_manager
+    spoilers = [scheduler.requests.get(name) for name, error in errors.items() if error.spoils_kv]
+    spoilers = [request for request in spoilers if request and not request.is_finished()]
+    for request in spoilers:
+        spoilt = _spoilt_blocks(scheduler, request)
+        manager.evict_blocks(spoilt)
         for other in scheduler.running:
-            shared = scheduler.kv_cache_manager.get_block_ids(other.request_id)
-            if any(spoilt.intersection(group) for group in shared):
-                messages.setdefault(other.request_id, message)
-                scheduler.kv_cache_manager.evict_blocks(_spoilt_blocks(scheduler, other))
-    return scheduler.finish_requests(messages, RequestStatus.FINISHED_ERROR)
+            groups = manager.get_block_ids(other.request_id)
+            if other not in spoilers and any(spoilt.intersection(group) for group in groups):
+                spoilers.append(other)
+    for request in spoilers:
+        if request.request_id not in errors:
+            scheduler.running.remove(request)
+            scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
 
 
-def end(scheduler: Any, messages: dict[str, str], original: Callable[[], Any]) -> Any:
+def error_output(request: Any, error: StepError) -> EngineCoreOutput:
+    code = "validation_error" if error.bad_request else "internal_error"
+    return EngineCoreOutput(
+        request.request_id,
+        [],
+        # Without one, vLLM's offline output processor takes the request for a generating one.
+        pooling_output=torch.empty(0) if request.pooling_params else None,
+        finish_reason=FinishReason.ERROR,
+        events=request.take_events(),
+        trace_headers=request.trace_headers,
+        error=RequestError(code=code, message=error.message),
+    )
+
+
+def end(scheduler: Any, errors: dict[str, StepError], original: Callable[[], Any]) -> Any:
     """Around update_from_output, which then passes over the ended requests and their tokens."""
-    ended = _finish(scheduler, messages)
+    _discard_kv(scheduler, errors)
+    ended = scheduler.finish_requests(errors, RequestStatus.FINISHED_ERROR)
     replies = original()
     for request in ended:
-        error = RequestError(code="internal_error", message=messages[request.request_id])
-        reply = EngineCoreOutput(
-            request.request_id,
-            [],
-            finish_reason=FinishReason.ERROR,
-            events=request.take_events(),
-            trace_headers=request.trace_headers,
-            error=error,
-        )
+        reply = error_output(request, errors[request.request_id])
         replies.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(reply)
     return replies

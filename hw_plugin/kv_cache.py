@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from vllm import envs
 
-from hw_plugin import Refusal
+from hw_plugin import Refusal, prompt_logprobs
 from hw_plugin.host import Memory
 from hw_plugin.native import pages
 
@@ -25,8 +25,10 @@ def _step_bytes(config: Any) -> int:
     inner = getattr(model.hf_text_config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * hidden
     activations = scheduler.max_num_batched_tokens * (3 * inner + 8 * hidden) * model.dtype.itemsize
-    # The logits in float32, and the sampler's copy.
-    return activations + 2 * scheduler.max_num_seqs * model.get_vocab_size() * 4
+    # With log-probabilities, for a row of each request and a piece of one prompt, plus the
+    # sampler's copy in float32.
+    rows, per_logit = scheduler.max_num_seqs + prompt_logprobs.ROWS, prompt_logprobs.BYTES_PER_LOGIT
+    return activations + (rows * per_logit + 4 * scheduler.max_num_seqs) * model.get_vocab_size()
 
 
 def _asked_for(config: Any, memory: Memory) -> tuple[int, str] | None:

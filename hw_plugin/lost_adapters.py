@@ -1,27 +1,14 @@
 """Lets a step run without the LoRA adapters that can no longer be read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
 from typing import Any
 
 from vllm.logger import init_logger
-from vllm.v1.outputs import ModelRunnerOutput
 
 from hw_plugin.parallel.agreement import on_any_rank
+from hw_plugin.step_errors import StepError
 
 logger = init_logger("vllm.hw_plugin")
-
-
-@dataclass
-class _Output(ModelRunnerOutput):
-    adapter_errors: dict[str, str] = field(default_factory=dict)
-
-
-def with_errors(output: ModelRunnerOutput, errors: dict[str, str]) -> ModelRunnerOutput:
-    """vLLM's own class has no room for them."""
-    return _Output(
-        **{f.name: getattr(output, f.name) for f in fields(output)}, adapter_errors=errors
-    )
 
 
 def _unreadable(manager: Any, adapters: set[Any]) -> set[int]:
@@ -41,8 +28,8 @@ def activate(
     logit_ids: tuple[int, ...],
     token_ids: tuple[int, ...],
     adapters: set[Any],
-) -> dict[str, str]:
-    """Returns an error for each request of a lost adapter. Those run on the base model."""
+) -> None:
+    """Fails each request of a lost adapter. For this one step, those run on the base model."""
     try:
         original(logit_ids, token_ids, adapters)
         unreadable = None
@@ -53,8 +40,7 @@ def activate(
     if lost or unreadable is not None:
         kept = (tuple(0 if n in lost else n for n in ids) for ids in (logit_ids, token_ids))
         original(*kept, {adapter for adapter in adapters if adapter.lora_int_id not in lost})
-    return {
-        request: f"The files of the LoRA adapter {adapter.lora_name!r} can no longer be read."
-        for request, adapter in runner.lora_state.lora_requests.items()
-        if adapter.lora_int_id in lost
-    }
+    for request, adapter in runner.lora_state.lora_requests.items():
+        if adapter.lora_int_id in lost:
+            message = f"The files of the LoRA adapter {adapter.lora_name!r} can no longer be read."
+            runner.errors.add(request, StepError(message))

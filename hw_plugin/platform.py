@@ -1,5 +1,6 @@
 """What vLLM asks of a platform."""
 
+import os
 from typing import Any
 
 import psutil
@@ -23,9 +24,9 @@ class HwPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        # vLLM runs a float32 checkpoint in the first. Rounding GPT-2's weights to bfloat16
-        # alone takes its log-probabilities out of parity.
-        return [torch.float16, torch.bfloat16, torch.float32]
+        # vLLM runs a float32 checkpoint in the first. Its activations may overflow float16, and
+        # rounding GPT-2's weights to bfloat16 alone takes its log-probabilities out of parity.
+        return [torch.float32, torch.float16, torch.bfloat16]
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -48,6 +49,8 @@ class HwPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 
+        # Our results are always batch-invariant, and vLLM would answer this with CUDA kernels.
+        os.environ.pop("VLLM_BATCH_INVARIANT", None)
         # Here, so that the user hears our cause and remedy before vLLM's own checks speak.
         support.check_config(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE

@@ -8,7 +8,9 @@ from torch import Tensor
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 
+from hw_plugin import bad_outputs
 from hw_plugin.native import library, ops
+from hw_plugin.step_errors import StepError
 
 
 def _only_draws(params: Any) -> bool:
@@ -47,6 +49,8 @@ class HwSampler(CPUSampler):
         )
         self._only_draws = np.ones(requests.max_num_reqs, dtype=bool)
         self._only_a_token = np.zeros(requests.max_num_reqs, dtype=bool)
+        # The rows of the last batch that had no token to draw. None blames the model's logits.
+        self.failures: dict[int, StepError | None] = {}
 
     def add_request(self, req_idx: int, sampling_params: Any) -> None:
         super().add_request(req_idx, sampling_params)
@@ -57,11 +61,15 @@ class HwSampler(CPUSampler):
     def __call__(self, logits: Tensor, input_batch: Any) -> SamplerOutput:
         requests = input_batch.idx_mapping_np
         if self._reports_more or not self._only_a_token[requests].all():
-            return super().__call__(logits, input_batch)
+            output = super().__call__(logits, input_batch)
+            if output.logprobs_tensors is not None:
+                self._rank_ties_alone(output.logprobs_tensors.logprob_token_ids, requests)
+            return output
         # vLLM's bookkeeping here is a dozen torch calls, which a small model's step feels.
         lengths, states = input_batch.seq_lens.numpy(), self.sampling_states
         options = states.temperature, states.seeds, torch.from_numpy(lengths - 1)
         tokens = ops.sample(logits, input_batch.idx_mapping, *options, states.top_k, states.top_p)
+        self._note_failures(tokens, logits)
         kept = (lengths >= self.req_states.prefill_len_np[requests]).astype(np.int32)
         counts = torch.from_numpy(kept), torch.from_numpy(np.zeros_like(kept))
         return SamplerOutput(tokens.view(-1, 1), None, None, *counts)
@@ -86,7 +94,29 @@ class HwSampler(CPUSampler):
         options = states.temperature, states.seeds, pos, states.top_k, states.top_p
         mask = processed and self._reports_processed
         tokens = ops.sample(logits, expanded_idx_mapping, *options, divide=not processed, mask=mask)
+        self._note_failures(tokens, raw)
+        if return_logprobs:
+            self._scored = [logits if self.logprobs_mode in PROCESSED_LOGPROBS_MODES else raw]
         return tokens, logits
+
+    def _note_failures(self, tokens: Tensor, raw_logits: Tensor) -> None:
+        """Puts token 0 where the kernel found none, so that the rest of the step can run."""
+        drawn, self.failures = tokens.numpy(), {}
+        for row in np.flatnonzero(drawn < 0).tolist():
+            if not raw_logits[row].max() < torch.inf:  # NaN fails this comparison too.
+                self.failures[row] = None
+            elif drawn[row] == ops.ALL_BANNED:
+                self.failures[row] = bad_outputs.ALL_BANNED
+            else:
+                self.failures[row] = bad_outputs.OVERFLOWED_BY_OPTIONS
+            drawn[row] = 0
+
+    def _rank_ties_alone(self, top_ids: Tensor, requests: np.ndarray) -> None:
+        """vLLM finds as many top tokens as any request wants, and topk's ties depend on that."""
+        counts, logits = self.sampling_states.num_logprobs[requests], self._scored.pop()
+        listed = self.logprob_token_ids_state.num_token_ids_np[requests]
+        for row in np.flatnonzero((counts > 0) & (counts < counts.max()) & (listed == 0)):
+            top_ids[row, 1 : 1 + counts[row]] = logits[row].topk(counts[row]).indices
 
 
 class HwStructuredOutputs:

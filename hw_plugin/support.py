@@ -120,8 +120,9 @@ def _model_rules(config: Any) -> Iterator[Rule]:
     yield model.enable_prompt_embeds, "prompt embeddings", "Drop --enable-prompt-embeds"
     yield model.logits_processors, "custom logits processors", "Drop --logits-processors"
     cache_dtype = config.cache_config.cache_dtype
+    narrower = ("float16", "bfloat16") if model.dtype == torch.float32 else ()
     yield (
-        cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")),
+        cache_dtype not in ("auto", str(model.dtype).removeprefix("torch."), *narrower),
         f"a KV cache in {cache_dtype} for a model in {model.dtype}",
         "Drop --kv-cache-dtype",
     )
@@ -155,6 +156,10 @@ def _option_rules(config: Any) -> Iterator[Rule]:
         yield from _connector_rules(config)
 
 
+def uses_lmcache(config: Any) -> bool:
+    return bool(config.kv_transfer_config and config.kv_transfer_config.kv_connector == _LMCACHE)
+
+
 def check_config(config: Any) -> None:
     """Takes a VllmConfig."""
     if (transfer := config.ec_transfer_config) and transfer.ec_connector == options.CONNECTOR:
@@ -164,7 +169,7 @@ def check_config(config: Any) -> None:
     else:
         _refuse([*_model_rules(config), *_option_rules(config)])
         check_dtype(config.model_config.dtype)
-    if config.kv_transfer_config and config.kv_transfer_config.kv_connector == _LMCACHE:
+    if uses_lmcache(config):
         features.configure(config)
 
 
@@ -221,6 +226,5 @@ def check_attention(layer: Any) -> None:
         [
             *((hit, name, _OTHER_MODEL) for hit, name in kinds),
             (layer.use_mm_prefix, "bidirectional image attention", "Add --language-model-only"),
-            (layer.use_batch_invariant, "in batch-invariant mode", "Unset VLLM_BATCH_INVARIANT"),
         ]
     )

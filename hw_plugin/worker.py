@@ -99,11 +99,14 @@ class HwWorker(Worker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         with self._telling_the_others():
-            return super().execute_model(scheduler_output)
+            return self._with_errors(super().execute_model(scheduler_output))
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         with self._telling_the_others():
-            return super().sample_tokens(grammar_output)
+            return self._with_errors(super().sample_tokens(grammar_output))
+
+    def _with_errors(self, output: Any) -> Any:
+        return output and self.model_runner.errors.attach(output)
 
     def shutdown(self) -> None:
         if self._watchdog:

@@ -74,6 +74,9 @@ struct Attention {
 
 // One row of logits, and how to draw from it.
 struct Draw {
+  // Drawn in place of a token: every logit is -inf, or one is NaN or +inf.
+  static constexpr i64 kAllBanned = -1, kNotFinite = -2;
+
   char* logits;
   DType type;
   i64 size;

@@ -9,6 +9,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from hw_plugin import default_dtype
+
 FORMAT, VERSION = "vllm-hw-plugin/encoder-output", "1"
 _TENSOR = "embedding"
 _CHECKPOINT_SUFFIXES = {".safetensors", ".bin", ".pt", ".json"}
@@ -56,6 +58,7 @@ def deployment(config: Any) -> dict[str, Any]:
         "quantization": model.quantization,
         "random_weights": config.load_config.load_format == "dummy",
         "hf_overrides": model.hf_overrides,
+        "float16_weights": default_dtype.halves_weights(model),
         **{
             name: getattr(media, name, None)
             for name in ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")

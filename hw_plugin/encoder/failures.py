@@ -7,6 +7,7 @@ from typing import Any
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorWorkerMetadata
 
 from hw_plugin import failed_requests
+from hw_plugin.step_errors import StepError
 
 
 @dataclass
@@ -30,4 +31,5 @@ def update(scheduler: Any, output: Any, original: Callable[[], Any]) -> Any:
     if not isinstance(failures, Failures):
         return original()
     report.ec_connector_worker_meta = failures.inner
-    return failed_requests.end(scheduler, failures.messages, original)
+    errors = {request: StepError(message) for request, message in failures.messages.items()}
+    return failed_requests.end(scheduler, errors, original)

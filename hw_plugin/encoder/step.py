@@ -73,14 +73,14 @@ class ContainedECConnector(ActiveECConnector):
         self._only_publishes = runner.vllm_config.is_mm_encoder_only and self.save_new_caches
         self._earlier: set[str] = set()
         self.uses: dict[str, list[Use]] = {}
-        self._failed: dict[str, str] = {}
+        self.failed: dict[str, str] = {}
 
     @contextmanager
     def maybe_get_output(self, scheduler_output: Any) -> Iterator[Any]:
         if scheduler_output.ec_connector_metadata is None:
             yield None
             return
-        self.uses, self._failed = _uses(self._runner, scheduler_output), {}
+        self.uses, self.failed = _uses(self._runner, scheduler_output), {}
         self._earlier = set(self.encoder_cache)
         try:
             with super().maybe_get_output(scheduler_output) as output:
@@ -90,10 +90,8 @@ class ContainedECConnector(ActiveECConnector):
         finally:
             self.uses = {}
             self.ec_connector.clear_connector_metadata()  # vLLM's does not if a report raises.
-        if self._failed:
-            output.ec_connector_worker_meta = Failures(
-                self._failed, output.ec_connector_worker_meta
-            )
+        if self.failed:
+            output.ec_connector_worker_meta = Failures(self.failed, output.ec_connector_worker_meta)
 
     def drop_unusable(self) -> None:
         """Of what has just been loaded. A connector may check nothing."""
@@ -114,7 +112,7 @@ class ContainedECConnector(ActiveECConnector):
 
     def _fail(self, name: str, problem: str) -> None:
         for request, index, item in self.uses.get(name, ()):
-            self._failed[request] = f"The encoder output for {item.modality} {index} {problem}"
+            self.failed[request] = f"The encoder output for {item.modality} {index} {problem}"
 
     def _is_stored(self, name: str) -> bool:
         try:

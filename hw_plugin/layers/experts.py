@@ -1,15 +1,18 @@
 """Mixture-of-experts layers on packed weights."""
 
+import contextlib
 import functools
 from typing import Any
 
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from hw_plugin import Refusal
+from hw_plugin import Refusal, default_dtype
+from hw_plugin.layers.linear import stored_type
 from hw_plugin.native import ops, pages
 from hw_plugin.native.ops import Activation
 from hw_plugin.parallel import lockstep
@@ -43,12 +46,14 @@ class HwExpertsMethod(UnquantizedFusedMoEMethod):
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         _check(layer)
+        self._halve = default_dtype.halves_weights(get_current_vllm_config().model_config)
         super().create_weights(layer, *args, **kwargs)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         for parameter in (layer.w13_weight, layer.w2_weight):
             if parameter.dim() == 3:  # A quantized layer comes here twice.
-                shape, dtype = ops.packed_spec(parameter[0], self.bits)
+                stored = stored_type(parameter, self._halve)
+                shape, dtype = ops.packed_spec(parameter[0], self.bits, stored)
                 (stack,) = pages.allocate_all([((len(parameter), *shape), dtype)])
                 for expert, target in enumerate(stack):
                     ops.pack(parameter.data[expert], target)
@@ -75,6 +80,8 @@ def prepare_model(model: nn.Module) -> None:
         if isinstance(runner, MoERunner):
             # vLLM's entry is an opaque operator, which would break the graph in every layer.
             runner._forward_entry = functools.partial(_forward_entry, runner)
+            # It reads every rank's token count in Python, for a dispatch that we do ourselves.
+            runner._sequence_parallel_context = contextlib.nullcontext
 
 
 @functools.cache

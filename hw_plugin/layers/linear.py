@@ -41,6 +41,8 @@ class PackedWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError("A packed weight cannot be changed in place. Use reload_weights.")
+        if func is torch.ops.aten.linear.default and not isinstance(args[0], cls):
+            return ops.linear(args[0], args[1].packed, args[1].shape[0], *args[2:])
         slow_paths.note(f"A weight is read outside its layer ({func}), and unpacked each time.")
         args, kwargs = tree_map_only(cls, cls.unpack, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -74,7 +76,16 @@ def hold_quantized(layer: nn.Module, packed: Tensor, shape: torch.Size, dtype: t
     layer._parameters["weight"] = PackedWeight(like, packed)  # type: ignore[assignment]
 
 
-def pack_model(model: nn.Module, table_bits: int | None = None) -> None:
+def stored_type(weight: Tensor, halve: bool) -> torch.dtype:
+    """With `halve`, float16 for a float32 weight that is well within its range."""
+    if not (halve and weight.dtype == torch.float32):
+        return weight.dtype
+    low, high = weight.aminmax()
+    # Below the lower bound, typical values of the weight would be subnormal, and lose their bits.
+    return torch.float16 if 2**-8 <= max(-low, high) <= 65504 else weight.dtype
+
+
+def pack_model(model: nn.Module, table_bits: int | None = None, halve: bool = False) -> None:
     """Packs every matrix, once however many layers share it, into one allocation.
 
     With `table_bits`, the embeddings and the LM head are quantized as they are packed.
@@ -90,7 +101,9 @@ def pack_model(model: nn.Module, table_bits: int | None = None) -> None:
             layers[module] = _PACKED_METHODS[method]
             bits[weight] = table_bits if method is UnquantizedEmbeddingMethod else None
     specs = [
-        (w.packed.shape, torch.uint8) if isinstance(w, PackedWeight) else ops.packed_spec(w, n)
+        (w.packed.shape, torch.uint8)
+        if isinstance(w, PackedWeight)
+        else ops.packed_spec(w, n, stored_type(w, halve))
         for w, n in bits.items()
     ]
     packed = {}

@@ -11,6 +11,8 @@ from hw_plugin.native.library import call
 PANEL = 16
 QUANT_GROUP = 32
 MAX_HEAD_SIZE = 512
+# What `sample` gives in place of a token: every logit is -inf, or one is NaN or +inf.
+ALL_BANNED, NOT_FINITE = -1, -2
 
 
 class Activation(IntEnum):
@@ -37,14 +39,17 @@ def _dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def packed_spec(weight: Tensor, bits: int | None = None) -> tuple[tuple[int, ...], torch.dtype]:
+def packed_spec(
+    weight: Tensor, bits: int | None = None, dtype: torch.dtype | None = None
+) -> tuple[tuple[int, ...], torch.dtype]:
     """The shape and the type of what `pack` makes. kernels/isa.h describes it."""
     outputs, inputs = weight.shape
     if bits:
         record = PANEL * (QUANT_GROUP * bits // 8 + (3 if bits == 4 else 2))
         return (-(-outputs // PANEL), -(-inputs // QUANT_GROUP), record), torch.uint8
-    group = 2 if weight.dtype == torch.bfloat16 else 1
-    return (-(-outputs // PANEL), -(-inputs // group), PANEL * group), weight.dtype
+    dtype = dtype or weight.dtype
+    group = 2 if dtype == torch.bfloat16 else 1
+    return (-(-outputs // PANEL), -(-inputs // group), PANEL * group), dtype
 
 
 def pack(weight: Tensor, out: Tensor | None = None, bits: int | None = None) -> Tensor:
@@ -52,7 +57,7 @@ def pack(weight: Tensor, out: Tensor | None = None, bits: int | None = None) -> 
     if out is None:
         shape, dtype = packed_spec(weight, bits)
         out = weight.new_empty(shape, dtype=dtype)
-    call("pack", out, _dense_rows(weight))
+    call("pack", out, _dense_rows(weight.to(out.dtype) if out.is_floating_point() else weight))
     return out
 
 

@@ -77,8 +77,6 @@ def recapture_model(core: Any, prefill_graph: bool, batch_size: int, input_len: 
     model, scheduling = core.vllm_config.model_config, core.vllm_config.scheduler_config
     if model.enforce_eager:
         raise ValueError("This engine has no graphs. Start it without --enforce-eager.")
-    if core.vllm_config.lora_config:
-        raise ValueError("A capture would unload this engine's LoRA adapters. Restart it instead.")
     at_most("batch_size", batch_size, scheduling.max_num_seqs, "max_num_seqs")
     at_most("input_len", input_len, model.max_model_len, "max_model_len")
     tokens = batch_size * input_len if prefill_graph else 0

@@ -57,8 +57,8 @@ def get_latency(worker: Any, first: int, count: int) -> list[tuple[float, float]
 
 
 def _bytes(weight: Any) -> int:
-    is_quantized = isinstance(weight, linear.PackedWeight) and weight.packed.dtype == torch.uint8
-    return weight.packed.nbytes if is_quantized else weight.numel() * weight.dtype.itemsize
+    stored = weight.packed if isinstance(weight, linear.PackedWeight) else weight
+    return stored.nbytes if stored.dtype == torch.uint8 else weight.numel() * stored.dtype.itemsize
 
 
 def get_memory_usage(worker: Any) -> tuple[int, int, int]:
@@ -140,7 +140,7 @@ def recapture_model(worker: Any, prefill_tokens: int) -> tuple[int, bool]:
     graphs = worker.model_runner.graphs
     if graphs is None:  # An encoder-only instance.
         return 0, False
-    return len(graphs.exact) + bool(graphs.general), bool(graphs.find(prefill_tokens))
+    return len(graphs.all()), graphs.covers(prefill_tokens)
 
 
 def response_remote_alloc_once(worker: Any) -> tuple[list[str], list[str]]:

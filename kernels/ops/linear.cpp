@@ -1,5 +1,6 @@
 // Packed weights: making them, multiplying by them, and looking rows up in them.
 #include <cstring>
+#include <vector>
 
 #include "isa.h"
 #include "ops/packed.h"
@@ -30,8 +31,14 @@ void copy_row(const Tensor& packed, i64 row, char* plain, i64 inputs, bool into_
 }
 
 void read_row(const Tensor& out, i64 place, const Tensor& packed, i64 row) {
-  if (packed.type != DType::u8) return copy_row(packed, row, out.row(place), out.cols(), false);
-  products().restore_row(out.row(place), out.type, out.cols(), packed, row);
+  if (packed.type == DType::u8) {
+    return products().restore_row(out.row(place), out.type, out.cols(), packed, row);
+  }
+  if (packed.type == out.type) return copy_row(packed, row, out.row(place), out.cols(), false);
+  std::vector<char> halves(out.cols() * size_of(packed.type));
+  copy_row(packed, row, halves.data(), out.cols(), false);
+  kernels().convert({out.row(place), out.type, 1, {out.cols()}, {1}},
+                    {halves.data(), packed.type, 1, {out.cols()}, {1}});
 }
 
 // Quantizes too, if `packed` is bytes.
@@ -39,6 +46,8 @@ void pack(const Tensor& packed, const Tensor& weight) {
   check_floats(weight, "weight", {kAny, kAny});
   const i64 outputs = weight.shape[0], inputs = weight.shape[1];
   check_packed(packed, outputs, inputs, weight.type);
+  require(packed.type == DType::u8 || packed.type == weight.type,
+          "packed and weight must have one type");
   const i64 element = size_of(packed.type);
   parallel_for(packed.shape[0], [&](i64 panel) {
     if (packed.type == DType::u8) return products().quantize_panel(packed, weight, panel);

@@ -6,7 +6,8 @@
 
 namespace hw {
 
-// `type` is that of the values that go with them, which unquantized weights must share.
+// `type` is that of the values that go with them, which unquantized weights must share, except
+// that float16 weights also go with float32 values.
 inline void check_packed(const Tensor& packed, i64 outputs, i64 inputs, DType type) {
   require(outputs > 0 && inputs > 0, "the weight is empty");
   const i64 panels = ceil_div(outputs, kPanel), group = group_of(packed.type);
@@ -17,7 +18,8 @@ inline void check_packed(const Tensor& packed, i64 outputs, i64 inputs, DType ty
     check_dense_rows(packed, "packed");
   } else {
     check_floats(packed, "packed", {panels, ceil_div(inputs, group), kPanel * group});
-    require(packed.type == type, "packed and its operand must have one type");
+    require(packed.type == type || (packed.type == DType::f16 && type == DType::f32),
+            "packed and its operand must have one type");
   }
   require(packed.shape[1] == 1 || packed.stride[1] == packed.cols(),
           "packed panels must be contiguous");

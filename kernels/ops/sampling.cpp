@@ -24,7 +24,8 @@ double uniform(uint64_t seed, uint64_t position) {
 }
 
 // Temperature 0 is greedy. Unless `divide` is set, the logits are already divided by it.
-// With `mask`, logits outside top-k and top-p become -inf.
+// With `mask`, logits outside top-k and top-p become -inf. A row with no token to draw gives a
+// negative number, which Draw explains.
 void sample(const Tensor& out_, const Tensor& logits, const Tensor& requests_,
             const Tensor& temperature, const Tensor& seeds_, const Tensor& positions_,
             const MaybeTensor& top_k, const MaybeTensor& top_p, i64 divide, i64 mask) {

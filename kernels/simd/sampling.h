@@ -23,23 +23,27 @@ class Row {
     widen(logits_, draw.logits, draw.type, draw.size);
     std::fill(logits_ + draw.size, logits_ + padded, -INFINITY);
     const bool divide = !draw.greedy && draw.temperature != 1;
+    U unordered{};
     for (i64 c = 0; c < chunks_; ++c) {
       V peak = splat(-INFINITY);
       for (float* p = logits_ + c * kChunk; p < logits_ + (c + 1) * kChunk; p += kLanes) {
         if (divide) store(p, load(p) / draw.temperature);
-        peak = max(load(p), peak);  // In this order NaN loses, as it does every later comparison.
+        peak = max(load(p), peak);
+        unordered |= U(load(p) != load(p));
       }
       peaks_[c] = max_of(peak);
       top_ = std::max(top_, peaks_[c]);
     }
+    for (int lane = 0; lane < kLanes; ++lane) top_ = unordered[lane] ? NAN : top_;
   }
 
+  // NaN if any logit is.
   float top() const { return top_; }
   float logit(i64 token) const { return logits_[token]; }
 
   i64 best() const {
     const float* chunk = logits_ + (std::find(peaks_, peaks_ + chunks_, top_) - peaks_) * kChunk;
-    return top_ == -INFINITY ? 0 : std::find(chunk, chunk + kChunk, top_) - logits_;
+    return std::find(chunk, chunk + kChunk, top_) - logits_;
   }
 
   float top_k_cut(i64 k) const {
@@ -163,7 +167,8 @@ class Row {
 
 inline i64 draw(const Draw& d) {
   Row row(d);
-  if (d.greedy || !std::isfinite(row.top())) return row.best();
+  if (!std::isfinite(row.top())) return row.top() < 0 ? Draw::kAllBanned : Draw::kNotFinite;
+  if (d.greedy) return row.best();
   float cut = d.top_k > 0 && d.top_k < d.size ? row.top_k_cut(d.top_k) : -INFINITY;
   double total = row.weigh(cut);
   if (d.top_p < 1) total = row.weigh(cut = row.top_p_cut(d.top_p, cut, total));

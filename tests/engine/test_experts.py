@@ -37,7 +37,7 @@ def test_tiny_mixtures(tmp_path, family, options):
     with tiny.start(tiny.save(tmp_path, family), **options) as llm:
         outputs = llm.generate(random_prompts([1, 9, 100]), scored(8, prompt_logprobs=0))
         assert_parity(llm, outputs)
-        assert on_runner(llm, lambda runner: runner.graphs.general.slow_breaks) == []
+        assert on_runner(llm, lambda runner: runner.graphs.all()[0].slow_breaks) == []
 
 
 @full
@@ -48,6 +48,14 @@ def test_granite():
         decode = llm.llm_engine.engine_core.get_hfu_info(1, 1, 2)["decode"]
         assert decode["flops"] == pytest.approx(2 * 429e6, rel=0.01)
         assert decode["bytes"] == pytest.approx(2 * 429e6, rel=0.01)
+
+
+def capture_with_one_rank_failing(worker):
+    runner = worker.model_runner
+    if runner.dp_rank:
+        runner.model.model.norm.register_forward_hook(lambda _, args, x: args[0].tolist() and None)
+    runner.capture_model()
+    assert bool(runner.graphs.all()) == (runner.dp_rank == 0)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +82,7 @@ def test_ranks_in_lockstep(tmp_path, family, options):
 
         try:
             short, middle, long = random_prompts([1, 9, 100])
+            await llm.collective_rpc(capture_with_one_rank_failing)
             # One rank alone, while the other has only its experts to offer. Then uneven batches.
             outputs = [await on_rank(1, middle)]
             idle, used = await llm.engine_core.get_latency()

@@ -72,8 +72,6 @@ def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
         missing = LoRARequest("missing", 1, str(tmp_path / "missing"))
         with pytest.raises(Exception, match="No adapter found"):
             llm.generate(prompts[0], lora_request=missing, use_tqdm=False)
-        with pytest.raises(ValueError, match="unload"):
-            llm.llm_engine.engine_core.recapture_model()
         outputs = together(llm, prompts, requests * 2)
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
     assert len({tuple(output.outputs[0].token_ids) for output in outputs[:4]}) == 4
@@ -85,9 +83,10 @@ def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
 @pytest.mark.parametrize(
     ("hijack", "ranks"),
     [
-        ("on", 1),
-        pytest.param("on", 2, marks=pytest.mark.full),
-        pytest.param("off", 1, marks=pytest.mark.full),
+        ("on", {}),
+        pytest.param("on", {"tensor_parallel_size": 2}, marks=pytest.mark.full),
+        pytest.param("on", {"pipeline_parallel_size": 2}, marks=pytest.mark.full),
+        pytest.param("off", {}, marks=pytest.mark.full),
     ],
 )
 def test_an_evicted_adapter_whose_files_have_gone(tmp_path, monkeypatch, hijack, ranks):
@@ -97,7 +96,7 @@ def test_an_evicted_adapter_whose_files_have_gone(tmp_path, monkeypatch, hijack,
     base = tiny.save(tmp_path / "base", "llama", tie_word_embeddings=False)
     references, requests = save_adapters(base, tmp_path)
     (prompt,) = random_prompts([20])
-    with tiny.start(base, **LORA | {"max_cpu_loras": 2}, tensor_parallel_size=ranks) as llm:
+    with tiny.start(base, **LORA | {"max_cpu_loras": 2}, **ranks) as llm:
         for adapter in requests[1:]:
             together(llm, random_prompts([3]), [adapter])
         shutil.move(tmp_path / "1", tmp_path / "away")
@@ -114,3 +113,17 @@ def test_an_evicted_adapter_whose_files_have_gone(tmp_path, monkeypatch, hijack,
         (again,) = together(llm, [prompt], requests[1:2])
         assert again.num_cached_tokens == 0
         assert_matches(references[1], again)
+
+
+def test_adapters_outlive_a_reload_and_a_recapture(tmp_path):
+    base = tiny.save(tmp_path / "base", "llama", tie_word_embeddings=False)
+    references, requests = save_adapters(base, tmp_path)
+    with tiny.start(base, **LORA) as llm:
+        together(llm, random_prompts([3, 4]), requests[1:3])
+        shutil.rmtree(tmp_path / "1")
+        llm.collective_rpc("reload_weights")
+        llm.llm_engine.engine_core.recapture_model()
+        assert llm.llm_engine.list_loras() == {1, 2}
+        outputs = together(llm, random_prompts([20] * 4), requests)
+    for reference, output in zip(references, outputs, strict=True):
+        assert_matches(reference, output)

@@ -46,7 +46,7 @@ def on_ranks(llm, function):
 def test_tensor_parallel_ranks_share_the_cores_and_reduce_inside_the_graph(tmp_path):
     with tiny.start(tiny.save(tmp_path, "llama"), tensor_parallel_size=2) as llm:
         generate(llm, random_prompts([1, 5, 33, 140]), prompt_logprobs=0)
-        assert on_ranks(llm, lambda runner: runner.graphs.general.breaks) == [[], []]
+        assert on_ranks(llm, lambda runner: runner.graphs.all()[0].breaks) == [[], []]
         assert on_ranks(llm, lambda runner: runner.graphs.steps["eager"]) == [1, 1]  # The warm-up.
         one, two = map(set, on_ranks(llm, lambda _: [*os.sched_getaffinity(0)]))
         assert one | two == os.sched_getaffinity(0)

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from hw_plugin import prompt_logprobs
 from tests.engine import tiny
 from tests.engine.parity import (
     LARGE,
@@ -24,15 +25,24 @@ from tests.engine.parity import (
         (SMOL, {"dtype": "float32"}),
         pytest.param(SMOL, {"dtype": "float16", "enforce_eager": True}, marks=pytest.mark.full),
         ("openai-community/gpt2", {}),
+        pytest.param(
+            "openai-community/gpt2", {"kv_cache_dtype": "float16"}, marks=pytest.mark.full
+        ),
         pytest.param(LARGE, {}, marks=pytest.mark.full),
     ],
-    ids=["135M-float32", "135M-float16-eager", "gpt2", "1.7B"],
+    ids=["135M-float32", "135M-float16-eager", "gpt2", "gpt2-float16-cache", "1.7B"],
 )
 def test_real_models(model, options):
     with engine(model, max_model_len=512, **options) as llm:
         check_texts(llm)
         if not options.get("enforce_eager"):
-            assert on_runner(llm, lambda runner: runner.graphs.general.breaks) == []
+            assert on_runner(llm, lambda runner: runner.graphs.all()[0].breaks) == []
+
+
+def test_hiding_the_gpus_does_not_leave_triton_on():
+    program = "from vllm.triton_utils import HAS_TRITON; print(f'{HAS_TRITON=}')"
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    assert b"HAS_TRITON=False" in subprocess.check_output([sys.executable, "-c", program], env=env)
 
 
 @pytest.mark.full
@@ -54,6 +64,19 @@ def test_families(family, tmp_path):
         before = graph_steps(llm)
         assert_parity(llm, llm.generate(random_prompts(lengths), params, use_tqdm=False))
         assert graph_steps(llm)["eager"] == before["eager"]
+
+
+def test_a_long_prompt_is_scored_a_few_rows_at_a_time(tmp_path):
+    def watch(runner):
+        head, runner.rows = runner.model.compute_logits, []
+        runner.model.compute_logits = lambda x: runner.rows.append(len(x)) or head(x)
+
+    options = {"max_num_batched_tokens": 256}
+    with tiny.start(tiny.save(tmp_path, "llama"), **options) as llm:
+        on_runner(llm, watch)
+        params = scored(2, prompt_logprobs=2)
+        assert_parity(llm, llm.generate(random_prompts([150, 65]), params, use_tqdm=False))
+        assert on_runner(llm, lambda runner: max(runner.rows)) == prompt_logprobs.ROWS
 
 
 def test_the_portable_kernels(tmp_path, monkeypatch):
@@ -82,8 +105,9 @@ def test_reloading_weights(tmp_path):
         tmp_path / "second", "llama", tie_word_embeddings=True, initializer_range=0.2
     )
     with tiny.start(first) as llm:
+        llm.generate(random_prompts([70]), scored(), use_tqdm=False)  # Fills the prefix cache.
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
-        outputs = llm.generate(random_prompts([20]), scored(), use_tqdm=False)
+        outputs = llm.generate(random_prompts([70]), scored(), use_tqdm=False)
         llm.model_config.model = str(second)
         assert_parity(llm, outputs)
         assert graph_steps(llm)["replayed"] >= 24

@@ -1,5 +1,7 @@
 """Encoders, with attention in both directions over packed sequences."""
 
+import inspect
+
 import pytest
 import torch
 import vllm.config
@@ -18,16 +20,16 @@ EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms
     [
         ("avx512_bf16", EMBEDDER, "auto", torch.bfloat16),
         ("avx512_bf16", EMBEDDER, "float16", torch.float16),
-        ("avx512_bf16", RERANKER, "auto", torch.float16),
-        ("avx512_bf16", "openai-community/gpt2", "auto", torch.float16),
-        ("avx2", EMBEDDER, "auto", torch.float16),
+        ("avx512_bf16", RERANKER, "auto", torch.float32),
+        ("avx512_bf16", "openai-community/gpt2", "auto", torch.float32),
+        ("avx2", EMBEDDER, "auto", torch.float32),
     ],
 )
 def test_the_default_type(monkeypatch, isa, model, asked, expected):
     monkeypatch.setattr(library, "chosen_isa", lambda: isa)
     config = EngineArgs(model, dtype=asked, runner="pooling").create_model_config()
     assert config.dtype == expected
-    unpatched = vllm.config.model._get_and_verify_dtype.__wrapped__
+    unpatched = inspect.unwrap(vllm.config.model._get_and_verify_dtype)
     assert unpatched(model, config.hf_config, asked, is_pooling_model=True) == torch.float16
 
 

@@ -31,7 +31,7 @@ def test_parity_as_requests_join_and_leave():
         prompts = [{"prompt": PROMPT, "multi_modal_data": {"audio": (s, RATE)}} for s in sounds]
         outputs = llm.generate(prompts, [scored(n) for n in (4, 14, 8)], use_tqdm=False)
         assert graph_steps(llm)["replayed"] >= 10
-        assert on_runner(llm, lambda runner: runner.graphs.exact[1].slow_breaks) == []
+        assert on_runner(llm, lambda runner: runner.graphs.all()[0].slow_breaks) == []
     for audio, output in zip(sounds, outputs, strict=True):
         tokens, ours = output.outputs[0].token_ids, output.outputs[0].logprobs
         features = processor(audio, sampling_rate=RATE, return_tensors="pt").input_features

@@ -55,6 +55,13 @@ def test_rows_come_back_exactly(rng, dtype):
         assert torch.equal(ops.packed_rows(ops.pack(weight), weight.shape, ids), weight[ids])
 
 
+def test_float16_weights_serve_float32_values_beyond_their_range(rng):
+    weight, x = torch.randn(37, 45).half(), torch.randn(9, 45) * 1e6
+    packed, ids = ops.pack(weight), torch.tensor([36, 0, 5])
+    assert_close(ops.linear(x, packed, 37) / 1e6, x.double() @ weight.double().T / 1e6, 1e-5)
+    assert torch.equal(ops.packed_rows(packed, (37, 45), ids, torch.float32), weight[ids].float())
+
+
 def test_bad_calls_raise():
     packed, x = ops.pack(torch.ones(20, 8)), torch.ones(2, 8)
     for message, call in {

@@ -69,11 +69,11 @@ def test_a_draw_depends_only_on_seed_position_and_logits(rng):
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_broken_logits_still_give_a_token(temperature):
-    logits = torch.tensor(
-        [[torch.nan] * 3, [-torch.inf] * 3, [0, torch.inf, 0], [torch.nan, -99, 2]]
-    )
-    assert sample(logits, temperature, 2, 0.5).tolist() == [0, 0, 1, 2]
+def test_broken_logits_give_no_token(temperature):
+    nan, inf = torch.nan, torch.inf
+    logits = torch.tensor([[nan] * 3, [-inf] * 3, [0, inf, 0], [nan, -99, 2], [-inf, 1, -inf]])
+    expected = [ops.NOT_FINITE, ops.ALL_BANNED, ops.NOT_FINITE, ops.NOT_FINITE, 1]
+    assert sample(logits, temperature, 2, 0.5).tolist() == expected
 
 
 def test_grammar_bitmask(rng):
