@@ -88,3 +88,21 @@ async def scale_elastic_ep(wrapped: Any, llm: Any, args: Any, kwargs: Any) -> No
     if not parallel.enable_elastic_ep and size != parallel.data_parallel_size:
         raise ValueError("This server cannot scale: it was not started with --enable-elastic-ep.")
     await wrapped(*args, **kwargs)
+
+
+@hijack.wraps(
+    "vllm.v1.engine.async_llm:AsyncLLM.notify_kv_transfer_request_rejected",
+    signature="async (self, request_id, kv_transfer_params, *, data_parallel_rank=...)",
+)
+async def notify_rejected(wrapped: Any, llm: Any, args: Any, kwargs: Any) -> None:
+    from vllm.exceptions import VLLMValidationError
+
+    from hw_plugin import request_checks
+
+    # vLLM passes a refused request's parameters to the connector, to free the prefiller's blocks.
+    try:
+        given = args[1] if len(args) > 1 else kwargs["kv_transfer_params"]
+        request_checks.check_nixl(given, llm.vllm_config)
+    except VLLMValidationError:
+        return
+    await wrapped(*args, **kwargs)

@@ -127,7 +127,7 @@ class HwAttentionImpl(AttentionImpl):
             )
         # Cross-attention is given keys only in a request's first step.
         if self.owns_cache and key is not None:
-            ops.write_kv(kv_cache, key.to(kv_cache.dtype), value.to(kv_cache.dtype), slots)
+            ops.write_kv(kv_cache, key, value, slots)
         ops.attention(
             output,
             query,

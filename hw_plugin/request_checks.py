@@ -78,7 +78,11 @@ def _check_vocabulary(request: EngineCoreRequest, size: int) -> None:
             )
 
 
-def _check_nixl(given: Any, pulls: bool) -> None:
+def check_nixl(given: Any, config: VllmConfig) -> None:
+    connector = (config.kv_transfer_config and config.kv_transfer_config.kv_connector) or ""
+    pulls = connector != "NixlPushConnector"
+    if given is None or not connector.startswith("Nixl"):
+        return
     if not isinstance(given, dict):
         problem = "it must be an object"
     elif not (given.get("do_remote_prefill") or given.get("remote_block_ids")):
@@ -101,11 +105,8 @@ def check_processed(request: EngineCoreRequest, config: VllmConfig) -> None:
     # Some embedders, such as Terratorch's, have no vocabulary.
     if size := config.model_config.get_vocab_size():
         _check_vocabulary(request, size)
-    connector = (config.kv_transfer_config and config.kv_transfer_config.kv_connector) or ""
-    params = request.sampling_params or request.pooling_params
-    extra = getattr(params, "extra_args", None) or {}
-    if connector.startswith("Nixl") and extra.get("kv_transfer_params") is not None:
-        _check_nixl(extra["kv_transfer_params"], pulls=connector != "NixlPushConnector")
+    extra = request.sampling_params and request.sampling_params.extra_args
+    check_nixl((extra or {}).get("kv_transfer_params"), config)
 
 
 def check_travels(request: EngineCoreRequest) -> None:

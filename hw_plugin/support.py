@@ -120,9 +120,8 @@ def _model_rules(config: Any) -> Iterator[Rule]:
     yield model.enable_prompt_embeds, "prompt embeddings", "Drop --enable-prompt-embeds"
     yield model.logits_processors, "custom logits processors", "Drop --logits-processors"
     cache_dtype = config.cache_config.cache_dtype
-    narrower = ("float16", "bfloat16") if model.dtype == torch.float32 else ()
     yield (
-        cache_dtype not in ("auto", str(model.dtype).removeprefix("torch."), *narrower),
+        cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")),
         f"a KV cache in {cache_dtype} for a model in {model.dtype}",
         "Drop --kv-cache-dtype",
     )
