@@ -20,3 +20,12 @@ def get_dtype(wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
     from hw_plugin import default_dtype
 
     return default_dtype.resolve(wrapped(*args, **kwargs), *args, **kwargs)
+
+
+@hijack.wraps("vllm.engine.arg_utils:EngineArgs.create_model_config", signature="(self)")
+def create_model_config(wrapped: Any, arguments: Any, args: Any, kwargs: Any) -> Any:
+    from hw_plugin import default_dtype
+
+    model = wrapped()
+    default_dtype.follow_kv_cache_dtype(model, arguments.kv_cache_dtype)
+    return model

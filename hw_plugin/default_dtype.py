@@ -34,10 +34,9 @@ def resolve(
     return torch.float32
 
 
-def follow_kv_cache_dtype(config: Any) -> None:
+def follow_kv_cache_dtype(model: Any, cache_dtype: str) -> None:
     """vLLM gives the cache the activations' type, so a float16 cache asks for float16 in both."""
-    model = config.model_config
-    if model and halves_weights(model) and config.cache_config.cache_dtype == "float16":
+    if halves_weights(model) and cache_dtype == "float16":
         model.dtype = torch.float16
         delattr(model.hf_config, _MARK)
 

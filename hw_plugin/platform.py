@@ -49,9 +49,6 @@ class HwPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 
-        from hw_plugin import default_dtype
-
-        default_dtype.follow_kv_cache_dtype(vllm_config)
         # Our results are always batch-invariant, and vLLM would answer this with CUDA kernels.
         os.environ.pop("VLLM_BATCH_INVARIANT", None)
         # Here, so that the user hears our cause and remedy before vLLM's own checks speak.

@@ -166,15 +166,16 @@ def test_transfer_parameters_that_no_prefiller_gave(servers):
     if "NixlPushConnector" not in servers[1].process.args[-1]:
         for blocks in ([[1]], [[10**9] * 4], [[1], [2]]):
             odd = {"kv_transfer_params": given | {"remote_block_ids": blocks}}
-            assert post(DECODER, **body | odd).status_code == 500
+            # The manual's decoder computes what it fails to load.
+            assert_scores(choice_of(post(DECODER, **body | request_for(100) | odd)))
     assert_scores(choice_of(post(ROUTER, **request_for(20))))
 
 
 @pytest.mark.full
-def test_a_lease_that_ends_before_the_decoder_asks_fails_that_request(servers):
+def test_a_lease_that_ends_before_the_decoder_asks_ends_the_wait(servers):
     body = prefilled(request_for(100))
     eventually(lambda: all_free(PREFILLER), 2 * LEASE + 15)
-    assert post(DECODER, timeout=30, **body).status_code == 500
+    assert_scores(choice_of(post(DECODER, timeout=60, **body)))
     eventually(lambda: all_free(DECODER), LEASE)
     assert_scores(choice_of(post(ROUTER, **request_for(20))))
 

@@ -185,6 +185,7 @@ def test_vllms_example_connector(tmp_path, both):
 @pytest.mark.full
 def test_without_the_hijack_a_lost_entry_kills_the_engine(tmp_path, monkeypatch):
     monkeypatch.setenv("HW_PLUGIN_HIJACK_EC_CONNECTOR", "0")
+    monkeypatch.setenv("HW_PLUGIN_HIJACK_FAILED_REQUESTS", "0")
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     with start(vision.store("ec_both", tmp_path)) as llm:
         image = new_image()
