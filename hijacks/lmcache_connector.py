@@ -20,6 +20,7 @@ hijack = Hijack(
 
 _ADAPTER = "lmcache.inprocess.integration.vllm.vllm_v1_adapter"
 _DISK = "lmcache.inprocess.v1.storage_backend.local_disk_backend:LocalDiskBackend"
+_ENGINE = "lmcache.inprocess.v1.cache_engine:LMCacheEngine"
 _IMPL = f"{_ADAPTER}:LMCacheConnectorV1Impl"
 
 
@@ -156,3 +157,14 @@ async def get_from_disk(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> A
         buffer.unpin()
         buffer.ref_count_down()
     return []
+
+
+@hijack.wraps(f"{_ENGINE}.store_layer", signature="(self, tokens, mask=..., **kwargs)")
+@hijack.wraps(f"{_ENGINE}.retrieve_layer", signature="(self, tokens, mask=..., **kwargs)")
+def by_layer(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
+    from hw_plugin.lmcache import step
+
+    # The adapter passes a request's tags to every call but these two.
+    if step.running_adapter():
+        kwargs = kwargs | {"request_configs": step.options_for(kwargs["slot_mapping"])}
+    return wrapped(*args, **kwargs)

@@ -91,3 +91,10 @@ def save(adapter: Any, finish: Callable[[], None]) -> None:
     _attempt("save", all_layers)
     saving.reset(token)
     adapter._layerwise_save_storers.clear()
+
+
+def options_for(slots: torch.Tensor) -> dict[str, Any] | None:
+    """The request_configs, and so the salt, of the request in this step that has these slots."""
+    requests = running_adapter()._parent._get_connector_metadata().requests
+    (owner,) = (r for r in requests if r.slot_mapping.data_ptr() == slots.data_ptr())
+    return owner.request_configs
