@@ -4,10 +4,10 @@ PORT ?= 8000
 
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
-CXX_FILES := $(wildcard kernels/*.cpp kernels/*.h kernels/*/*.cpp kernels/*/*.h tests/*/*.cpp)
+CXX_FILES := $(wildcard kernels/*.cpp kernels/*.h kernels/*/*.cpp kernels/*/*.h kernels/*/*/*.h tests/*/*.cpp)
 LIBRARY := hw_plugin/native/libkernels.so
 
-.PHONY: setup serve test test-emulated test-full lint format docs support lock wheel
+.PHONY: setup serve test test-emulated test-full test-upstream lint format docs support lock wheel
 
 setup: $(LIBRARY)
 
@@ -24,10 +24,25 @@ test-emulated: setup
 test-full: setup
 	$(BIN)/pytest $(ARGS)
 
+# The engine tests on another release of vLLM: make test-upstream VLLM=0.35.0
+# That release, and whatever else it needs that .venv lacks, goes in a folder ahead of .venv's.
+UPSTREAM = $(abspath build/upstream/$(VLLM))
+test-upstream: setup
+	@test -n "$(VLLM)" || { echo "Name a release, as in: make test-upstream VLLM=0.35.0"; exit 2; }
+	mkdir -p $(UPSTREAM)
+	cp requirements.txt $(UPSTREAM)/requirements.txt
+	echo "vllm==$(VLLM)" | $(BIN)/uv pip compile --quiet pyproject.toml --all-extras --constraint - \
+		--python $(BIN)/python --override overrides.txt --no-header --no-annotate \
+		-o $(UPSTREAM)/requirements.txt >/dev/null
+	cut -d ' ' -f 1 requirements.txt | grep -vxFf - $(UPSTREAM)/requirements.txt \
+		| $(INSTALL) --compile-bytecode --no-deps --target $(UPSTREAM)/packages -r -
+	PYTHONPATH=$(UPSTREAM)/packages $(BIN)/pytest -m "not full" $(or $(ARGS),tests/engine)
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(MAKE) -s -C kernels -j2 OUT=../build/strict CXXFLAGS=-Werror
 
@@ -61,6 +76,6 @@ $(BIN)/uv:
 	$(INSTALL) --compile-bytecode --no-deps -r requirements.txt
 	touch $@
 
-$(LIBRARY): .venv/requirements.stamp pyproject.toml setup.py kernels/Makefile $(CXX_FILES)
+$(LIBRARY): .venv/requirements.stamp pyproject.toml setup.py kernels/Makefile kernels/isas.def $(CXX_FILES)
 	$(INSTALL) --no-deps --reinstall-package vllm-hw-plugin -e .
 	touch $@

@@ -7,7 +7,8 @@ import pkgutil
 from typing import Any
 
 from hijacks.registry import Hijack, HijackError, Registry, State
-from hw_plugin import activation, extensions
+from hw_plugin.config import activation, features
+from hw_plugin.worker import extensions
 
 __all__ = ["Hijack", "HijackError", "Registry", "State", "declared", "install", "report"]
 
@@ -24,7 +25,9 @@ def install() -> None:
     """The vllm.general_plugins entry point, which vLLM calls in each of its processes."""
     if activation.decide().active:
         extensions.register()
-        declared().install()
+        # Drift in a hijack stops only a configuration that needs it, which asks through this table.
+        declared().install(raises=False)
+        features.hijack_checks.update({hijack.name: hijack.drift for hijack in declared()})
 
 
 def report(process: str) -> dict[str, Any]:

@@ -1,6 +1,16 @@
-from typing import Any
+from __future__ import annotations
 
-from hijacks.registry import Hijack
+from typing import TYPE_CHECKING
+
+from hijacks import _clients
+from hijacks.registry import Hijack, Proceed
+from hw_plugin.config.upstream import members
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.v1.worker.cpu.block_table import CPUBlockTables
+    from vllm.v1.worker.cpu.input_batch import InputBatch
+    from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 hijack = Hijack(
     "block_tables",
@@ -11,17 +21,21 @@ hijack = Hijack(
 )
 
 
-@hijack.adds("vllm.v1.worker.cpu.block_table:CPUBlockTables")
-def prepare(self: Any, input_batch: Any, num_computed_tokens: Any) -> Any:
-    from hw_plugin import block_tables
+_TABLES = "vllm.v1.worker.cpu.block_table:CPUBlockTables"
+hijack.relies_on(*members(_TABLES, "_sliding_window_reach _slot_mapping_enabled _num_dirty_rows"))
+
+
+@hijack.adds(_TABLES)
+def prepare(
+    self: CPUBlockTables, input_batch: InputBatch, num_computed_tokens: torch.Tensor
+) -> object:
+    from hw_plugin.worker import block_tables
 
     return block_tables.prepare(self, input_batch, num_computed_tokens)
 
 
-@hijack.wraps(
-    "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner.prepare_attn",
-    signature="(self, input_batch)",
-)
-def prepare_attn(wrapped: Any, runner: Any, args: Any, kwargs: Any) -> Any:
-    computed = runner.req_states.num_computed_tokens
-    return runner.block_tables.prepare(*args, **kwargs, num_computed_tokens=computed)
+@hijack.around(f"{_clients.RUNNER}.prepare_attn", signature="(self, input_batch)", replaces=True)
+def prepare_attn(
+    _: Proceed, runner: StandaloneCPUModelRunner, *, input_batch: InputBatch
+) -> object:
+    return prepare(runner.block_tables, input_batch, runner.req_states.num_computed_tokens)

@@ -1,6 +1,14 @@
-from typing import Any
+from __future__ import annotations
 
-from hijacks.registry import Hijack
+from typing import TYPE_CHECKING
+
+from hijacks import _clients
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PretrainedConfig
+    from vllm.engine.arg_utils import EngineArgs
 
 hijack = Hijack(
     "default_dtype",
@@ -12,20 +20,26 @@ hijack = Hijack(
 )
 
 
-@hijack.wraps(
-    "vllm.config.model:_get_and_verify_dtype",
-    signature="(model_id, config, dtype, *, is_pooling_model, revision=..., config_format=...)",
-)
-def get_dtype(wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
-    from hw_plugin import default_dtype
+@hijack.around(_clients.DTYPE, signature=_clients.DTYPE_SIGNATURE)
+def get_dtype(
+    proceed: Proceed,
+    *,
+    model_id: str,
+    config: PretrainedConfig,
+    dtype: str | torch.dtype,
+    revision: str | None,
+    config_format: str,
+) -> object:
+    from hw_plugin.config import default_dtype
 
-    return default_dtype.resolve(wrapped(*args, **kwargs), *args, **kwargs)
+    stored = _clients.stored_dtype(model_id, config, revision, config_format)
+    return default_dtype.resolve(proceed(), stored, config, dtype)
 
 
-@hijack.wraps("vllm.engine.arg_utils:EngineArgs.create_model_config", signature="(self)")
-def create_model_config(wrapped: Any, arguments: Any, args: Any, kwargs: Any) -> Any:
-    from hw_plugin import default_dtype
+@hijack.around("vllm.engine.arg_utils:EngineArgs.create_model_config", signature="(self)")
+def create_model_config(proceed: Proceed, arguments: EngineArgs) -> object:
+    from hw_plugin.config import default_dtype
 
-    model = wrapped()
+    model = proceed()
     default_dtype.follow_kv_cache_dtype(model, arguments.kv_cache_dtype)
     return model

@@ -1,7 +1,13 @@
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from hijacks import _clients
-from hijacks.registry import Hijack
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.outputs import ModelRunnerOutput
 
 hijack = Hijack(
     "ec_connector",
@@ -13,20 +19,23 @@ hijack = Hijack(
 )
 
 
-@hijack.wraps(f"{_clients.RUNNER}.__init__", signature="(self, vllm_config, device)")
-def init_runner(wrapped: Any, runner: Any, args: Any, kwargs: Any) -> None:
-    from hw_plugin.encoder.step import ActiveECConnector, ContainedECConnector
-
-    wrapped(*args, **kwargs)
-    if isinstance(runner.ec_connector, ActiveECConnector):
-        runner.ec_connector = ContainedECConnector(runner)
+# The worker's side is the runner's ECConnectorMixin, which is active only while this hijack is.
+hijack.relies_on(
+    f"{_clients.SCHEDULER}._preempt_request",
+    "vllm.v1.worker.cpu.ec_connector:ActiveECConnector.maybe_get_output",
+)
 
 
-@hijack.wraps(_clients.UPDATE, signature=_clients.UPDATE_SIGNATURE)
-def update_from_output(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
+@hijack.around(_clients.UPDATE, signature=_clients.UPDATE_SIGNATURE)
+def update_from_output(
+    proceed: Proceed, scheduler: Scheduler, *, model_runner_output: ModelRunnerOutput
+) -> object:
     if scheduler.ec_connector is None:
-        return wrapped(*args, **kwargs)
-    from hw_plugin.encoder import failures
+        return proceed()
+    from hw_plugin.connectors.encoder import failures
+    from hw_plugin.serving import failed_requests
+    from hw_plugin.serving.step_errors import StepError
 
-    output = _clients.runner_output(*args, **kwargs)
-    return failures.update(scheduler, output, lambda: wrapped(*args, **kwargs))
+    messages = failures.take(model_runner_output)
+    errors = {request: StepError(message) for request, message in messages.items()}
+    return failed_requests.end(scheduler, errors, proceed)

@@ -1,6 +1,13 @@
-from typing import Any
+from __future__ import annotations
 
-from hijacks.registry import Hijack
+from typing import TYPE_CHECKING
+
+from hijacks import _clients
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PretrainedConfig
 
 hijack = Hijack(
     "embedding_dtype",
@@ -11,12 +18,20 @@ hijack = Hijack(
 )
 
 
-@hijack.wraps(
-    "vllm.config.model:_get_and_verify_dtype",
-    signature="(model_id, config, dtype, *, is_pooling_model, revision=..., config_format=...)",
-)
-def get_dtype(wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
-    from hw_plugin import embedding_dtype
+@hijack.around(_clients.DTYPE, signature=_clients.DTYPE_SIGNATURE)
+def get_dtype(
+    proceed: Proceed,
+    *,
+    model_id: str,
+    config: PretrainedConfig,
+    dtype: str | torch.dtype,
+    is_pooling_model: bool,
+    revision: str | None,
+    config_format: str,
+) -> object:
+    from hw_plugin.config import embedding_dtype
+    from hw_plugin.native import library
 
-    model, config, asked = args
-    return wrapped(model, config, embedding_dtype.choose(*args, **kwargs) or asked, **kwargs)
+    stored = _clients.stored_dtype(model_id, config, revision, config_format)
+    chosen = embedding_dtype.choose(library.chosen_isa(), stored, config, dtype, is_pooling_model)
+    return proceed(dtype=chosen or dtype)

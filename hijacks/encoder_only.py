@@ -1,7 +1,14 @@
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from hijacks import _clients
-from hijacks.registry import Hijack
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 hijack = Hijack(
     "encoder_only",
@@ -13,18 +20,18 @@ hijack = Hijack(
 )
 
 
-@hijack.wraps(_clients.UNSUPPORTED, signature="(self)")
-def unsupported_features(wrapped: Any, config: Any, args: Any, kwargs: Any) -> list[str]:
-    return [feature for feature in wrapped() if feature != "multimodal encoder-only instances"]
+@hijack.around(_clients.UNSUPPORTED, signature="(self)")
+def unsupported_features(proceed: Proceed) -> list[str]:
+    return [feature for feature in proceed() if feature != "multimodal encoder-only instances"]
 
 
-def _return_at_once(method: str, signature: str, result: Any) -> None:
-    @hijack.wraps(f"{_clients.RUNNER}.{method}", signature=signature)
-    def skip(wrapped: Any, runner: Any, args: Any, kwargs: Any) -> Any:
-        return result() if runner.vllm_config.is_mm_encoder_only else wrapped(*args, **kwargs)
+def _return_at_once(method: str, signature: str, result: Callable[[], object]) -> None:
+    @hijack.around(f"{_clients.RUNNER}.{method}", signature=signature)
+    def skip(proceed: Proceed, runner: StandaloneCPUModelRunner) -> object:
+        return result() if runner.vllm_config.is_mm_encoder_only else proceed()
 
 
-def _no_hidden_states() -> Any:
+def _no_hidden_states() -> object:
     import torch
 
     return torch.empty(0), torch.empty(0)
@@ -42,27 +49,31 @@ _return_at_once(
 )
 
 
-@hijack.wraps(
+@hijack.around(
     f"{_clients.RUNNER}.load_model",
     signature="(self, load_dummy_weights=..., *args, model=..., **kwargs)",
 )
-def load_model(wrapped: Any, runner: Any, args: Any, kwargs: Any) -> None:
-    from hw_plugin.encoder import only
+def load_model(proceed: Proceed, runner: StandaloneCPUModelRunner) -> None:
+    from hw_plugin.connectors.encoder import encoder_only
 
-    wrapped(*args, **kwargs)
+    proceed()
     if runner.vllm_config.is_mm_encoder_only:
-        only.drop_head(runner.model)
+        encoder_only.drop_head(runner.model)
 
 
-@hijack.wraps(
+@hijack.around(
     f"{_clients.RUNNER}.execute_model",
     signature="(self, scheduler_output, intermediate_tensors=..., dummy_run=..., "
     "skip_attn_for_dummy_run=..., is_profile=..., valid_dummy_state_slots=..., "
     "randomize_inputs=...)",
 )
-def execute_model(wrapped: Any, runner: Any, args: Any, kwargs: Any) -> Any:
+def execute_model(
+    proceed: Proceed, runner: StandaloneCPUModelRunner, *, scheduler_output: SchedulerOutput
+) -> object:
     if not runner.vllm_config.is_mm_encoder_only:
-        return wrapped(*args, **kwargs)
-    from hw_plugin.encoder import only
+        return proceed()
+    from hw_plugin.connectors.encoder import encoder_only
 
-    return only.execute(runner, args[0] if args else kwargs["scheduler_output"], wrapped)
+    return encoder_only.execute(
+        runner, scheduler_output, lambda step: proceed(scheduler_output=step)
+    )

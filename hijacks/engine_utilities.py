@@ -1,10 +1,19 @@
+from __future__ import annotations
+
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hijacks import _clients
-from hijacks.registry import Hijack
+from hijacks.registry import Hijack, Proceed
+from hw_plugin.config.upstream import members
 from hw_plugin.utilities import calls
 from hw_plugin.utilities.engine import Metrics
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.worker.cpu.model_states.interface import ModelState
+    from vllm.v1.worker.gpu_worker import Worker
 
 hijack = Hijack(
     "engine_utilities",
@@ -15,40 +24,50 @@ hijack = Hijack(
     retire_when="vLLM lets a plugin register engine utilities and observe each step.",
 )
 
+
 _clients.add_utilities(hijack, calls.ENGINE, "hw_plugin.utilities.engine")
 for call in calls.ENGINE:
     if call is not calls.init_metric:  # Workers number their steps, and need no reset.
         on_worker = _clients.delegate("hw_plugin.utilities.worker", call.__name__)
         hijack.adds(_clients.WORKER, name=call.__name__)(on_worker)
+# Unchunked scheduling steers the scheduler through these.
+hijack.relies_on(
+    *members(_clients.SCHEDULER, "max_num_active_reqs current_step"),
+    "vllm.v1.request:Request.next_decode_eligible_step",
+)
 
 
-@hijack.wraps(_clients.SCHEDULE, signature=_clients.SCHEDULE_SIGNATURE)
-def schedule(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
-    return Metrics.of(scheduler).schedule(scheduler, lambda: wrapped(*args, **kwargs))
+@hijack.around(_clients.SCHEDULE, signature=_clients.SCHEDULE_SIGNATURE)
+def schedule(proceed: Proceed, scheduler: Scheduler) -> object:
+    return Metrics.of(scheduler).schedule(scheduler, proceed)
 
 
-@hijack.wraps(_clients.UPDATE, signature=_clients.UPDATE_SIGNATURE)
-def update_from_output(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
-    result = wrapped(*args, **kwargs)
-    Metrics.of(scheduler).log.completed(_clients.scheduler_output(*args, **kwargs))
+@hijack.around(_clients.UPDATE, signature=_clients.UPDATE_SIGNATURE)
+def update_from_output(
+    proceed: Proceed, scheduler: Scheduler, *, scheduler_output: SchedulerOutput
+) -> object:
+    result = proceed()
+    Metrics.of(scheduler).log.completed(scheduler_output)
     return result
 
 
-@hijack.wraps(f"{_clients.WORKER}.execute_model", signature="(self, scheduler_output)")
-def execute_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+@hijack.around(f"{_clients.WORKER}.execute_model", signature="(self, scheduler_output)")
+def execute_model(proceed: Proceed, worker: Worker, *, scheduler_output: SchedulerOutput) -> object:
     from hw_plugin.utilities.worker import Timer
 
-    if not _clients.scheduler_output(*args, **kwargs).total_num_scheduled_tokens:
-        return wrapped(*args, **kwargs)
-    return Timer.of(worker).step(lambda: wrapped(*args, **kwargs))
+    if not scheduler_output.total_num_scheduled_tokens:
+        return proceed()
+    return Timer.of(worker).step(proceed)
 
 
-@hijack.wraps(
+@hijack.around(
     "vllm.v1.worker.cpu.model_states.interface:ModelState.execute_mm_encoder",
     signature="(self, scheduled_encoder_inputs)",
 )
-def execute_mm_encoder(wrapped: Any, state: Any, args: Any, kwargs: Any) -> None:
+def execute_mm_encoder(
+    proceed: Proceed, state: ModelState, *, scheduled_encoder_inputs: dict[str, list[int]]
+) -> None:
     start = time.perf_counter()
-    wrapped(*args, **kwargs)
-    if any((*args, *kwargs.values())) and hasattr(state, "hw_timer"):
-        state.hw_timer.encoder += time.perf_counter() - start
+    proceed()
+    if scheduled_encoder_inputs and (timer := getattr(state, "hw_timer", None)):
+        timer.encoder += time.perf_counter() - start

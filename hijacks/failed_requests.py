@@ -1,3 +1,5 @@
+from __future__ import annotations
+
 from hijacks import _clients
 from hijacks.registry import Hijack
 
@@ -10,4 +12,4 @@ hijack = Hijack(
     retire_when="vLLM's ModelRunnerOutput can carry an error for each request.",
 )
 
-hijack.wraps(_clients.UPDATE, signature=_clients.UPDATE_SIGNATURE)(_clients.end_failed_requests)
+_clients.end_failed_requests(hijack)

@@ -1,6 +1,11 @@
-from typing import Any
+from __future__ import annotations
 
-from hijacks.registry import Hijack
+from typing import TYPE_CHECKING
+
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    from vllm.engine.arg_utils import EngineArgs
 
 hijack = Hijack(
     "gguf_refusal",
@@ -10,9 +15,9 @@ hijack = Hijack(
 )
 
 
-@hijack.wraps("vllm.engine.arg_utils:EngineArgs.create_model_config", signature="(self)")
-def create_model_config(wrapped: Any, arguments: Any, args: Any, kwargs: Any) -> Any:
-    from hw_plugin import support
+@hijack.around("vllm.engine.arg_utils:EngineArgs.create_model_config", signature="(self)")
+def create_model_config(proceed: Proceed, arguments: EngineArgs) -> object:
+    from hw_plugin.quantization import feature
 
-    support.check_model_name(arguments.model)
-    return wrapped()
+    feature.check_model_name(arguments.model)
+    return proceed()

@@ -1,8 +1,14 @@
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import hijacks
 from hijacks import _clients
 from hijacks.registry import Hijack
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker.gpu_worker import Worker
 
 hijack = Hijack(
     "live_patches",
@@ -13,12 +19,12 @@ hijack = Hijack(
 
 
 @hijack.adds(_clients.WORKER, name="hijack_states")
-def on_worker(self: Any) -> dict[str, Any]:
+def on_worker(self: Worker) -> dict[str, Any]:
     engine = self.parallel_config.data_parallel_index
     return hijacks.report(f"engine {engine}, worker {self.rank}")
 
 
 @hijack.adds(_clients.CORE, name="hijack_states")
-def on_core(self: Any) -> list[dict[str, Any]]:
+def on_core(self: EngineCore) -> list[dict[str, Any]]:
     own = hijacks.report(f"engine {self.vllm_config.parallel_config.data_parallel_index}")
     return [own, *self.collective_rpc("hijack_states")]

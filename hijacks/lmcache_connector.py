@@ -1,12 +1,23 @@
+from __future__ import annotations
+
 import dataclasses
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hijacks import _clients
-from hijacks.registry import Hijack
+from hijacks.registry import Hijack, Proceed
+from hw_plugin.config.upstream import members
+
+if TYPE_CHECKING:
+    from lmcache.inprocess.integration.vllm.vllm_v1_adapter import LMCacheConnectorV1Impl
+    from lmcache.inprocess.v1.config import LMCacheEngineConfig
+    from lmcache.inprocess.v1.metadata import LMCacheMetadata
+    from lmcache.inprocess.v1.storage_backend.local_disk_backend import LocalDiskBackend
+    from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+    from vllm.v1.request import Request
 
 hijack = Hijack(
     "lmcache_connector",
@@ -18,138 +29,159 @@ hijack = Hijack(
     requires=["lmcache"],
 )
 
+
 _ADAPTER = "lmcache.inprocess.integration.vllm.vllm_v1_adapter"
 _DISK = "lmcache.inprocess.v1.storage_backend.local_disk_backend:LocalDiskBackend"
 _ENGINE = "lmcache.inprocess.v1.cache_engine:LMCacheEngine"
 _IMPL = f"{_ADAPTER}:LMCacheConnectorV1Impl"
+_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.lmcache_connector:LMCacheConnectorV1"
+
+hijack.relies_on(
+    *members(
+        _IMPL,
+        "_manager _parent _block_size _invalid_block_ids _layerwise_save_storers "
+        "_unfinished_requests _apply_extra_config",
+    ),
+    *members(_CONNECTOR, "_lmcache_engine _connector_metadata _get_connector_metadata"),
+    *members("lmcache.inprocess.v1.manager:LMCacheManager", "_init_failed _init_failed_reason"),
+    "lmcache.inprocess.v1.token_database:TokenDatabase._make_key_by_hash",
+)
 
 
-@hijack.wraps(
+@hijack.around(
     "lmcache.inprocess.v1.gpu_connector:CreateGPUConnector",
     signature="(config, metadata, engine, layout_hints=...)",
 )
-def create_connector(wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
+def create_connector(
+    proceed: Proceed,
+    *,
+    config: LMCacheEngineConfig,
+    metadata: LMCacheMetadata,
+    engine: object,
+    layout_hints: dict[str, str] | None,
+) -> object:
     import lmcache
     from lmcache.utils import EngineType
 
-    from hw_plugin.lmcache import connectors
+    from hw_plugin.connectors.lmcache import kv_copy
 
-    def create(config: Any, metadata: Any, engine: Any, layout_hints: Any = None) -> Any:
-        if engine == EngineType.VLLM and lmcache.torch_device_type == "cpu":
-            return connectors.create(config, metadata, layout_hints)
-        return wrapped(*args, **kwargs)
-
-    return create(*args, **kwargs)
+    if engine == EngineType.VLLM and lmcache.torch_device_type == "cpu":
+        return kv_copy.create(config, metadata, layout_hints)
+    return proceed()
 
 
-@hijack.wraps(
-    "vllm.distributed.kv_transfer.kv_connector.v1.lmcache_connector:LMCacheConnectorV1.__init__",
-    signature="(self, vllm_config, role, kv_cache_config)",
-)
-def init_connector(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> None:
+@hijack.around(f"{_CONNECTOR}.__init__", signature="(self, vllm_config, role, kv_cache_config)")
+def init_connector(proceed: Proceed) -> None:
     sys.modules.setdefault(_ADAPTER.replace(".inprocess", ""), importlib.import_module(_ADAPTER))
-    wrapped(*args, **kwargs)
+    proceed()
 
 
-@hijack.wraps(f"{_IMPL}.register_kv_caches", signature="(self, kv_caches)")
-def register_kv_caches(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> None:
-    from hw_plugin.lmcache import step
+@hijack.around(f"{_IMPL}.register_kv_caches", signature="(self, kv_caches)")
+def register_kv_caches(proceed: Proceed, adapter: LMCacheConnectorV1Impl) -> None:
+    from hw_plugin.connectors.lmcache import load_save
 
-    wrapped(*args, **kwargs)
-    step.check_started(adapter)
-
-
-@hijack.wraps(f"{_IMPL}.start_load_kv", signature="(self, forward_context, **kwargs)")
-def start_load_kv(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> None:
-    from hw_plugin.lmcache import step
-
-    step.load(adapter, lambda: wrapped(*args, **kwargs))
+    proceed()
+    load_save.check_started(adapter)
 
 
-@hijack.wraps(
+@hijack.around(f"{_IMPL}.start_load_kv", signature="(self, forward_context, **kwargs)")
+def start_load_kv(proceed: Proceed, adapter: LMCacheConnectorV1Impl) -> None:
+    from hw_plugin.connectors.lmcache import load_save
+
+    load_save.load(adapter, proceed)
+
+
+@hijack.around(
     f"{_IMPL}.save_kv_layer", signature="(self, layer_name, kv_layer, attn_metadata, **kwargs)"
 )
-def save_kv_layer(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> None:
-    from hw_plugin.lmcache import step
+def save_kv_layer(proceed: Proceed) -> None:
+    from hw_plugin.connectors.lmcache import load_save
 
-    if step.saving.get():
-        wrapped(*args, **kwargs)
-
-
-@hijack.wraps(f"{_IMPL}.wait_for_save", signature="(self)")
-def wait_for_save(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> None:
-    from hw_plugin.lmcache import step
-
-    step.save(adapter, wrapped)
+    if load_save.saving.get():
+        proceed()
 
 
-@hijack.wraps(f"{_IMPL}.build_connector_meta", signature="(self, scheduler_output)")
-def build_connector_meta(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> Any:
-    from hw_plugin.lmcache import keys
+@hijack.around(f"{_IMPL}.wait_for_save", signature="(self)")
+def wait_for_save(proceed: Proceed, adapter: LMCacheConnectorV1Impl) -> None:
+    from hw_plugin.connectors.lmcache import load_save
 
-    step = _clients.scheduler_output(*args, **kwargs)
+    load_save.save(adapter, proceed)
+
+
+@hijack.around(f"{_IMPL}.build_connector_meta", signature="(self, scheduler_output)")
+def build_connector_meta(
+    proceed: Proceed, adapter: LMCacheConnectorV1Impl, *, scheduler_output: SchedulerOutput
+) -> object:
+    from hw_plugin.connectors.lmcache import keys
+
     # The adapter asks which of these have resumed, which vLLM no longer says: none has.
-    old = step.scheduled_cached_reqs
-    running = SimpleNamespace(
+    old = scheduler_output.scheduled_cached_reqs
+    running: Any = SimpleNamespace(
         req_ids=old.req_ids, new_block_ids=old.new_block_ids, resumed_req_ids=()
     )
-    metadata = wrapped(dataclasses.replace(step, scheduled_cached_reqs=running))
+    step = dataclasses.replace(scheduler_output, scheduled_cached_reqs=running)
+    metadata = proceed(scheduler_output=step)
     for meta in metadata.requests:
         request = adapter._unfinished_requests[meta.req_id]
         meta.request_configs = keys.with_salt(meta.request_configs, request)
     return metadata
 
 
-@hijack.wraps(
+@hijack.around(
     f"{_IMPL}.get_num_new_matched_tokens", signature="(self, request, num_computed_tokens)"
 )
-def get_num_new_matched_tokens(wrapped: Any, adapter: Any, args: Any, kwargs: Any) -> Any:
-    from hw_plugin.lmcache import keys
+def get_num_new_matched_tokens(proceed: Proceed, *, request: Request) -> object:
+    from hw_plugin.connectors.lmcache import keys
 
-    token = keys.looked_up.set(args[0] if args else kwargs["request"])
+    token = keys.looked_up.set(request)
     try:
-        return wrapped(*args, **kwargs)
+        return proceed()
     finally:
         keys.looked_up.reset(token)
 
 
-@hijack.wraps(f"{_ADAPTER}:extract_request_configs", signature="(sampling_params)")
-def extract_request_configs(wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
-    from hw_plugin.lmcache import keys
+@hijack.around(f"{_ADAPTER}:extract_request_configs", signature="(sampling_params)")
+def extract_request_configs(proceed: Proceed) -> object:
+    from hw_plugin.connectors.lmcache import keys
 
-    options, request = wrapped(*args, **kwargs), keys.looked_up.get()
+    options, request = proceed(), keys.looked_up.get()
     return keys.with_salt(options, request) if request else options
 
 
-@hijack.wraps(
+@hijack.around(
     f"{_ADAPTER}:RequestTracker.from_new_request",
     signature="(lmcache_config, new_request, num_tokens_to_compute, lmcache_cached_tokens, "
     "skip_save)",
 )
-def track_request(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    tracker = wrapped(*args, **kwargs)
+def track_request(
+    proceed: Proceed, *, new_request: NewRequestData, num_tokens_to_compute: int
+) -> object:
+    tracker = proceed()
     # A preempted request comes back as a new one, and its hit may reach past its prompt.
-    tracker.token_ids = args[1].prefill_token_ids[: args[2]]
+    tracker.token_ids = new_request.prefill_token_ids[:num_tokens_to_compute]
     return tracker
 
 
-@hijack.wraps(f"{_DISK}.read_file", signature="(self, key, buffer, path)")
-def read_file(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> None:
-    key, buffer, path = args
-    wrapped(*args)
+@hijack.around(f"{_DISK}.read_file", signature="(self, key, buffer, path)")
+def read_file(
+    proceed: Proceed, backend: LocalDiskBackend, *, key: object, buffer: memoryview, path: str
+) -> None:
+    proceed()
     # LMCache would pass on whatever the buffer held before.
     if not os.path.isfile(path) or os.path.getsize(path) < len(buffer):
         backend.dict.pop(key, None)
         raise OSError(f"{path} is missing or cut short")
 
 
-@hijack.wraps(
+@hijack.around(
     f"{_DISK}.batched_get_non_blocking",
     signature="async (self, lookup_id, keys, transfer_spec=...)",
 )
-async def get_from_disk(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> Any:
-    buffers = await wrapped(*args, **kwargs)
-    if len(buffers) == len(args[1] if len(args) > 1 else kwargs["keys"]):
+async def get_from_disk(
+    proceed: Proceed, backend: LocalDiskBackend, *, keys: Sequence[object]
+) -> object:
+    buffers = await proceed()
+    if len(buffers) == len(keys):
         return buffers
     # Out of memory to read into, LMCache returns unread buffers, and keeps its lock for ever.
     backend.disk_lock.release()
@@ -159,12 +191,12 @@ async def get_from_disk(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> A
     return []
 
 
-@hijack.wraps(f"{_ENGINE}.store_layer", signature="(self, tokens, mask=..., **kwargs)")
-@hijack.wraps(f"{_ENGINE}.retrieve_layer", signature="(self, tokens, mask=..., **kwargs)")
-def by_layer(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
-    from hw_plugin.lmcache import step
+@hijack.around(f"{_ENGINE}.store_layer", signature="(self, tokens, mask=..., **kwargs)")
+@hijack.around(f"{_ENGINE}.retrieve_layer", signature="(self, tokens, mask=..., **kwargs)")
+def by_layer(proceed: Proceed, *, kwargs: dict[str, Any]) -> object:
+    from hw_plugin.connectors.lmcache import load_save
 
+    if not load_save.running_adapter():
+        return proceed()
     # The adapter passes a request's tags to every call but these two.
-    if step.running_adapter():
-        kwargs = kwargs | {"request_configs": step.options_for(kwargs["slot_mapping"])}
-    return wrapped(*args, **kwargs)
+    return proceed(request_configs=load_save.options_for(kwargs["slot_mapping"]))

@@ -1,6 +1,12 @@
-from typing import Any
+from __future__ import annotations
 
-from hijacks.registry import Hijack
+from typing import TYPE_CHECKING
+
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.engine.llm_engine import LLMEngine
 
 hijack = Hijack(
     "lora_preload",
@@ -11,15 +17,17 @@ hijack = Hijack(
 )
 
 
-@hijack.wraps(
-    "vllm.v1.engine.llm_engine:LLMEngine._register_lora", signature="(self, lora_request)"
-)
-def register_lora(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> None:
+_ENGINE = "vllm.v1.engine.llm_engine:LLMEngine"
+hijack.relies_on(f"{_ENGINE}._lora_adapters")
+
+
+@hijack.around(f"{_ENGINE}._register_lora", signature="(self, lora_request)")
+def register_lora(proceed: Proceed, engine: LLMEngine, *, lora_request: LoRARequest) -> None:
     known = dict(engine._lora_adapters)
-    wrapped(*args, **kwargs)
+    proceed()
     if engine._lora_adapters != known:
         try:
-            engine.engine_core.add_lora(*args, **kwargs)
+            engine.engine_core.add_lora(lora_request)
         except Exception:
             engine._lora_adapters = known  # Its id stays free for a corrected request.
             raise

@@ -1,8 +1,17 @@
+from __future__ import annotations
+
 import hashlib
 import logging
-from typing import Any
+from typing import TYPE_CHECKING
 
-from hijacks.registry import Hijack
+from hijacks.registry import Hijack, Proceed
+from hw_plugin.connectors.nixl.feature import PACKAGE
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import (
+        NixlPullConnectorWorker,
+    )
 
 hijack = Hijack(
     "nixl_checks",
@@ -14,29 +23,27 @@ hijack = Hijack(
     requires=["nixl"],
 )
 
-_NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
+
+_PULL_WORKER = f"{PACKAGE}.pull_worker:NixlPullConnectorWorker"
+hijack.relies_on(f"{_PULL_WORKER}._failed_recv_reqs")
 
 
-@hijack.wraps(
-    f"{_NIXL}.metadata:compute_nixl_compatibility_hash",
+@hijack.around(
+    f"{PACKAGE}.metadata:compute_nixl_compatibility_hash",
     signature="(vllm_config, attn_backend_name, transfer_mode=...)",
 )
-def compatibility_hash(wrapped: Any, _: None, args: Any, kwargs: Any) -> str:
-    from hw_plugin import weights_identity
+def compatibility_hash(proceed: Proceed, *, vllm_config: VllmConfig) -> str:
+    from hw_plugin.connectors import weights_identity
 
-    plain = wrapped(*args, **kwargs)
-    options = weights_identity.options(args[0] if args else kwargs["vllm_config"])
+    plain, options = proceed(), weights_identity.options(vllm_config)
     # With none of them set it stays vLLM's, so that servers can be upgraded one at a time.
     return hashlib.sha256(f"{plain}{options}".encode()).hexdigest() if options else plain
 
 
-@hijack.wraps(
-    f"{_NIXL}.pull_worker:NixlPullConnectorWorker._read_blocks_for_req",
-    signature="(self, req_id, meta)",
-)
-def read_blocks(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> None:
+@hijack.around(f"{_PULL_WORKER}._read_blocks_for_req", signature="(self, req_id, meta)")
+def read_blocks(proceed: Proceed, worker: NixlPullConnectorWorker, *, req_id: str) -> None:
     try:
-        wrapped(*args, **kwargs)
+        proceed()
     except Exception:
-        logging.getLogger("vllm.hw_plugin").exception("The KV of %s cannot be read.", args[0])
-        worker._failed_recv_reqs.put(args[0])
+        logging.getLogger("vllm.hw_plugin").exception("The KV of %s cannot be read.", req_id)
+        worker._failed_recv_reqs.put(req_id)

@@ -1,6 +1,12 @@
-from typing import Any
+from __future__ import annotations
 
-from hijacks.registry import Hijack
+from collections.abc import Callable
+
+import wrapt
+
+from hijacks.registry import Hijack, Proceed
+from hijacks.registry.binding import Arguments, Keywords
+from hw_plugin.connectors.nixl.feature import PACKAGE
 
 hijack = Hijack(
     "nixl_idle",
@@ -11,21 +17,27 @@ hijack = Hijack(
     requires=["nixl"],
 )
 
+
 # The thread wakes at once for a transfer's events. This is how long it waits without any.
 _DELAY_MICROSECONDS = 10_000
 
+hijack.relies_on("nixl:_bindings.nixlAgent")
 
-@hijack.wraps(
-    "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker:NixlBaseConnectorWorker.__init__",
+
+@hijack.around(
+    f"{PACKAGE}.base_worker:NixlBaseConnectorWorker.__init__",
     signature="(self, vllm_config, engine_id, kv_cache_config)",
 )
-def init_worker(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> None:
-    import wrapt
+def init_worker(proceed: Proceed) -> None:
     from nixl import _bindings
 
-    def patient(make_agent: Any, _: None, args: Any, kwargs: Any) -> Any:
-        args[1].pthrDelay = _DELAY_MICROSECONDS
+    # The agent is a native class, whose signature the registry could not check.
+    @wrapt.transient_function_wrapper(_bindings, "nixlAgent")
+    def with_delay(
+        make_agent: Callable[..., object], _: None, args: Arguments, kwargs: Keywords
+    ) -> object:
+        agent_config = args[1]
+        agent_config.pthrDelay = _DELAY_MICROSECONDS
         return make_agent(*args, **kwargs)
 
-    # The agent is a native class, whose signature the registry could not check.
-    wrapt.transient_function_wrapper(_bindings, "nixlAgent")(patient)(wrapped)(*args, **kwargs)
+    with_delay(lambda: proceed())()

@@ -1,6 +1,16 @@
-from typing import Any
+from __future__ import annotations
 
-from hijacks.registry import Hijack
+from typing import TYPE_CHECKING, Any
+
+from hijacks.registry import Hijack, Proceed
+from hw_plugin.config import releases
+from hw_plugin.config.upstream import members
+from hw_plugin.connectors.nixl.feature import PUSH_WORKER
+
+if TYPE_CHECKING:
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import (
+        NixlPushConnectorWorker,
+    )
 
 hijack = Hijack(
     "push_withdrawal",
@@ -12,27 +22,37 @@ hijack = Hijack(
     requires=["nixl"],
 )
 
-_WORKER = "vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker:NixlPushConnectorWorker"
+
+hijack.relies_on(
+    *members(
+        PUSH_WORKER,
+        "_push_writer_wake _reg_send_inbox _sending_transfers_lock _inflight_pushes "
+        "_deferred_push_inbox _pending_d_registrations _ensure_handshake _remote_agents",
+    )
+)
+hijack.relies_on(f"{PUSH_WORKER}.{releases.PUSH_RANKS}")
 
 
-@hijack.wraps(f"{_WORKER}.__init__", signature="(self, vllm_config, engine_id, kv_cache_config)")
-def init_worker(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> None:
-    from hw_plugin.disagg import withdrawal
+@hijack.around(
+    f"{PUSH_WORKER}.__init__", signature="(self, vllm_config, engine_id, kv_cache_config)"
+)
+def init_worker(proceed: Proceed, worker: NixlPushConnectorWorker) -> None:
+    from hw_plugin.connectors.nixl import withdrawal
 
-    wrapped(*args, **kwargs)
+    proceed()
     worker._push_writer_wake = withdrawal.LightSleep()
 
 
-@hijack.adds(_WORKER)
-def withdraw(self: Any, registration: dict[str, Any]) -> None:
-    from hw_plugin.disagg import withdrawal
+@hijack.adds(PUSH_WORKER)
+def withdraw(self: NixlPushConnectorWorker, registration: dict[str, Any]) -> None:
+    from hw_plugin.connectors.nixl import withdrawal
 
     withdrawal.ask(self, registration)
 
 
-@hijack.wraps(f"{_WORKER}._handle_push_reg_notif", signature="(self, notif)")
-def handle_registration(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> None:
-    from hw_plugin.disagg import withdrawal
+@hijack.around(f"{PUSH_WORKER}._handle_push_reg_notif", signature="(self, notif)")
+def handle_registration(proceed: Proceed, worker: NixlPushConnectorWorker, *, notif: bytes) -> None:
+    from hw_plugin.connectors.nixl import withdrawal
 
-    if not withdrawal.answer(worker, *args, **kwargs):
-        wrapped(*args, **kwargs)
+    if not withdrawal.answer(worker, notif):
+        proceed()

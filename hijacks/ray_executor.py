@@ -1,6 +1,12 @@
-from typing import Any
+from __future__ import annotations
 
-from hijacks.registry import Hijack
+from collections.abc import Callable
+
+import wrapt
+
+from hijacks.registry import Hijack, Proceed
+from hijacks.registry.binding import Arguments, Keywords
+from hw_plugin.config.upstream import members
 
 hijack = Hijack(
     "ray_executor",
@@ -11,28 +17,31 @@ hijack = Hijack(
     requires=["ray"],
 )
 
-_EXECUTOR = "vllm.v1.executor.ray_executor_v2:RayExecutorV2"
+
+_MODULE = "vllm.v1.executor.ray_executor_v2"
+hijack.relies_on(*members(f"{_MODULE}:RayWorkerProc", "_init_kwargs get_node_and_physical_gpu_ids"))
 
 
-@hijack.wraps(f"{_EXECUTOR}._get_actor_resource_kwargs", signature="()")
-def actor_resources(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> dict[str, int]:
+@hijack.around(f"{_MODULE}:RayExecutorV2._get_actor_resource_kwargs", signature="()", replaces=True)
+def actor_resources(_: Proceed) -> dict[str, int]:
     return {"num_gpus": 0}  # Its bundle has already reserved a CPU.
 
 
-@hijack.wraps(f"{_EXECUTOR}._init_executor", signature="(self)")
-def init_executor(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> None:
-    import wrapt
+@hijack.around(f"{_MODULE}:RayExecutorV2._init_executor", signature="(self)")
+def init_executor(proceed: Proceed) -> None:
     from vllm.v1.executor.ray_executor_v2 import RayWorkerProc
 
     from hw_plugin.parallel.ray_worker import HwRayWorkerProc
 
     @wrapt.transient_function_wrapper("ray.util", "placement_group")
-    def spread(place: Any, _: None, args: Any, kwargs: Any) -> Any:
+    def spread(place: Callable[..., object], _: None, args: Arguments, kwargs: Keywords) -> object:
         return place(*args, **kwargs | {"strategy": "SPREAD"})
 
     # An actor is asked for its devices before it loads any plugin, so it needs a class of ours.
     @wrapt.transient_function_wrapper("ray", "remote")
-    def our_actor(remote: Any, _: None, args: Any, kwargs: Any) -> Any:
+    def our_actor(
+        remote: Callable[..., object], _: None, args: Arguments, kwargs: Keywords
+    ) -> object:
         return remote(*(HwRayWorkerProc if arg is RayWorkerProc else arg for arg in args), **kwargs)
 
-    spread(our_actor(wrapped))()
+    spread(our_actor(lambda: proceed()))()

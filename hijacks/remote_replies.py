@@ -1,8 +1,13 @@
+from __future__ import annotations
+
 import math
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
-from hijacks.registry import Hijack
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
 hijack = Hijack(
     "remote_replies",
@@ -12,19 +17,18 @@ hijack = Hijack(
     retire_when="MessageQueue.shutdown wakes a remote reader.",
 )
 
+
 _CHECK_SECONDS = 1
+_QUEUE = "vllm.distributed.device_communicators.shm_broadcast:MessageQueue"
+hijack.relies_on(f"{_QUEUE}._is_remote_reader")
 
 
-@hijack.wraps(
-    "vllm.distributed.device_communicators.shm_broadcast:MessageQueue.dequeue",
-    signature="(self, timeout=..., indefinite=...)",
-)
-def dequeue(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
+@hijack.around(f"{_QUEUE}.dequeue", signature="(self, timeout=..., indefinite=...)")
+def dequeue(proceed: Proceed, queue: MessageQueue, *, timeout: float | None) -> object:
     if not queue._is_remote_reader:
-        return wrapped(*args, **kwargs)
-    timeout = args[0] if args else kwargs.get("timeout")
+        return proceed()
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     # `readable` raises once the queue is shut down.
     while not queue.readable() and (left := deadline - time.monotonic()) > 0:
         queue.remote_socket.poll(math.ceil(1000 * min(left, _CHECK_SECONDS)))
-    return wrapped(timeout=0)
+    return proceed(timeout=0, indefinite=False)

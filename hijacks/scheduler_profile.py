@@ -1,8 +1,14 @@
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from hijacks import _clients
-from hijacks.registry import Hijack
+from hijacks.registry import Hijack, Proceed
 from hw_plugin.utilities import calls, profile
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
 
 hijack = Hijack(
     "scheduler_profile",
@@ -12,20 +18,22 @@ hijack = Hijack(
     retire_when="vLLM can record its scheduler step by step.",
 )
 
+
 _clients.add_utilities(hijack, calls.PROFILE, profile.__name__)
 
 
-@hijack.wraps(_clients.SCHEDULE, signature=_clients.SCHEDULE_SIGNATURE)
-def schedule(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
-    output = wrapped(*args, **kwargs)
+@hijack.around(_clients.SCHEDULE, signature=_clients.SCHEDULE_SIGNATURE)
+def schedule(proceed: Proceed, scheduler: Scheduler) -> object:
+    output = proceed()
     if recording := profile.recording(scheduler):
         recording.scheduled(scheduler, output)
     return output
 
 
-@hijack.wraps(_clients.UPDATE, signature=_clients.UPDATE_SIGNATURE)
-def update_from_output(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
+@hijack.around(_clients.UPDATE, signature=_clients.UPDATE_SIGNATURE)
+def update_from_output(
+    proceed: Proceed, scheduler: Scheduler, *, scheduler_output: SchedulerOutput
+) -> object:
     if recording := profile.recording(scheduler):
-        output = _clients.scheduler_output(*args, **kwargs)
-        return recording.update(scheduler, output, lambda: wrapped(*args, **kwargs))
-    return wrapped(*args, **kwargs)
+        return recording.update(scheduler, scheduler_output, proceed)
+    return proceed()

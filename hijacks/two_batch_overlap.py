@@ -1,7 +1,14 @@
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from hijacks import _clients
-from hijacks.registry import Hijack
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.cpu.input_batch import InputBatch
+    from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+    from vllm.v1.worker.gpu_worker import Worker
 
 hijack = Hijack(
     "two_batch_overlap",
@@ -12,22 +19,25 @@ hijack = Hijack(
 )
 
 
-@hijack.wraps(_clients.UNSUPPORTED, signature="(self)")
-def unsupported_features(wrapped: Any, config: Any, args: Any, kwargs: Any) -> list[str]:
-    return [feature for feature in wrapped() if feature != "microbatching"]
+@hijack.around(_clients.UNSUPPORTED, signature="(self)")
+def unsupported_features(proceed: Proceed) -> list[str]:
+    return [feature for feature in proceed() if feature != "microbatching"]
 
 
-# Outside the wrapper of block_tables, which never calls on: hijacks apply in order of name.
-@hijack.wraps(f"{_clients.RUNNER}.prepare_attn", signature="(self, input_batch)")
-def prepare_attn(wrapped: Any, runner: Any, args: Any, kwargs: Any) -> Any:
-    tables, slots = wrapped(*args, **kwargs)
+# Hijacks apply in order of name, so this is outside the wrapper of block_tables. It has to be,
+# because that one never calls the function that it wraps.
+@hijack.around(f"{_clients.RUNNER}.prepare_attn", signature="(self, input_batch)")
+def prepare_attn(
+    proceed: Proceed, runner: StandaloneCPUModelRunner, *, input_batch: InputBatch
+) -> object:
+    tables, slots = proceed()
     if runner.parallel_config.use_ubatching:
         from hw_plugin.parallel.overlap import Overlap
 
-        Overlap.of(runner).plan(tables, slots, *args, **kwargs)
+        Overlap.of(runner).plan(tables, slots, input_batch)
     return tables, slots
 
 
 @hijack.adds(_clients.WORKER)
-def split_history(self: Any) -> list[bool]:
-    return list(self.model_runner.hw_overlap.history)
+def split_history(self: Worker) -> list[bool]:
+    return list(vars(self.model_runner)["hw_overlap"].history)

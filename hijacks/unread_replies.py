@@ -1,8 +1,13 @@
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-from hijacks.registry import Hijack
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 hijack = Hijack(
     "unread_replies",
@@ -12,30 +17,36 @@ hijack = Hijack(
     retire_when="MultiprocExecutor.collective_rpc reads all replies before it raises.",
 )
 
+
 # Only a rank that waits in a collective for the failed one would take so long.
 _SECONDS = 60
 
 
 class _Replies(wrapt.ObjectProxy):
+    """A rank's queue of replies, which notes whether it has been read."""
+
     _self_read = False
 
-    def dequeue(self, **options: Any) -> Any:
+    def dequeue(self, **options: object) -> object:
         self._self_read = True
         return self.__wrapped__.dequeue(**options)
 
 
-@hijack.wraps(
+@hijack.around(
     "vllm.v1.executor.multiproc_executor:MultiprocExecutor.collective_rpc",
     signature="(self, method, timeout=..., args=..., kwargs=..., non_block=..., "
     "unique_reply_rank=..., kv_output_aggregator=..., ec_output_aggregator=...)",
 )
-def collective_rpc(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
-    if kwargs.get("non_block") or kwargs.get("unique_reply_rank") is not None:
-        return wrapped(*args, **kwargs)  # A step, whose failure ends the engine.
+def collective_rpc(
+    proceed: Proceed, executor: MultiprocExecutor, *, non_block: bool, unique_reply_rank: int | None
+) -> object:
+    if non_block or unique_reply_rank is not None:
+        return proceed()  # A step, whose failure ends the engine.
     queues = executor.response_mqs
-    executor.response_mqs = watched = [_Replies(queue) for queue in queues]
+    watched: list[Any] = [_Replies(queue) for queue in queues]
+    executor.response_mqs = watched
     try:
-        return wrapped(*args, **kwargs)
+        return proceed()
     except RuntimeError:
         unread = [queue for queue in watched if not queue._self_read]
         if len(unread) < len(watched) and not executor.is_failed:

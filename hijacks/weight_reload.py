@@ -1,7 +1,12 @@
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from hijacks import _clients
-from hijacks.registry import Hijack
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
 
 hijack = Hijack(
     "weight_reload",
@@ -12,12 +17,15 @@ hijack = Hijack(
 )
 
 
-@hijack.wraps(
+hijack.relies_on(f"{_clients.CORE}._reset_caches")
+
+
+@hijack.around(
     f"{_clients.CORE}.collective_rpc", signature="(self, method, timeout=..., args=..., kwargs=...)"
 )
-def collective_rpc(wrapped: Any, core: Any, args: Any, kwargs: Any) -> Any:
-    if (args[0] if args else kwargs["method"]) == "reload_weights":
+def collective_rpc(proceed: Proceed, core: EngineCore, *, method: object) -> object:
+    if method == "reload_weights":
         # First, so that the weights stay as they are if some blocks cannot be freed. Running
         # requests start again. The API server mirrors the processor cache, which must stay.
         core._reset_caches(reset_connector=False, reset_mm_cache=False)
-    return wrapped(*args, **kwargs)
+    return proceed()

@@ -1,16 +1,28 @@
 """What vLLM asks of a platform."""
 
+from __future__ import annotations
+
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from hw_plugin import placement, support
-from hw_plugin.host import Host
-from hw_plugin.native import runner_ops
-from hw_plugin.quantization import ONLINE
+from hw_plugin.config import releases
+from hw_plugin.connectors.lmcache import feature as lmcache
+from hw_plugin.host import Host, placement
+from hw_plugin.native import library, runner_ops
+from hw_plugin.quantization import feature as quantization
+from hw_plugin.worker import support
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.inputs import EngineInput
+    from vllm.pooling_params import PoolingParams
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
 
 class HwPlatform(Platform):
@@ -37,7 +49,7 @@ class HwPlatform(Platform):
         import hw_plugin.layers.ir_ops  # noqa: F401
 
     @classmethod
-    def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:
+    def get_default_ir_op_priority(cls, vllm_config: VllmConfig) -> Any:
         from vllm.config.kernel import IrOpPriorityConfig
 
         from hw_plugin.layers import ir_ops
@@ -46,17 +58,21 @@ class HwPlatform(Platform):
         return IrOpPriorityConfig.with_default(["native"], **ours)
 
     @classmethod
-    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CompilationMode
 
+        releases.keep_layerwise_reload()
         # Our results are always batch-invariant, and vLLM would answer this with CUDA kernels.
         os.environ.pop("VLLM_BATCH_INVARIANT", None)
         # Here, so that the user hears our cause and remedy before vLLM's own checks speak.
         support.check_config(vllm_config)
+        library.chosen_isa()  # It refuses a bad HW_PLUGIN_ISA.
+        if lmcache.LMCACHE.in_use(vllm_config):
+            lmcache.configure(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "hw_plugin.worker.HwWorker"
@@ -71,26 +87,26 @@ class HwPlatform(Platform):
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
 
     @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from hw_plugin import request_limits
+    def validate_request(
+        cls, processed_inputs: EngineInput, params: SamplingParams | PoolingParams
+    ) -> None:
+        from hw_plugin.serving import request_limits
 
         request_limits.check(params)
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        support.check_quantization(quant)
-        if quant not in ONLINE:
-            # Only now, since it takes seconds to import.
-            from hw_plugin.quantization import published
-
-            published.register()
+        quantization.register(quant)
 
     @classmethod
     def get_attn_backend_cls(
-        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+        cls,
+        selected_backend: AttentionBackendEnum | None,
+        attn_selector_config: AttentionSelectorConfig,
+        num_heads: int | None = None,
     ) -> str:
         support.check_attention(attn_selector_config)
-        return "hw_plugin.attention.HwAttentionBackend"
+        return "hw_plugin.layers.attention.HwAttentionBackend"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
@@ -134,7 +150,7 @@ class HwPlatform(Platform):
         return Host().memory().total
 
     @classmethod
-    def get_current_memory_usage(cls, device: Any = None) -> float:
+    def get_current_memory_usage(cls, device: torch.types.Device = None) -> float:
         return psutil.Process().memory_info().rss
 
     @classmethod

@@ -107,6 +107,16 @@ i64 hw_operator(const char* name) {
 
 const char* hw_isas() { return supported_isas(); }
 
+const char* hw_known_isas() { return known_isas(); }
+
+const char* hw_format(i64 tag, i64 description[4]) {
+  if (tag < 0 || tag >= products().format_count) return nullptr;
+  const Format& format = products().formats[tag];
+  const i64 values[] = {i64(format.type), format.step_inputs, format.step_elements, kPanel};
+  std::copy_n(values, 4, description);
+  return format.name;
+}
+
 const char* hw_configure(const char* isa, i64 threads) {
   return guarded([&](const char*&) {
     require(threads >= 1 && threads <= kMaxThreads, "the thread count must be from 1 to 1024");

@@ -22,6 +22,12 @@ int64_t hw_operator(const char* name);
 
 // Instruction sets that this processor runs, best first, separated by spaces.
 const char* hw_isas();
+// The same for all those of this architecture.
+const char* hw_known_isas();
+
+// The name of the weight format with this tag, or null past the last. `description` receives the
+// DType of its packed tensor, the inputs in a step, the elements in a step and a panel's outputs.
+const char* hw_format(int64_t tag, int64_t description[4]);
 
 // These return null on success, or a message that lasts until the thread's next call.
 const char* hw_configure(const char* isa, int64_t threads);

@@ -15,19 +15,13 @@
 namespace hw {
 
 // Weak, so that a test can build only the instruction sets that it runs.
-#define HW_DECLARE(isa)                                      \
-  namespace isa {                                            \
+#define ISA(name, architecture, base, runs, flags)           \
+  namespace name {                                           \
   extern const Kernels table __attribute__((weak));          \
   extern const Products product_table __attribute__((weak)); \
   }
-HW_DECLARE(portable)
-HW_DECLARE(avx2)
-HW_DECLARE(avx2_vnni)
-HW_DECLARE(avx512)
-HW_DECLARE(avx512_vnni)
-HW_DECLARE(avx512_bf16)
-HW_DECLARE(neon)
-HW_DECLARE(neon_dot)
+#include "isas.def"
+#undef ISA
 
 namespace {
 
@@ -35,41 +29,64 @@ struct Isa {
   const char* name;
   const Kernels* table;
   const Products* products;
+  bool runs;
 };
 
 #if defined(__x86_64__)
+#define HW_ONLY_ON_x86_64(row) row,
+#define HW_ONLY_ON_aarch64(row)
+
 bool cpuid_bit(unsigned leaf, unsigned subleaf, char which, int bit) {
   unsigned r[4] = {};
   __get_cpuid_count(leaf, subleaf, r, r + 1, r + 2, r + 3);
   return r[which - 'a'] >> bit & 1;
 }
+
+// The builtin also checks that the system saves the wide registers.
+#define HW_HAS __builtin_cpu_supports
+bool has_f16c() { return cpuid_bit(1, 0, 'c', 29); }
+bool has_avx2() { return HW_HAS("avx2") && HW_HAS("fma") && has_f16c(); }
+bool has_avx_vnni() { return has_avx2() && cpuid_bit(7, 1, 'a', 4); }
+bool has_avx512() {
+  return has_avx2() && HW_HAS("avx512f") && HW_HAS("avx512bw") && HW_HAS("avx512dq") &&
+         HW_HAS("avx512vl");
+}
+bool has_avx512_vnni() { return has_avx512() && HW_HAS("avx512vnni"); }
+bool has_avx512_bf16() { return has_avx512_vnni() && HW_HAS("avx512bf16"); }
+#elif defined(__aarch64__)
+#define HW_ONLY_ON_x86_64(row)
+#define HW_ONLY_ON_aarch64(row) row,
+
+bool has_neon_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#else
+#define HW_ONLY_ON_x86_64(row)
+#define HW_ONLY_ON_aarch64(row)
 #endif
+#define HW_ONLY_ON_any(row) row,
+
+// Those of this architecture, best first.
+std::vector<Isa> all_isas() {
+#define ISA(name, architecture, base, runs, flags) \
+  HW_ONLY_ON_##architecture((Isa{#name, &base::table, &name::product_table, runs}))
+  const std::vector<Isa> rows = {
+#include "isas.def"
+  };
+#undef ISA
+  return {rows.rbegin(), rows.rend()};
+}
 
 std::vector<Isa> detect() {
   std::vector<Isa> found;
-#define HW_OFFER(runs, isa, base)                                                         \
-  if (const Isa offer{#isa, &base::table, &isa::product_table}; offer.products && (runs)) \
-  found.push_back(offer)
-#if defined(__x86_64__)
-  // The builtin also checks that the system saves the wide registers.
-#define HW_HAS __builtin_cpu_supports
-  const bool has_f16c = cpuid_bit(1, 0, 'c', 29), has_avx_vnni = cpuid_bit(7, 1, 'a', 4);
-  const bool has_avx2 = HW_HAS("avx2") && HW_HAS("fma") && has_f16c;
-  const bool has_avx512 = has_avx2 && HW_HAS("avx512f") && HW_HAS("avx512bw") &&
-                          HW_HAS("avx512dq") && HW_HAS("avx512vl");
-  const bool has_vnni = has_avx512 && HW_HAS("avx512vnni"),
-             has_bf16 = has_vnni && HW_HAS("avx512bf16");
-  HW_OFFER(has_bf16, avx512_bf16, avx512);
-  HW_OFFER(has_vnni, avx512_vnni, avx512);
-  HW_OFFER(has_avx512, avx512, avx512);
-  HW_OFFER(has_avx2 && has_avx_vnni, avx2_vnni, avx2);
-  HW_OFFER(has_avx2, avx2, avx2);
-#elif defined(__aarch64__)
-  HW_OFFER(getauxval(AT_HWCAP) & HWCAP_ASIMDDP, neon_dot, neon);
-  HW_OFFER(true, neon, neon);
-#endif
-  HW_OFFER(true, portable, portable);
+  for (const Isa& isa : all_isas()) {
+    if (isa.products && isa.runs) found.push_back(isa);
+  }
   return found;
+}
+
+std::string names_of(const std::vector<Isa>& isas) {
+  std::string joined;
+  for (const Isa& isa : isas) joined += std::string(joined.empty() ? "" : " ") + isa.name;
+  return joined;
 }
 
 const std::vector<Isa>& supported() {
@@ -85,11 +102,12 @@ const Kernels& kernels() { return *(selected ? *selected : supported().front()).
 const Products& products() { return *(selected ? *selected : supported().front()).products; }
 
 const char* supported_isas() {
-  static const std::string names = [] {
-    std::string joined;
-    for (const Isa& isa : supported()) joined += std::string(joined.empty() ? "" : " ") + isa.name;
-    return joined;
-  }();
+  static const std::string names = names_of(supported());
+  return names.c_str();
+}
+
+const char* known_isas() {
+  static const std::string names = names_of(all_isas());
   return names.c_str();
 }
 

@@ -6,23 +6,9 @@
 
 namespace hw {
 
-// Packed weights are panels of this many output columns: [panels, steps, kPanel * group].
-// A step holds `group` inputs for each column. bfloat16 comes in pairs, which is what the
-// dot-product instructions take, and what a shift and a mask widen without any shuffle.
+// A packed weight is [panels, steps, elements]. A panel holds this many of the weight's outputs,
+// and a step holds a few inputs for each of them. Its Format says how many, and in what form.
 constexpr i64 kPanel = 16;
-constexpr i64 group_of(DType type) { return type == DType::bf16 ? 2 : 1; }
-
-// Quantized weights are bytes: [panels, groups, record]. A record holds a group of inputs for each
-// of a panel's columns, and a weight is (code - zero) * scale. In order:
-//  - codes, in lines of four inputs for each column. At 4 bits, a byte holds input i in its low
-//    half and input i + 16 in its high half.
-//  - a float16 scale for each column.
-//  - at 4 bits, a byte for each column: its zero, in sixteenths. At 8 bits, the zero is 128.
-constexpr i64 kQuantGroup = 32;
-constexpr float kZeroSteps = 16;
-constexpr i64 code_bytes(int bits) { return kPanel * kQuantGroup * bits / 8; }
-constexpr i64 record_bytes(int bits) { return code_bytes(bits) + kPanel * (bits == 4 ? 3 : 2); }
-inline int bits_of(const Tensor& packed) { return packed.cols() == record_bytes(4) ? 4 : 8; }
 
 constexpr i64 kMaxHeadSize = 512;
 
@@ -107,17 +93,38 @@ struct Kernels {
   uint32_t (*read_memory)(const char* data, i64 bytes, i64 streams);
 };
 
-// Apart, because they alone gain from the dot-product extensions.
-struct Products {
+// Weights that a checkpoint has already quantized: each is (code - zero) * scale.
+struct Quantized {
+  Tensor codes;       // [outputs, inputs], one in each byte.
+  Tensor scales;      // [outputs, groups], in float32. A group is a whole number of steps.
+  MaybeTensor zeros;  // [outputs, groups], in bytes. Without them, the zero is the middle code.
+};
+
+// One way to store weights. Each has a file in simd/formats/ and a row in simd/products.cpp. The
+// number of that row is the format's tag, which every operator on packed weights is given.
+struct Format {
+  const char* name;
+  DType type;  // Of the packed tensor.
+  i64 step_inputs, step_elements;
+  bool (*takes)(DType x);  // Whether it multiplies inputs of that type.
   void (*linear)(const Linear&);
-  void (*quantize_panel)(const Tensor& packed, const Tensor& weight, i64 panel);
-  void (*restore_row)(char* to, DType type, i64 inputs, const Tensor& packed, i64 row);
+  void (*pack_panel)(const Tensor& packed, const Tensor& weight, i64 panel);
+  void (*pack_quantized_panel)(const Tensor& packed, const Quantized&, i64 panel);  // May be null.
+  void (*unpack_row)(char* to, DType type, i64 inputs, const Tensor& packed, i64 row);
+};
+
+// The matrix products are apart from the other kernels, because they alone gain from the
+// dot-product extensions.
+struct Products {
+  const Format* formats;
+  i64 format_count;
   double (*multiply_add)(DType type, i64 rounds);  // Returns the FLOPs that it did.
 };
 
 const Kernels& kernels();
 const Products& products();
 const char* supported_isas();
+const char* known_isas();
 void select_isa(const char* name);
 
 }  // namespace hw

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from importlib import metadata
 
 import hijacks
-from hw_plugin import Refusal, activation
+from hw_plugin import Refusal
+from hw_plugin.config import activation
 from hw_plugin.host import Host
 
 
@@ -32,9 +33,10 @@ def _machine() -> Iterator[tuple[str, str]]:
 
 
 def _slow_paths() -> list[str]:
-    from hw_plugin import slow_paths
+    from hw_plugin.config import slow_paths
+    from hw_plugin.native import machine
 
-    found = slow_paths.of_this_machine()
+    found = machine.slow_paths()
     for pid, messages in slow_paths.of_running_engines().items():
         found += [f"Process {pid}: {message}" for message in messages if message not in found]
     return found
@@ -52,11 +54,12 @@ def run(arguments: argparse.Namespace) -> int:
         decision = activation.decide()
         if decision.active:
             hijacks.declared().check_switches()
+        machine = list(_machine())
     except Refusal as refusal:
         _show("platform", f"refused: {refusal}")
         return 1
     _show("platform", f"{'active' if decision.active else 'not active'}: {decision.reason}")
-    for label, text in _machine():
+    for label, text in machine:
         _show(label, text)
     if decision.active:
         off = [hijack.name for hijack in hijacks.declared() if not hijack.switched_on()]

@@ -13,7 +13,8 @@ import requests
 
 import hijacks
 from hijacks import Hijack, HijackError, State
-from hw_plugin import Refusal, activation
+from hw_plugin import Refusal
+from hw_plugin.config import activation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="exit with 1 if a hijack does not fit the installed vLLM, whatever its version",
+        help="exit with 1 if a hijack or a feature does not fit the installed vLLM",
     )
     parser.add_argument("--url", help="ask a server started with VLLM_PLUGINS=hw_plugin")
     parser.add_argument("--api-key", help="for --url; the default is VLLM_API_KEY")
@@ -68,6 +69,7 @@ def _text(entry: dict[str, Any]) -> str:
         ("note", entry["detail"]),
         ("switch", entry["toggle"]),
         *(("target", target) for target in _by_owner(entry["targets"])),
+        *(("relies on", name) for name in _by_owner(entry["relies_on"])),
         ("why", entry["reason"]),
         ("retire when", entry["retire_when"]),
     ]
@@ -78,6 +80,7 @@ def _text(entry: dict[str, Any]) -> str:
             initial_indent=f"  {label:<13}" if label else "  ",
             subsequent_indent=" " * (15 if label else 2),
             break_long_words=False,
+            break_on_hyphens=False,
         )
         for label, text in fields
         if text
@@ -115,10 +118,31 @@ def _live(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     return [entry for process in processes for entry in process["hijacks"]]
 
 
+def _drifted_features() -> list[dict[str, Any]]:
+    """Those that have no hijack, and rely on something that has gone. They look like a hijack."""
+    from hw_plugin.worker.support import FEATURES
+
+    blank = dict.fromkeys(("toggle", "summary", "reason", "retire_when"), "")
+    return [
+        blank
+        | {
+            "name": feature.name,
+            "state": State.FAILED.value,
+            "targets": [],
+            "relies_on": [],
+            "detail": f"{'; '.join(drift)}.",
+        }
+        for feature in FEATURES
+        if (drift := feature.drift())
+    ]
+
+
 def _local(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     activation.any_vllm_version.set(True)
     hijacks.declared().check_switches()
     entries = [_try(hijack, arguments.check) for hijack in hijacks.declared()]
+    if arguments.check:
+        entries += _drifted_features()
     print(json.dumps(entries, indent=2) if arguments.json else "\n\n".join(map(_text, entries)))
     return entries
 

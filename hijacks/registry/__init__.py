@@ -1,6 +1,7 @@
 """Declared, switchable, reversible patches. Nothing here knows about vLLM."""
 
+from hijacks.registry.binding import Proceed
 from hijacks.registry.collection import Registry
 from hijacks.registry.hijack import Hijack, HijackError, State
 
-__all__ = ["Hijack", "HijackError", "Registry", "State"]
+__all__ = ["Hijack", "HijackError", "Proceed", "Registry", "State"]

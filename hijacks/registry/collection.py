@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 from hijacks.registry.hijack import Hijack
-from hw_plugin import Refusal, settings
+from hw_plugin import Refusal
+from hw_plugin.config import settings
 
 
 class Registry:
@@ -31,10 +32,10 @@ class Registry:
         for hijack in self:
             hijack.switched_on()
 
-    def install(self) -> None:
+    def install(self, *, raises: bool = True) -> None:
         self.check_switches()
         for hijack in self:
-            hijack.install()
+            hijack.install(raises=raises)
 
     def undo(self) -> None:
         for hijack in reversed(self._hijacks.values()):

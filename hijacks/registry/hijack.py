@@ -1,5 +1,6 @@
 """One hijack: its declaration, its switch and its life."""
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -10,16 +11,16 @@ import sys
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from types import ModuleType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import wrapt
 
 from hijacks.registry.targets import Addition, Drift, Target, Wrap
-from hw_plugin import settings
+from hw_plugin.config import settings, upstream
 
 logger = logging.getLogger("vllm.hw_plugin")
 
-Declared = TypeVar("Declared")
+Declared = TypeVar("Declared", bound=Callable[..., Any])
 
 
 class State(StrEnum):
@@ -68,7 +69,9 @@ class Hijack:
         self.prefix = prefix
         self.toggle = f"{prefix}_HIJACK_{name.upper()}"
         self.targets: list[Target] = []
+        self.relied_on: list[str] = []
         self.error: HijackError | None = None
+        self._raises = True
         # wrapt cannot take an import hook back, so a hook checks that its token is still this one.
         self._installed: object | None = None
 
@@ -76,19 +79,44 @@ class Hijack:
         """Declares a wrapt wrapper for "module:function" or "module:Class.method".
 
         `signature` is the one expected, without annotations or default values, as in
-        "async (self, request, timeout=..., *, retry=...)".
+        "async (self, request, timeout=..., *, retry=...)". A new optional parameter after those
+        is not drift.
         """
 
-        def declare(wrapper: Any) -> Any:
+        def declare(wrapper: Declared) -> Declared:
             self.targets.append(Wrap(target, wrapper, signature))
             return wrapper
 
         return declare
 
+    def around(
+        self, target: str, *, signature: str, replaces: bool = False
+    ) -> Callable[[Declared], Declared]:
+        """As `wraps`, for a wrapper of the form `(proceed[, instance], *, name, ...)`.
+
+        Its keyword-only parameters are given the call's arguments of those names. `proceed()` calls
+        the original, and `proceed(name=value)` does so with an argument changed. A wrapper that
+        `replaces` the original never calls it, so for it a new optional parameter is drift too.
+        """
+
+        def declare(wrapper: Declared) -> Declared:
+            self.targets.append(Wrap(target, wrapper, signature, by_name=True, replaces=replaces))
+            return wrapper
+
+        return declare
+
+    def relies_on(self, *paths: str) -> None:
+        """Declares other names that the hijack's feature uses, as "module:Class._attribute"."""
+        self.relied_on += paths
+
+    def _modules(self) -> list[str]:
+        paths = [*(target.path for target in self.targets), *self.relied_on]
+        return list(dict.fromkeys(upstream.split(path)[0] for path in paths))
+
     def adds(self, target: str, *, name: str | None = None) -> Callable[[Declared], Declared]:
         """Declares a method to add to "module:Class", under its own name by default."""
 
-        def declare(method: Any) -> Any:
+        def declare(method: Declared) -> Declared:
             self.targets.append(Addition(f"{target}.{name or method.__name__}", method))
             return method
 
@@ -128,38 +156,50 @@ class Hijack:
             "toggle": self.toggle,
             "summary": self.summary,
             "targets": [target.path for target in self.targets],
+            "relies_on": self.relied_on,
             "reason": self.reason,
             "retire_when": self.retire_when,
             "detail": detail,
         }
 
-    def install(self) -> None:
-        """Patches the targets that are imported, and each of the others as it is imported."""
-        if self.error:
+    def install(self, *, raises: bool = True) -> None:
+        """Patches the targets that are imported, and each of the others as it is imported.
+
+        On drift it takes the whole hijack back. Without `raises`, it then only logs a warning.
+        """
+        self._raises = raises
+        if self.error and raises:
             raise self.error
-        if self._installed or not self.switched_on() or self.missing_packages():
+        if self.error or self._installed or not self.switched_on() or self.missing_packages():
             return
         for target in self.targets:
             if not _exists(target.module):
-                self._fail(target, Drift(f"there is no module {target.module}"))
+                return self._fail(target.path, Drift(f"there is no module {target.module}"))
         token = self._installed = object()
 
         def on_import(module: ModuleType, name: str) -> None:
             if self._installed is token:
-                self._apply(module, [target for target in self.targets if target.module == name])
+                self._apply(module, name)
 
-        for name in dict.fromkeys(target.module for target in self.targets):
+        for name in self._modules():
             wrapt.register_post_import_hook(functools.partial(on_import, name=name), name)
 
     def import_targets(self) -> None:
         """Leaves nothing pending."""
-        for target in self.targets if self._installed else ():
+        for path in (*(target.path for target in self.targets), *self.relied_on):
             try:
-                importlib.import_module(target.module)
+                if self._installed:
+                    importlib.import_module(upstream.split(path)[0])
             except Exception as error:
                 if error is self.error:
                     raise
-                self._fail(target, error)
+                self._fail(path, error)
+
+    def drift(self) -> str | None:
+        """Imports everything that it relies on, and returns what does not fit, if anything."""
+        with contextlib.suppress(HijackError):
+            self.import_targets()
+        return str(self.error) if self.error else None
 
     def undo(self) -> None:
         """Restores the originals, and forgets a failure. The hijack can be installed again."""
@@ -167,20 +207,29 @@ class Hijack:
         for target in reversed(self.targets):
             target.undo()
 
-    def _apply(self, module: ModuleType, targets: list[Target]) -> None:
-        for target in targets:
+    def _apply(self, module: ModuleType, name: str) -> None:
+        for path in self.relied_on:
+            owner, parts = upstream.split(path)
+            if owner == name and (missing := upstream.missing_part(module, parts)):
+                return self._fail(path, Drift(f"{missing} no longer exists"))
+        for target in self.targets:
             try:
-                target.apply(module)
+                if target.module == name:
+                    target.apply(module)
             except Exception as error:
-                self._fail(target, error)
+                return self._fail(target.path, error)
 
-    def _fail(self, target: Target, cause: Exception) -> NoReturn:
+    def _fail(self, path: str, cause: Exception) -> None:
         self.undo()
         problem = cause if isinstance(cause, Drift) else repr(cause)
+        verb = "use" if path in self.relied_on else "patch"
         self.error = HijackError(
-            f"The hijack {self.name!r} cannot patch {target.path}: {problem}. Install versions "
+            f"The hijack {self.name!r} cannot {verb} {path}: {problem}. Install versions "
             f"that match, or set {self.toggle}=0 to run without this hijack."
         )
+        if not self._raises:
+            logger.warning("%s Until then, this is missing: %s", self.error, self.summary)
+            return
         # Whoever is importing the target may swallow the exception.
         logger.error("%s", self.error)
         raise self.error from cause

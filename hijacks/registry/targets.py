@@ -1,4 +1,9 @@
-"""The two kinds of change that a hijack makes, each able to check, apply and undo itself."""
+"""The two kinds of change that a hijack makes: wrapping a function, and adding a method.
+
+Each checks its target, applies itself, and can undo itself. Undoing is the hard part, because other
+code may since have wrapped our wrapper, with wrapt or with a plain closure. The wrappers then form
+a chain, and ours is cut out of the middle of it.
+"""
 
 import inspect
 import sys
@@ -9,6 +14,10 @@ from typing import Any
 
 import wrapt
 
+from hijacks.registry import binding
+from hijacks.registry.signatures import fits, signature_of
+from hw_plugin.config import upstream
+
 _ABSENT = object()
 
 
@@ -16,39 +25,27 @@ class Drift(Exception):
     """The target is not what the hijack was written against."""
 
 
-def signature_of(function: Any) -> str:
-    """In the form that Hijack.wraps takes: what a caller depends on, and no more."""
-    function = inspect.unwrap(function)
-    parameters = [
-        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...)
-        for p in inspect.signature(function).parameters.values()
-    ]
-    is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
-    text = str(inspect.Signature(parameters)).replace("=Ellipsis", "=...")
-    return f"async {text}" if is_async else text
-
-
-def _cells(link: Any) -> list[CellType]:
+def _cells(link: object) -> list[CellType]:
     """The functions in a plain function's closure. A wrapt proxy passes isinstance for one."""
     closure = link.__closure__ if type(link) is FunctionType else None
     return [cell for cell in closure or () if cell != CellType() and callable(cell.cell_contents)]
 
 
-def _inner(link: Any) -> Iterator[Any]:
+def _inner(link: object) -> Iterator[Any]:
     """What a wrapper may call."""
     if hasattr(link, "__wrapped__"):
         yield link.__wrapped__
     yield from (cell.cell_contents for cell in _cells(link))
 
 
-def _chain(outermost: Any) -> list[Any]:
+def _chain(outermost: object) -> list[Any]:
     links = [outermost]
     for link in links:
         links += [inner for inner in _inner(link) if not any(inner is known for known in links)]
     return links
 
 
-def _rebind_imports(old: Any, new: Any) -> None:
+def _rebind_imports(old: object, new: object) -> None:
     """Reaches the copies that `from module import name` has made."""
     for module in list(sys.modules.values()):
         # Asking a lazy module for anything could import it.
@@ -61,10 +58,7 @@ def _rebind_imports(old: Any, new: Any) -> None:
 class Target(ABC):
     def __init__(self, path: str) -> None:
         self.path = path
-        self.module, colon, qualified = path.partition(":")
-        if not (self.module and colon and qualified):
-            raise ValueError(f"A target is written module:name or module:Class.name, not {path!r}")
-        *self._owners, self._name = qualified.split(".")
+        self.module, (*self._owners, self._name) = upstream.split(path)
         self._owner: Any = None
 
     @property
@@ -93,40 +87,52 @@ class Target(ABC):
         return not any(self._is_ours(link) for link in chain)
 
     @abstractmethod
-    def _patch(self, owner: Any, found: Any) -> None: ...
+    def _patch(self, owner: object, found: object) -> None: ...
 
     @abstractmethod
-    def _restore(self, found: Any) -> None: ...
+    def _restore(self, found: object) -> None: ...
 
     @abstractmethod
-    def _is_ours(self, link: Any) -> bool: ...
+    def _is_ours(self, link: object) -> bool: ...
 
 
 class Wrap(Target):
-    def __init__(self, path: str, wrapper: Callable[..., Any], signature: str) -> None:
+    def __init__(
+        self,
+        path: str,
+        wrapper: Callable[..., Any],
+        signature: str,
+        by_name: bool = False,
+        replaces: bool = False,
+    ) -> None:
         super().__init__(path)
+        self._by_name, self._replaces = by_name, replaces
         self._wrapper, self._signature = wrapper, signature
 
-    def _patch(self, owner: Any, found: Any) -> None:
+    def _patch(self, owner: object, found: object) -> None:
         if found is _ABSENT:
             raise Drift(f"{self._name} no longer exists")
         if not inspect.isroutine(found):
             raise Drift(f"it is now a {type(found).__name__}, not a function")
-        if "".join(signature_of(found).split()) != "".join(self._signature.split()):
+        if not fits(found, self._signature, by_position=not self._by_name, exact=self._replaces):
             raise Drift(f"its signature is {signature_of(found)}, not {self._signature}")
+        wrapper = self._wrapper
+        if self._by_name:
+            is_method = isinstance(owner, type) and not isinstance(found, staticmethod)
+            wrapper = binding.by_name(wrapper, found, is_method)
         self._inherited = self._name not in vars(owner)
         # After an undo, a reference that someone kept passes straight through.
         live = self._live = [True]
-        self._handle = wrapt.FunctionWrapper(found, self._wrapper, enabled=lambda: bool(live))
+        self._handle = wrapt.FunctionWrapper(found, wrapper, enabled=lambda: bool(live))
         setattr(owner, self._name, self._handle)
         if isinstance(owner, ModuleType):
             _rebind_imports(found, self._handle)
 
-    def _is_ours(self, link: Any) -> bool:
+    def _is_ours(self, link: object) -> bool:
         # Reading a method from its class gives a bound form of the wrapper.
         return link is self._handle or getattr(link, "_self_parent", None) is self._handle
 
-    def _restore(self, found: Any) -> None:
+    def _restore(self, found: object) -> None:
         self._live.clear()
         original = self._handle.__wrapped__
         if found is self._handle and self._inherited:
@@ -138,7 +144,7 @@ class Wrap(Target):
         if isinstance(self._owner, ModuleType):
             _rebind_imports(self._handle, original)
 
-    def _splice_out(self, outermost: Any) -> None:
+    def _splice_out(self, outermost: object) -> None:
         """Points the wrappers above ours at what ours wraps."""
         for link in _chain(outermost):
             wraps_ours = self._is_ours(getattr(link, "__wrapped__", None))
@@ -150,18 +156,18 @@ class Wrap(Target):
 
 
 class Addition(Target):
-    def __init__(self, path: str, method: Any) -> None:
+    def __init__(self, path: str, method: object) -> None:
         super().__init__(path)
         self._method = method
 
-    def _patch(self, owner: Any, found: Any) -> None:
+    def _patch(self, owner: object, found: object) -> None:
         if found is not _ABSENT:
             raise Drift(f"it already has {self._name}, which the hijack was to add")
         setattr(owner, self._name, self._method)
 
-    def _is_ours(self, link: Any) -> bool:
+    def _is_ours(self, link: object) -> bool:
         return link is self._method
 
-    def _restore(self, found: Any) -> None:
+    def _restore(self, found: object) -> None:
         if not self.displaced():
             delattr(self._owner, self._name)

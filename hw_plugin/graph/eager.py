@@ -4,28 +4,29 @@ An eager step therefore has the bits of a replayed one, and a row's result does 
 many rows there are.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hw_plugin.graph import lowering
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 # torch's element-wise loops take two vectors at a time: at most this many 16-bit elements.
 _LOOP_WIDTH = 64
 
 
-def _has_dimensions(value: Any) -> bool:
+def _has_dimensions(value: object) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
-def run_on_torch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_on_torch(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls an operator that we have no kernel for.
 
     torch computes the last few elements of a tensor with scalar code, which rounds functions
@@ -49,16 +50,21 @@ def run_on_torch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 class Lowered(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         result = lowering.lower_or_decompose(self, func, args, kwargs)
         return run_on_torch(func, args, kwargs) if result is NotImplemented else result
 
 
-def lowered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    @functools.wraps(function)
-    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with Lowered():
-            return function(*args, **kwargs)
+class LoweredForward(nn.Module):
+    """A mixin for a module that never has a graph."""
 
-    return run
+    def forward(self, *args: object, **kwargs: object) -> object:
+        with Lowered():
+            return super().forward(*args, **kwargs)

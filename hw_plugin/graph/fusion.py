@@ -1,4 +1,8 @@
-"""Replaces runs of small kernels with one, where a model spells an operator out in torch."""
+"""Replaces runs of small kernels with one, where a model spells an operator out in torch.
+
+A pattern is a sequence of kernel names and a rule. The rule checks that those kernels pass their
+results to one another as that operator would, and returns the one kernel that does the same.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +12,7 @@ from hw_plugin.native.ops import Arithmetic
 
 
 def _operands(step: Kernel, operation: Arithmetic) -> tuple[View, View, Any]:
-    """The result and the operands of an arithmetic step. The second is None if it is another."""
+    """An arithmetic step's result and operands. The last is None if it is not `operation`."""
     out, a, b, scalar, actual = step.arguments
     return out, a, (b or scalar) if actual == operation else None
 
@@ -19,8 +23,8 @@ def _halves(x: View) -> tuple[View, View]:
     return first, first._replace(offset=x.offset + half)
 
 
-def _same(a: Any, b: View) -> bool:
-    """The stride of a dimension of size 1 is arbitrary."""
+def _same(a: object, b: View) -> bool:
+    """Whether two views are one tensor, ignoring the strides of dimensions of size 1."""
     return (
         isinstance(a, View)
         and a._replace(stride=b.stride) == b

@@ -3,9 +3,11 @@
 Each rule returns NotImplemented for arguments that its kernel does not take.
 """
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,10 +18,13 @@ from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES, MAX_DIMS, TYPE_CODES, call
 from hw_plugin.native.ops import Activation, Arithmetic
 
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
 aten = torch.ops.aten
 
 
-def has_storage(value: Any) -> bool:
+def has_storage(value: object) -> bool:
     return isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
@@ -28,7 +33,7 @@ def all_plain(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return all(has_storage(a) for a in tree_leaves((args, kwargs)) if isinstance(a, Tensor))
 
 
-def _rows(x: Any, types: Any = FLOAT_TYPES) -> bool:
+def _rows(x: Any, types: Container[torch.dtype] = FLOAT_TYPES) -> bool:
     return (
         isinstance(x, Tensor)
         and x.dtype in types
@@ -43,7 +48,7 @@ def _like(x: Tensor, dtype: torch.dtype) -> Tensor:
     return out if out.stride(-1) == 1 else x.new_empty(x.shape, dtype=dtype)
 
 
-def _arithmetic(operation: Arithmetic, in_place: bool, a: Any, b: Any, alpha: Any = 1) -> Any:
+def _arithmetic(operation: Arithmetic, in_place: bool, a: Any, b: Any, alpha: float = 1) -> Any:
     scalar = isinstance(b, int | float)
     operands = [a] if scalar else [a, b]
     if alpha != 1 or not all(isinstance(x, Tensor) and x.dtype in FLOAT_TYPES for x in operands):
@@ -69,7 +74,7 @@ def _copy_into(out: Tensor, x: Tensor, non_blocking: bool = False) -> Any:
     return out
 
 
-def _copy(x: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Any:
+def _copy(x: Tensor, dtype: torch.dtype | None = None, **placement: object) -> Any:
     source = torch.atleast_1d(x)
     if not _can_copy(dtype or x.dtype, source):
         return NotImplemented
@@ -101,15 +106,15 @@ def _gelu(x: Tensor, approximate: str = "none") -> Any:
 def _layer_norm(
     x: Tensor,
     shape: Sequence[int],
-    weight: Any = None,
-    bias: Any = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
     eps: float = 1e-5,
-    *_: Any,
+    *_: object,
 ) -> Any:
     return ops.layer_norm(x, weight, bias, eps) if _rows(x) and len(shape) == 1 else NotImplemented
 
 
-def _embedding(table: Tensor, ids: Tensor, *training_options: Any) -> Any:
+def _embedding(table: Tensor, ids: Tensor, *training_options: object) -> Any:
     if not _rows(table):
         return NotImplemented
     out = table.new_empty((ids.numel(), table.shape[1]))
@@ -136,7 +141,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return ops.linear(x, ops.pack(weight), len(weight), bias)
 
 
-def _addmm(bias: Tensor, x: Tensor, matrix: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addmm(bias: Tensor, x: Tensor, matrix: Tensor, beta: float = 1, alpha: float = 1) -> Any:
     return linear(x, matrix.T, bias) if beta == alpha == 1 else NotImplemented
 
 
@@ -167,19 +172,19 @@ _RULES: dict[Any, Callable[..., Any]] = {
 }
 
 
-def lower(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def lower(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     rule = _RULES.get(operator)
     return rule(*args, **kwargs) if rule and all_plain(args, kwargs) else NotImplemented
 
 
 @cache
-def _is_composite(operator: Any) -> bool:
+def _is_composite(operator: OpOverload) -> bool:
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return operator.has_kernel_for_dispatch_key(key)
 
 
 def lower_or_decompose(
-    mode: TorchDispatchMode, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    mode: TorchDispatchMode, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """`mode` sees the operators that this one is made of."""
     if not (operator in _RULES or _is_composite(operator)) or not all_plain(args, kwargs):

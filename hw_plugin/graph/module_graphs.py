@@ -1,6 +1,12 @@
-"""The graphs of one module, and the choice among them on each call."""
+"""The graphs of one module, and the choice among them on each call.
+
+The general graph serves every token count from 2 up. An exact graph serves one count: 1, or any
+count of a module whose trace is not linear in the tokens. A graph's inputs are the tensors among
+the module's arguments, followed by those of the attention metadata.
+"""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +19,11 @@ from hw_plugin.graph.recorder import record
 from hw_plugin.graph.replay import Graph
 from hw_plugin.graph.signature import Signature, flatten, unflatten
 from hw_plugin.graph.trace import Trace, Uncapturable, extrapolate
-from hw_plugin.parallel import turns
 
 Shapes = list[tuple[int, ...]]
+
+# Set on a thread that replays a graph while another thread is in the middle of the same one.
+uses_second_arena: ContextVar[bool] = ContextVar("uses_second_arena", default=False)
 
 
 class Call(NamedTuple):
@@ -36,14 +44,14 @@ class ModuleGraphs:
         self._forward = forward
         self._signature: Signature | None = None
         self._arena, self._second_arena = Arena(), Arena()
-        self._twins: dict[Graph, Graph] = {}  # For the second half of a split batch.
+        self._twins: dict[Graph, Graph] = {}  # Each graph again, on the second arena.
         self._samples: dict[int, list[Trace]] = {}
         self._shapes: dict[int, Shapes] = {}
         self.general: Graph | None = None
         self.exact: dict[int, Graph] = {}
 
     def _metadata(self) -> list[Tensor]:
-        by_layer = get_forward_context().attn_metadata
+        by_layer: Any = get_forward_context().attn_metadata
         return [tensor for layer in self._layers for tensor in by_layer[layer].tensors()]
 
     def _trace(self, call: Call) -> Trace:
@@ -60,7 +68,7 @@ class ModuleGraphs:
             raise Uncapturable("its arguments differ from step to step")
         self._signature, self._shapes[tokens] = call.signature, call.shapes
         # Layers of one KV group share their metadata, so one layer stands for each group.
-        by_layer = get_forward_context().attn_metadata
+        by_layer: Any = get_forward_context().attn_metadata
         self._layers = list({id(metadata): layer for layer, metadata in by_layer.items()}.values())
         trace = self._trace(call)
         self._samples.setdefault(tokens, []).append(trace)
@@ -118,7 +126,7 @@ class ModuleGraphs:
         return self.exact.get(tokens)
 
     def replay(self, graph: Graph, tokens: int, call: Call) -> Any:
-        if turns.lane():
+        if uses_second_arena.get():
             if graph not in self._twins:
                 self._twins[graph] = graph.on(self._second_arena)
             graph = self._twins[graph]

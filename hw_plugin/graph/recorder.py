@@ -3,10 +3,16 @@
 Our kernels are recorded and not run, so a trace costs only its Python, at any size, and leaves
 the KV cache alone. A torch operator runs only to show the shapes of its results: it is given zeros
 in place of what our kernels would have written, and it changes no memory that outlives the step.
+
+Two hooks see the calls. `library.diverted` hands the recorder each kernel call, and as a torch
+dispatch mode it sees each torch operator, which it lowers to kernels or else records as a break.
+Memory that is allocated during the pass is a temporary, and any other is taken to outlive it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -22,6 +28,9 @@ from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, Uncaptura
 from hw_plugin.native import library
 from hw_plugin.native.library import MAX_DIMS, TYPE_CODES, Input
 
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
 aten = torch.ops.aten
 
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
@@ -34,14 +43,14 @@ def _key(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def _depends_on_values(operator: Any, args: Sequence[Any]) -> bool:
+def _depends_on_values(operator: OpOverload, args: Sequence[Any]) -> bool:
     if operator is aten.index.Tensor:
         return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
     tags = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
     return any(tag in operator.tags for tag in tags)
 
 
-def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+def _written(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments whose values the operator changes."""
     if torch.Tag.inplace_view in operator.tags:
         return []
@@ -56,7 +65,13 @@ class _ReadGuard(TorchFunctionMode):
         super().__init__()
         self._refuse = refuse
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if getattr(func, "__name__", None) in _READS:
             self._refuse(f"it reads a tensor's values in Python ({func.__name__})")
         return func(*args, **(kwargs or {}))
@@ -79,7 +94,7 @@ class _Recorder(TorchDispatchMode):
         return self.copies.get(id(value), value)
 
     def refuse(self, reason: str) -> NoReturn:
-        self.refusal = reason  # In case the model catches the exception.
+        self.refusal = reason  # Kept in case the model catches the exception.
         raise Uncapturable(reason)
 
     def describe(self, value: Any) -> Any:
@@ -108,7 +123,13 @@ class _Recorder(TorchDispatchMode):
         self.sizes.append(0)
         return self.describe(tensor)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         args, kwargs = tree_map_only(Tensor, self._own, (args, kwargs or {}))
         if func.overloadpacket in _ALLOCATIONS:
             result = func(*args, **kwargs)
@@ -122,7 +143,7 @@ class _Recorder(TorchDispatchMode):
         result = lowering.lower_or_decompose(self, func, args, kwargs)
         return self._break(func, args, kwargs) if result is NotImplemented else result
 
-    def _run_for_shapes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_for_shapes(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         written = _written(func, args, kwargs)
         if not all(isinstance(self._buffers.get(_key(tensor)), int) for tensor in written):
             if any(returned.alias_info is None for returned in func._schema.returns):
@@ -135,7 +156,7 @@ class _Recorder(TorchDispatchMode):
         with library.diverted(lambda name, arguments: None):
             return run_on_torch(func, args, kwargs)
 
-    def _break(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _break(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if _depends_on_values(func, args):
             self.refuse(f"its control flow or its shapes depend on data ({func})")
         result = self._run_for_shapes(func, args, kwargs)

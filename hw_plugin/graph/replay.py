@@ -1,4 +1,12 @@
-"""A trace made runnable: native programs, with torch operators in the breaks between them."""
+"""Makes a trace (see trace.py) runnable.
+
+Each run of consecutive kernels is encoded as one program, an array of integers that the library
+executes in a single call. The torch operators between those runs are called from Python. Every
+temporary gets a fixed place in an arena, so a program can hold plain addresses.
+
+A program at any token count is `base + slope * distance`, where `distance` is how far that count is
+from the graph's first. Binding works this out, and is kept until the count changes.
+"""
 
 import itertools
 from array import array
@@ -35,7 +43,8 @@ class Graph:
 
     def __init__(self, first: Trace, second: Trace, tokens: range, arena: memory.Arena) -> None:
         self.tokens = tokens
-        # Equal literals have different addresses, which must not be taken for a slope.
+        # A constant that each pass builds anew has another address in each trace. This gives the
+        # second trace the first one's constants, so that no address changes with the token count.
         second = extrapolate(first, second, 1)
         breaks = [step for step in first.steps if isinstance(step, Break)]
         self.breaks = [str(step.operator) for step in breaks]

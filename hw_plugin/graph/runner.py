@@ -10,7 +10,8 @@ from torch import nn
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 
-from hw_plugin import slow_paths
+from hw_plugin.config import slow_paths
+from hw_plugin.config.subclassing import extend
 from hw_plugin.graph.eager import Lowered
 from hw_plugin.graph.module_graphs import Call, ModuleGraphs
 from hw_plugin.graph.replay import Graph
@@ -23,7 +24,16 @@ logger = init_logger("vllm.hw_plugin")
 DummyRun = Callable[[int], object]
 
 
+class _Replayed(nn.Module):
+    replay_or_run: Callable[..., object]
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self.replay_or_run(*args, **kwargs)
+
+
 class GraphRunner:
+    """Captures a model's graphs from dummy runs, and then serves each call from one if it can."""
+
     def __init__(
         self, model: nn.Module, compiled: Sequence[nn.Module], max_requests: int, max_tokens: int
     ) -> None:
@@ -33,12 +43,12 @@ class GraphRunner:
         self._dummy_tokens = 0  # Those of the dummy run that is being traced, if one is.
         self._graphs: dict[nn.Module, ModuleGraphs] = {}
         self.steps: Counter[str] = Counter()
-        for module, forward in self._forwards.items():
-            module.forward = functools.wraps(forward)(functools.partial(self._forward, module))
+        for module in self._forwards:
+            extend(module, _Replayed).replay_or_run = functools.partial(self._forward, module)
 
     def close(self) -> None:
         for module in self._forwards:
-            del module.forward
+            extend(module, _Replayed).replay_or_run = self._forwards[module]
         self.clear()
 
     def clear(self) -> None:
@@ -103,7 +113,7 @@ class GraphRunner:
         reason = error if isinstance(error, Uncapturable) else f"tracing it raised {error!r}"
         slow_paths.note(f"{self._name} runs eagerly, with no graph: {reason}.")
 
-    def _choose(self, graphs: ModuleGraphs, arguments: Any) -> Callable[[], Any] | None:
+    def _choose(self, graphs: ModuleGraphs, arguments: object) -> Callable[[], Any] | None:
         """What replays this call, if a graph can."""
         try:
             call = Call(*flatten(arguments))

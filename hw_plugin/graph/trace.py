@@ -1,4 +1,12 @@
-"""What one forward pass did, as plain values that can be compared and extrapolated."""
+"""What one forward pass did, as plain values that can be compared and extrapolated.
+
+A trace is a list of steps. A step is a call of one of our kernels, or a break, which is a call of a
+torch operator that we have no kernel for. Their tensors are views of two kinds of memory: fixed
+memory, such as a weight, and temporaries, which live within one pass and are known only by number.
+
+Two traces at consecutive token counts differ only in sizes, strides and offsets. Continuing the
+line through them gives the trace at any other count, and that is how one graph serves them all.
+"""
 
 import ctypes
 from collections.abc import Iterator
@@ -64,7 +72,7 @@ class Trace(NamedTuple):
     results: tuple[View, ...]
 
 
-def temporaries(value: Any) -> Iterator[int]:
+def temporaries(value: object) -> Iterator[int]:
     """Those that a step, or any part of a trace, refers to."""
     if isinstance(value, View):
         if isinstance(value.buffer, int):

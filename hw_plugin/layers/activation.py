@@ -1,14 +1,19 @@
 """vLLM's activation layers, as out-of-tree subclasses."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from vllm.model_executor.layers import activation as layers
 
 from hw_plugin.native import ops
 from hw_plugin.native.ops import Activation
+
+if TYPE_CHECKING:
+    from torch import nn
 
 Forward = Callable[[Any, Tensor], Tensor]
 
@@ -17,17 +22,17 @@ def _plain(function: Activation) -> Forward:
     return lambda layer, x: ops.activation(x, function)
 
 
-def _silu_and_mul(layer: Any, x: Tensor) -> Tensor:
+def _silu_and_mul(layer: nn.Module, x: Tensor) -> Tensor:
     gate, up = x.chunk(2, dim=-1)
     return ops.activation(gate, Activation.SILU, up)
 
 
-def _mul_and_silu(layer: Any, x: Tensor) -> Tensor:
+def _mul_and_silu(layer: nn.Module, x: Tensor) -> Tensor:
     up, gate = x.chunk(2, dim=-1)
     return ops.activation(gate, Activation.SILU, up)
 
 
-def _gelu_and_mul(layer: Any, x: Tensor) -> Tensor:
+def _gelu_and_mul(layer: nn.Module, x: Tensor) -> Tensor:
     gate, up = x.chunk(2, dim=-1)
     function = Activation.GELU_TANH if layer.approximate == "tanh" else Activation.GELU
     return ops.activation(gate, function, up)

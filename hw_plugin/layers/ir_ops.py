@@ -3,7 +3,7 @@
 from torch import Tensor
 from vllm import ir
 
-from hw_plugin import slow_paths
+from hw_plugin.config import slow_paths
 from hw_plugin.native import ops
 from hw_plugin.native.library import MAX_DIMS
 

@@ -1,6 +1,9 @@
 """Linear layers and embeddings on packed weights, which replace the loaded ones."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +14,24 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from hw_plugin import slow_paths
-from hw_plugin.native import ops, pages
+from hw_plugin.config import slow_paths
+from hw_plugin.config.subclassing import extend
+from hw_plugin.native import formats, ops, pages
+from hw_plugin.native.formats import Packed
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 
 class PackedWeight(Tensor):
     """Has the weight's shape and type. Code that reads it directly gets an unpacked copy."""
 
-    packed: Tensor
+    packed: Packed
     original: nn.Parameter  # Emptied, but still holding what vLLM's loaders hang on it.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, original: nn.Parameter, packed: Tensor) -> "PackedWeight":
+    def __new__(cls, original: nn.Parameter, packed: Packed) -> PackedWeight:
         weight = Tensor._make_wrapper_subclass(cls, original.shape, dtype=original.dtype)
         weight.packed, weight.original = packed, original
         return weight
@@ -38,7 +46,13 @@ class PackedWeight(Tensor):
         return self.rows(torch.arange(self.shape[0]))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError("A packed weight cannot be changed in place. Use reload_weights.")
         if func is torch.ops.aten.linear.default and not isinstance(args[0], cls):
@@ -64,13 +78,21 @@ class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
         return layer.weight.rows(input_)
 
 
+class _TiedEmbedding(nn.Embedding):
+    """torch's own table, whose weight is tied to a head of vLLM's, as in Whisper."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_packed = isinstance(self.weight, PackedWeight)
+        return cast(PackedWeight, self.weight).rows(input) if is_packed else super().forward(input)
+
+
 _PACKED_METHODS = {
     UnquantizedLinearMethod: PackedLinearMethod,
     UnquantizedEmbeddingMethod: PackedEmbeddingMethod,
 }
 
 
-def hold_quantized(layer: nn.Module, packed: Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
+def hold_quantized(layer: nn.Module, packed: Packed, shape: torch.Size, dtype: torch.dtype) -> None:
     """Makes `packed` the layer's weight, for `pack_model` to find."""
     like = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
     layer._parameters["weight"] = PackedWeight(like, packed)  # type: ignore[assignment]
@@ -100,18 +122,19 @@ def pack_model(model: nn.Module, table_bits: int | None = None, halve: bool = Fa
         elif method in _PACKED_METHODS and weight is not None and weight.dim() == 2:
             layers[module] = _PACKED_METHODS[method]
             bits[weight] = table_bits if method is UnquantizedEmbeddingMethod else None
-    specs = [
-        (w.packed.shape, torch.uint8)
+    chosen = {
+        w: w.packed.format
         if isinstance(w, PackedWeight)
-        else ops.packed_spec(w, n, stored_type(w, halve))
+        else formats.choose(stored_type(w, halve), n)
         for w, n in bits.items()
-    ]
+    }
+    specs = [format.spec(*weight.shape) for weight, format in chosen.items()]
     packed = {}
-    for held, target in zip(bits, pages.allocate_all(specs), strict=True):
+    for (held, format), memory in zip(chosen.items(), pages.allocate_all(specs), strict=True):
         if isinstance(held, PackedWeight):
-            held.packed = target.copy_(held.packed)
+            held.packed = Packed(memory.copy_(held.packed.data), format)
         else:
-            packed[held] = PackedWeight(held, ops.pack(held.data, target))
+            packed[held] = PackedWeight(held, ops.pack(held.data, Packed(memory, format)))
             held.data = held.new_empty(0)
         pages.give_back_freed()
     for layer, method in layers.items():
@@ -120,19 +143,17 @@ def pack_model(model: nn.Module, table_bits: int | None = None, halve: bool = Fa
     for module in model.modules():
         for name, parameter in module._parameters.items():
             module._parameters[name] = packed.get(parameter, parameter)  # type: ignore[assignment]
-        # torch's own table, tied to a head of vLLM's, as in Whisper.
         if type(module) is nn.Embedding and isinstance(module.weight, PackedWeight):
-            vars(module)["forward"] = module.weight.rows
+            extend(module, _TiedEmbedding)
 
 
 def unpack_model(model: nn.Module) -> None:
     """Undoes pack_model."""
-    plain_methods = {packed: plain for plain, packed in _PACKED_METHODS.items()}
+    module: Any
+    plain_methods: dict[type, type] = {packed: plain for plain, packed in _PACKED_METHODS.items()}
     for module in model.modules():
         if method := plain_methods.get(type(getattr(module, "quant_method", None))):
             module.quant_method = method()
-        if type(module) is nn.Embedding:
-            vars(module).pop("forward", None)
         for name, weight in module._parameters.items():
             if isinstance(weight, PackedWeight):
                 weight.original.data = weight.unpack()

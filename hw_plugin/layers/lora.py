@@ -1,15 +1,21 @@
 """LoRA's products on our kernel. None branches on the batch, so one graph serves any mix."""
 
-import functools
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
+from hw_plugin.config import releases
+from hw_plugin.config.subclassing import extend
 from hw_plugin.native import ops
+
+if TYPE_CHECKING:
+    from vllm.lora.layers import LoRAMapping
 
 
 def _multiply(out: Tensor, x: Tensor, stack: Tensor, indices: Tensor, **options: Any) -> None:
@@ -24,26 +30,39 @@ def _add(y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float, indices: Tens
     _multiply(y, low, b, indices, add=True)
 
 
-def _embed(layer: Any, ids: Tensor) -> Tensor:
-    return type(layer).forward(layer, ids.flatten()).unflatten(0, ids.shape)
+class _FlatEmbedding(VocabParallelEmbeddingWithLoRA):
+    """transformers' models give ids as [1, tokens]. vLLM takes that for one token, and would look
+    every row up in the first token's adapter."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten()).unflatten(0, x.shape)
 
 
 def prepare_model(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, VocabParallelEmbeddingWithLoRA):
-            # transformers' models give ids as [1, tokens]. vLLM takes that for one token, and
-            # would look every row up in the first token's adapter.
-            layer.forward = functools.partial(_embed, layer)
+            extend(layer, _FlatEmbedding)
 
 
 class HwPunicaWrapper(PunicaWrapperCPU):
     def update_metadata(
-        self, mapping: Any, slots: Any, max_loras: int, vocab_size: int, **_: Any
+        self,
+        mapping: LoRAMapping,
+        lora_index_to_id: list[int | None],
+        max_loras: int,
+        vocab_size: int,
+        **_: object,
     ) -> None:
-        self._update_base_metadata(mapping, slots, max_loras, vocab_size)
+        sizes = releases.lora_metadata_sizes(max_loras, vocab_size)
+        self._update_base_metadata(mapping, lora_index_to_id, *sizes)
 
     def add_shrink(
-        self, y: Any, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **_: Any
+        self,
+        y: tuple[Tensor, ...] | Tensor,
+        x: Tensor,
+        lora_a_stacked: Sequence[Tensor],
+        scale: float,
+        **_: object,
     ) -> None:
         for part, a in zip(y, lora_a_stacked, strict=True):
             _multiply(part, x, a, self._token_lora_indices, scale=scale)
@@ -51,19 +70,19 @@ class HwPunicaWrapper(PunicaWrapperCPU):
     def add_expand(
         self,
         y: Tensor,
-        x: Any,
+        x: tuple[Tensor, ...] | Tensor,
         lora_b_stacked: Sequence[Tensor],
         output_slices: Sequence[int],
         offset_start: int = 0,
         add_inputs: bool = True,
-        **_: Any,
+        **_: object,
     ) -> None:
         parts = y.narrow(-1, offset_start, sum(output_slices)).split(list(output_slices), -1)
         for part, low, b in zip(parts, x, lora_b_stacked, strict=True):
             _multiply(part, low, b, self._token_lora_indices, add=add_inputs)
 
     def add_lora_embedding(
-        self, y: Tensor, x: Tensor, lora_b_stacked: Tensor, add_inputs: bool = True, **_: Any
+        self, y: Tensor, x: Tensor, lora_b_stacked: Tensor, add_inputs: bool = True, **_: object
     ) -> None:
         _multiply(y, x, lora_b_stacked, self._token_lora_indices, add=add_inputs)
 
@@ -75,7 +94,7 @@ class HwPunicaWrapper(PunicaWrapperCPU):
         lora_b_stacked: Sequence[Tensor],
         scale: float,
         output_slices: Sequence[int],
-        **_: Any,
+        **_: object,
     ) -> None:
         parts = y.narrow(-1, 0, sum(output_slices)).split(list(output_slices), -1)
         for part, a, b in zip(parts, lora_a_stacked, lora_b_stacked, strict=True):
@@ -88,7 +107,7 @@ class HwPunicaWrapper(PunicaWrapperCPU):
         lora_a_stacked: Tensor,
         lora_b_stacked: Tensor,
         scale: float,
-        **_: Any,
+        **_: object,
     ) -> None:
         # The head's padding and the adapter's need not be the same.
         width = min(y.shape[-1], lora_b_stacked.shape[2])

@@ -4,19 +4,26 @@ Its shapes change with every image, and its operators are large, so each is lowe
 and nothing is captured.
 """
 
-import functools
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import vllm.v1.attention.ops.vit_attn_wrappers  # noqa: F401  (defines the operator below)
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
 
-from hw_plugin import slow_paths
+from hw_plugin.config import slow_paths
+from hw_plugin.config.subclassing import extend
 from hw_plugin.graph import lowering
 from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+    from vllm.multimodal.inputs import MultiModalKwargsItem
 
 aten = torch.ops.aten
 _ENCODER_ATTENTION = torch.ops.vllm.torch_sdpa_wrapper
@@ -97,7 +104,13 @@ _RULES: dict[Any, Callable[..., Any]] = {
 
 
 class OnKernels(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         if lowering.all_plain(args, kwargs):
             rule = _RULES.get(func)
@@ -109,22 +122,23 @@ class OnKernels(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-def run_on_kernels(model: Any) -> None:
-    embed = model.embed_multimodal
-
-    @functools.wraps(embed)
-    def embed_multimodal(**inputs: Any) -> Any:
+class _TowerOnKernels(nn.Module):
+    def embed_multimodal(self, **inputs: object) -> object:
         with OnKernels():
-            return embed(**inputs)
-
-    model.embed_multimodal = embed_multimodal
+            return super().embed_multimodal(**inputs)  # type: ignore[misc]
 
 
-def encode_items_alone(model_state: Any) -> None:
+class _OneItemAtATime(EncoderRunner):
     """A tower may pad a batch to its largest item, so an item's output would depend on the rest.
 
-    One image has rows enough that batching gains a CPU nothing.
+    One image has enough rows that batching gains a CPU nothing.
     """
-    runner = model_state.encoder_runner
-    encode = runner.execute_mm_encoder
-    runner.execute_mm_encoder = lambda items: [encode([item])[0] for item in items]
+
+    def execute_mm_encoder(self, mm_kwargs: list[tuple[str, MultiModalKwargsItem]]) -> list[Tensor]:
+        encode = super().execute_mm_encoder
+        return [encode([item])[0] for item in mm_kwargs]
+
+
+def prepare_model(model: nn.Module, encoder_runner: EncoderRunner) -> None:
+    extend(model, _TowerOnKernels)
+    extend(encoder_runner, _OneItemAtATime)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +14,8 @@ from typing import Any
 
 import torch
 
-from hw_plugin import Refusal, settings
+from hw_plugin import Refusal
+from hw_plugin.config import settings
 from hw_plugin.host import Host
 
 NONE, INT, FLOAT, INPUT = range(4)
@@ -49,6 +51,8 @@ def _library() -> ctypes.CDLL:
         raise Refusal(f"The kernels did not load ({error}). Reinstall vllm-hw-plugin.") from error
     library.hw_operator.restype = ctypes.c_int64
     library.hw_isas.restype = library.hw_configure.restype = ctypes.c_char_p
+    library.hw_known_isas.restype = library.hw_format.restype = ctypes.c_char_p
+    library.hw_format.argtypes = (ctypes.c_int64, ctypes.c_void_p)
     library.hw_configure.argtypes = (ctypes.c_char_p, ctypes.c_int64)
     library.hw_run.restype = ctypes.c_char_p
     library.hw_run.argtypes = (ctypes.c_void_p, ctypes.c_int64) * 2
@@ -61,8 +65,17 @@ def supported_isas() -> list[str]:
 
 
 def chosen_isa() -> str:
-    allowed = settings.allowed_isas()
+    allowed = settings.allowed_isas(_library().hw_known_isas().decode().split())
     return next(isa for isa in supported_isas() if isa in allowed)
+
+
+def describe_formats() -> Iterator[tuple[str, torch.dtype, int, int, int]]:
+    """What hw_format says of each, in the order of their tags."""
+    types, values = {code: dtype for dtype, code in TYPE_CODES.items()}, (ctypes.c_int64 * 4)()
+    for tag in itertools.count():
+        if not (name := _library().hw_format(tag, values)):
+            return
+        yield name.decode(), types[values[0]], values[1], values[2], values[3]
 
 
 def configure(isa: str | None = None, threads: int | None = None) -> None:
@@ -102,7 +115,7 @@ def encode(arguments: Iterable[Any]) -> list[int]:
     return words
 
 
-def encode_call(name: str, *arguments: Any) -> list[int]:
+def encode_call(name: str, *arguments: object) -> list[int]:
     """The words hold addresses: the caller keeps the tensors alive for as long as it runs them."""
     return [operator_id(name), len(arguments), *encode(arguments)]
 
@@ -113,7 +126,7 @@ def run(program: "array[int]", inputs: Iterable[Any] = ()) -> None:
         raise KernelError(error.decode())
 
 
-def call(name: str, *arguments: Any) -> None:
+def call(name: str, *arguments: object) -> None:
     if handler := _handler.get():
         handler(name, arguments)
     else:

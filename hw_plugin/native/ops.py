@@ -6,10 +6,10 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from hw_plugin.native import formats
+from hw_plugin.native.formats import Packed
 from hw_plugin.native.library import call
 
-PANEL = 16
-QUANT_GROUP = 32
 MAX_HEAD_SIZE = 512
 # What `sample` gives in place of a token: every logit is -inf, or one is NaN or +inf.
 ALL_BANNED, NOT_FINITE = -1, -2
@@ -39,39 +39,41 @@ def _dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def packed_spec(
-    weight: Tensor, bits: int | None = None, dtype: torch.dtype | None = None
-) -> tuple[tuple[int, ...], torch.dtype]:
-    """The shape and the type of what `pack` makes. kernels/isa.h describes it."""
-    outputs, inputs = weight.shape
-    if bits:
-        record = PANEL * (QUANT_GROUP * bits // 8 + (3 if bits == 4 else 2))
-        return (-(-outputs // PANEL), -(-inputs // QUANT_GROUP), record), torch.uint8
-    dtype = dtype or weight.dtype
-    group = 2 if dtype == torch.bfloat16 else 1
-    return (-(-outputs // PANEL), -(-inputs // group), PANEL * group), dtype
+def pack(weight: Tensor, out: Packed | None = None, bits: int | None = None) -> Packed:
+    """Lays an [outputs, inputs] weight out as `linear` reads it.
 
-
-def pack(weight: Tensor, out: Tensor | None = None, bits: int | None = None) -> Tensor:
-    """Lays an [outputs, inputs] weight out as `linear` reads it, quantized if `out` is bytes."""
+    It takes the format of `out`. Without one it keeps its type, or is quantized to `bits`.
+    """
     if out is None:
-        shape, dtype = packed_spec(weight, bits)
-        out = weight.new_empty(shape, dtype=dtype)
-    call("pack", out, _dense_rows(weight.to(out.dtype) if out.is_floating_point() else weight))
+        format = formats.choose(weight.dtype, bits)
+        out = Packed(weight.new_empty(format.spec(*weight.shape)[0], dtype=format.dtype), format)
+    call("pack", *out.arguments(), _dense_rows(weight))
+    return out
+
+
+def pack_quantized(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int) -> Packed:
+    """Lays out weights that stand for (code - zero) * scale, and keeps all three.
+
+    `codes` is [outputs, inputs]. The others are [outputs, groups], for one group or for groups
+    that are multiples of ours. With no `zeros`, the zero is the middle code, as always at 8 bits.
+    """
+    format = formats.choose(codes.dtype, bits)
+    out = Packed(codes.new_empty(format.spec(*codes.shape)[0]), format)
+    call("pack_quantized", *out.arguments(), _dense_rows(codes), scales.float().contiguous(), zeros)
     return out
 
 
 def packed_rows(
-    packed: Tensor, shape: tuple[int, ...], ids: Tensor, dtype: torch.dtype | None = None
+    packed: Packed, shape: tuple[int, ...], ids: Tensor, dtype: torch.dtype | None = None
 ) -> Tensor:
     """weight[ids], for the weight of `shape` that was packed. A quantized one needs a `dtype`."""
-    out = packed.new_empty((ids.numel(), shape[1]), dtype=dtype)
-    call("packed_rows", out, packed, ids.reshape(-1), shape[0])
+    out = packed.data.new_empty((ids.numel(), shape[1]), dtype=dtype)
+    call("packed_rows", out, *packed.arguments(), ids.reshape(-1), shape[0])
     return out.view(*ids.shape, shape[1])
 
 
 def shard_rows(
-    packed: Tensor,
+    packed: Packed,
     width: int,
     ids: Tensor,
     first: int,
@@ -79,14 +81,14 @@ def shard_rows(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As packed_rows, of a table's rows [first, first + count). Other ids give zeros."""
-    out = packed.new_empty((ids.numel(), width), dtype=dtype)
-    call("shard_rows", out, packed, ids.reshape(-1), first, count)
+    out = packed.data.new_empty((ids.numel(), width), dtype=dtype)
+    call("shard_rows", out, *packed.arguments(), ids.reshape(-1), first, count)
     return out.view(*ids.shape, width)
 
 
 def linear(
     x: Tensor,
-    packed: Tensor,
+    packed: Packed,
     outputs: int,
     bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
@@ -95,7 +97,7 @@ def linear(
         flat = linear(x.reshape(-1, x.shape[-1]), packed, outputs, bias, dtype)
         return flat.view(*x.shape[:-1], outputs)
     out = x.new_empty((x.shape[0], outputs), dtype=dtype)
-    call("linear", out, _dense_rows(x), packed, bias)
+    call("linear", out, _dense_rows(x), *packed.arguments(), bias)
     return out
 
 
@@ -204,17 +206,21 @@ def route(logits: Tensor, count: int, renormalize: bool) -> tuple[Tensor, Tensor
 
 def experts(
     x: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Packed,
+    down: Packed,
     inner: int,
     weights: Tensor,
     ids: Tensor,
     function: Activation,
-    places: Tensor | None = None,
+    expert_map: Tensor | None = None,
 ) -> Tensor:
-    """`up` and `down` stack the local experts' weights. `places` maps an id to one, or -1."""
+    """`up` and `down` stack the local experts' weights.
+
+    `expert_map` maps an expert's id to its index in them, or to -1 if another rank holds it.
+    """
     out = x.new_empty(x.shape)
-    call("experts", out, _dense_rows(x), up, down, inner, weights, ids, places, function)
+    stacks = *up.arguments(), *down.arguments()
+    call("experts", out, _dense_rows(x), *stacks, inner, weights, ids, expert_map, function)
     return out
 
 

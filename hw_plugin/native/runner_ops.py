@@ -14,15 +14,15 @@ from hw_plugin.native import ops
 from hw_plugin.native.library import call
 
 
-def _gather_block_table(table: Tensor, out: Tensor, *rest: Any) -> None:
+def _gather_block_table(table: Tensor, out: Tensor, *rest: object) -> None:
     call("gather_block_table", out, table, *rest, None, 0, 1)
 
 
-def _slot_mapping(table: Tensor, out: Tensor, *rest: Any) -> None:
+def _slot_mapping(table: Tensor, out: Tensor, *rest: object) -> None:
     call("slot_mapping", out, table, *rest)
 
 
-def _following_tokens(count: int, *rest: Any) -> Tensor:
+def _following_tokens(count: int, *rest: object) -> Tensor:
     out = torch.empty(count, dtype=torch.int64)
     call("following_tokens", out, *rest)
     return out

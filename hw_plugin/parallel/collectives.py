@@ -1,4 +1,10 @@
-"""All-reduce and all-gather: shared memory within a host, and gloo between hosts."""
+"""All-reduce and all-gather: shared memory within a host, and gloo between hosts.
+
+An all-reduce across hosts has three stages. The ranks of each host sum through their shared buffer.
+The first rank of each host, its leader, then sums with the other leaders over gloo. Last, each
+leader passes the total to its host's ranks. Only the middle stage needs Python, so a graph replays
+the other two.
+"""
 
 import functools
 import itertools
@@ -10,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hw_plugin.native import library
-from hw_plugin.parallel import turns
-from hw_plugin.parallel.board import Board
+from hw_plugin.parallel import interleave
+from hw_plugin.parallel.shared_buffer import SharedBuffer
 
 # An operator's arguments must be plain values, so a graph names its group by number.
 _groups: "weakref.WeakValueDictionary[int, Collectives]" = weakref.WeakValueDictionary()
@@ -28,7 +34,7 @@ def _sum_in_order(leaders: Any, x: Tensor) -> None:
     shares = torch.nn.functional.pad(x, (0, -len(x) % hosts)).view(hosts, -1)
     received = torch.empty_like(shares)
     work = leaders.alltoall_base(received, shares, [], [])
-    turns.hand_over()
+    interleave.hand_over()
     work.wait()
     total = functools.reduce(torch.add, received[1:], received[0].float()).to(x.dtype)
     leaders.allgather([list(shares)], [total]).wait()
@@ -43,7 +49,7 @@ def _exchange(x: Tensor, number: int) -> None:
     if leaders and leaders.size() > 2:
         return _sum_in_order(leaders, x.view(-1))
     work = leaders.allreduce([x]) if leaders else None
-    turns.hand_over()
+    interleave.hand_over()
     if work:
         work.wait()
 
@@ -61,10 +67,10 @@ class Collectives:
         dist.all_gather_object(hosts, host, group)
         self.hosts, self._overlaps = len(set(hosts)), overlaps
         local = [rank for rank, other in enumerate(hosts) if other == host]
-        self._board = Board.open(group, local, capacity)
+        self._buffer = SharedBuffer.open(group, local, capacity)
         self._number = next(_numbers)
         _groups[self._number] = self
-        # The first rank of each host speaks for it.
+        # The group of leaders, on a rank that is one of them.
         self.leaders: Any = None
         if self.hosts == len(hosts):
             self.leaders = group
@@ -76,37 +82,37 @@ class Collectives:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous()
-        if rows.nbytes <= self._board.capacity:
+        if rows.nbytes <= self._buffer.capacity:
             return self._reduce(rows).view(x.shape)
-        pieces = rows.view(1, -1).split(self._board.capacity // x.itemsize, 1)
+        pieces = rows.view(1, -1).split(self._buffer.capacity // x.itemsize, 1)
         return torch.cat([self._reduce(piece) for piece in pieces], 1).view(x.shape)
 
     def _reduce(self, x: Tensor) -> Tensor:
-        board, out = self._board, x.new_empty(x.shape)
+        buffer, out = self._buffer, x.new_empty(x.shape)
         if self.hosts == 1:
-            board.share(x)
+            buffer.share(x)
             if self._overlaps:
                 torch.ops.hw_plugin.exchange(out, self._number)
-            return board.join(out)
-        if board.ranks == 1:
+            return buffer.join(out)
+        if buffer.ranks == 1:
             library.call("copy", out, x)
             torch.ops.hw_plugin.exchange(out, self._number)
             return out
-        board.share(x)
-        torch.ops.hw_plugin.exchange(board.join(out), self._number)
-        # The leader's total, plus zeros.
-        board.share(out if self.leaders else torch.zeros_like(out))
-        return board.join(x.new_empty(x.shape))
+        buffer.share(x)
+        torch.ops.hw_plugin.exchange(buffer.join(out), self._number)
+        # Only the leader has the total, so a sum of it and the others' zeros broadcasts it.
+        buffer.share(out if self.leaders else torch.zeros_like(out))
+        return buffer.join(x.new_empty(x.shape))
 
     def side_by_side(self, x: Tensor) -> Tensor:
         """Every rank's [rows, cols], as [rows, ranks * cols]. For ranks on one host."""
-        out = x.new_empty(len(x), self._board.ranks, x.shape[1])
-        step = self._board.capacity // (x.shape[1] * x.itemsize)
+        out = x.new_empty(len(x), self._buffer.ranks, x.shape[1])
+        step = self._buffer.capacity // (x.shape[1] * x.itemsize)
         for piece, place in zip(x.split(step), out.split(step), strict=True):
-            self._board.share(piece)
-            self._board.join(place.transpose(0, 1))
+            self._buffer.share(piece)
+            self._buffer.join(place.transpose(0, 1))
         return out.flatten(1)
 
     def can_gather(self, x: Tensor) -> bool:
-        fits = x.dim() == 2 and x.numel() and x.shape[1] * x.itemsize <= self._board.capacity
+        fits = x.dim() == 2 and x.numel() and x.shape[1] * x.itemsize <= self._buffer.capacity
         return bool(self.hosts == 1 and fits and x.dtype in library.FLOAT_TYPES)

@@ -8,7 +8,7 @@ from vllm.distributed.device_communicators.base_device_communicator import Devic
 from vllm.logger import init_logger
 
 from hw_plugin.native.library import FLOAT_TYPES
-from hw_plugin.parallel import board
+from hw_plugin.parallel import shared_buffer
 from hw_plugin.parallel.collectives import Collectives
 
 logger = init_logger("vllm.hw_plugin")
@@ -28,9 +28,10 @@ class HwCommunicator(DeviceCommunicatorBase):
             config.scheduler_config.max_num_batched_tokens,
             config.model_config.get_hidden_size(),
         )
+        assert self.device_group
         overlaps = config.parallel_config.use_ubatching
         self.ours = Collectives(
-            self.device_group, board.host(), max(4 * tokens * width, 1 << 22), overlaps
+            self.device_group, shared_buffer.host(), max(4 * tokens * width, 1 << 22), overlaps
         )
         way = "shared memory" if self.ours.hosts == 1 else f"gloo, between {self.ours.hosts} hosts"
         logger.info("%d %s-parallel ranks all-reduce through %s.", self.world_size, kind, way)

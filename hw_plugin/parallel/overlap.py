@@ -1,45 +1,61 @@
 """Stands in for a model's forward pass, and runs it as two halves that take turns."""
 
+from __future__ import annotations
+
 import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.v1.worker.ubatch_utils import check_ubatch_thresholds
 
-from hw_plugin import attention
-from hw_plugin.attention import HwAttentionMetadata
-from hw_plugin.parallel import split, turns
-from hw_plugin.utilities.profile import MAX_ROWS
+from hw_plugin.config.subclassing import extend
+from hw_plugin.graph.module_graphs import uses_second_arena
+from hw_plugin.layers import attention
+from hw_plugin.layers.attention import HwAttentionMetadata
+from hw_plugin.parallel import interleave, microbatches
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.cpu.input_batch import InputBatch
+
+# Steps for which it is remembered whether they were split: as many as a scheduler profile holds.
+HISTORY = 100_000
 
 
-def _arguments_of(half: split.Half, arguments: dict[str, Any]) -> dict[str, Any]:
+def _arguments_of(half: microbatches.Half, arguments: dict[str, Any]) -> dict[str, Any]:
     part = {
         name: value if value is None else value[half.tokens] for name, value in arguments.items()
     }
     return part | {"positions": arguments["positions"][..., half.tokens]}
 
 
+class _Overlapped(nn.Module):
+    split_or_run: Callable[..., object]
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self.split_or_run(*args, **kwargs)
+
+
 class Overlap:
     def __init__(self, runner: Any) -> None:
         self._config, self._whole = runner.parallel_config, runner.model.forward
         self._block_sizes = runner.block_tables.block_sizes
-        self._helper = ThreadPoolExecutor(1, "hw-second-half")
-        self._halves: Sequence[split.Half] | None = None
-        self.history: deque[bool] = deque(maxlen=MAX_ROWS)  # Whether each step was split.
-        runner.model.forward = self._forward
+        self._helper = ThreadPoolExecutor(1, "hw-second-half", uses_second_arena.set, (True,))
+        self._halves: Sequence[microbatches.Half] | None = None
+        self.history: deque[bool] = deque(maxlen=HISTORY)  # Whether each step was split.
+        extend(runner.model, _Overlapped).split_or_run = self._forward
 
     @staticmethod
-    def of(runner: Any) -> "Overlap":
+    def of(runner: Any) -> Overlap:
         if not hasattr(runner, "hw_overlap"):
             runner.hw_overlap = Overlap(runner)
         return runner.hw_overlap
 
-    def plan(self, tables: Sequence[Tensor], slots: Tensor, input_batch: Any) -> None:
+    def plan(self, tables: Sequence[Tensor], slots: Tensor, input_batch: InputBatch) -> None:
         """For the next forward pass. Dummy runs are not planned, and so run whole."""
         batch, self._halves = input_batch, None
         if check_ubatch_thresholds(
@@ -49,15 +65,18 @@ class Overlap:
                 (HwAttentionMetadata(batch.query_start_loc, batch.seq_lens, table, slot), size)
                 for table, slot, size in zip(tables, slots, self._block_sizes, strict=True)
             ]
-            self._halves = split.choose(
+            self._halves = microbatches.choose(
                 batch.query_start_loc_np, groups if batch.has_prefill else ()
             )
         self.history.append(bool(self._halves))
 
     @torch.inference_mode()
-    def _run(self, half: split.Half, arguments: dict[str, Any]) -> Tensor:
-        groups = {id(whole): whole for whole in get_forward_context().attn_metadata.values()}
-        with attention.narrowed({key: split.view(whole, half) for key, whole in groups.items()}):
+    def _run(self, half: microbatches.Half, arguments: dict[str, Any]) -> Tensor:
+        by_layer = cast(dict[str, HwAttentionMetadata], get_forward_context().attn_metadata)
+        groups = {id(whole): whole for whole in by_layer.values()}
+        with attention.narrowed(
+            {key: microbatches.view(whole, half) for key, whole in groups.items()}
+        ):
             return self._whole(**_arguments_of(half, arguments))
 
     def _forward(self, *positional: Any, **arguments: Any) -> Any:
@@ -65,5 +84,5 @@ class Overlap:
         if not halves:
             return self._whole(*positional, **arguments)
         runs = [functools.partial(self._run, half, arguments) for half in halves]
-        results = turns.alternate(runs, self._helper)
+        results = interleave.alternate(runs, self._helper)
         return torch.cat(results if halves[0].tokens.start == 0 else results[::-1])

@@ -1,4 +1,4 @@
-"""Weights of 8 and 4 bits. Every format ends as the records that kernels/isa.h describes."""
+"""Weights of 8 and 4 bits. kernels/simd/formats/integers.h describes how they are stored."""
 
 # Our own methods, with their bits.
 ONLINE = {"hw_int8": 8, "hw_int4": 4}

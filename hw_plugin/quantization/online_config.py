@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 
-from hw_plugin import support
 from hw_plugin.native.library import FLOAT_TYPES
-from hw_plugin.quantization import ONLINE
+from hw_plugin.quantization import ONLINE, feature
 
 
 class OnlineConfig(QuantizationConfig):
     name: str
 
-    def get_name(self) -> str:
+    def get_name(self) -> Any:
         return self.name
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
@@ -32,9 +31,11 @@ class OnlineConfig(QuantizationConfig):
         return cls()
 
     @classmethod
-    def override_quantization_method(cls, hf_quant_cfg: dict[str, Any], *_: Any, **__: Any) -> None:
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], *_: object, **__: object
+    ) -> None:
         # vLLM shows a checkpoint to plugins first, so the user hears our cause and remedy.
-        support.check_checkpoint(hf_quant_cfg)
+        feature.check_checkpoint(hf_quant_cfg)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from hw_plugin.quantization import online

@@ -1,16 +1,21 @@
 """Each utility's arguments, and how a call and its errors cross to the engine and back."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
 
 # Any real limit is lower, and is the engine's to check. This one keeps a number sendable.
 _MOST = 2**31 - 1
 
 
-def _count(name: str, value: Any) -> int:
+def _count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ValueError(f"{name} must be a whole number, not a {type(value).__name__}.")
     if not 1 <= int(value) <= _MOST:
@@ -18,7 +23,7 @@ def _count(name: str, value: Any) -> int:
     return int(value)
 
 
-def _flag(name: str, value: Any) -> bool:
+def _flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not a {type(value).__name__}.")
     return value
@@ -82,7 +87,7 @@ def checked(call: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     except TypeError as error:
         raise ValueError(f"{call.__name__}({', '.join(signature.parameters)}): {error}.") from None
     bound.apply_defaults()
-    checks = {int: _count, bool: _flag}
+    checks = {"int": _count, "bool": _flag}
     return [checks[p.annotation](n, bound.arguments[n]) for n, p in signature.parameters.items()]
 
 
@@ -98,7 +103,7 @@ def method_for(call: Declaration, body: Callable[..., Any]) -> Callable[..., Any
 _ERRORS = {kind.__name__: kind for kind in (ValueError, OSError)}
 
 
-def answer(core: Any, name: str, arguments: Sequence[Any]) -> dict[str, Any]:
+def answer(core: EngineCore, name: str, arguments: Sequence[Any]) -> dict[str, Any]:
     try:
         return {"result": getattr(core, name)(*arguments)}
     except (ValueError, OSError) as error:

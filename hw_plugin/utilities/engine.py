@@ -1,8 +1,10 @@
 """The utilities, on the engine core. They run between steps."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hw_plugin.utilities import cost
 from hw_plugin.utilities.calls import at_most
@@ -17,6 +19,10 @@ from hw_plugin.utilities.results import (
 from hw_plugin.utilities.steps import StepLog
 from hw_plugin.utilities.unchunked import Unchunked
 
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
+
 
 class Metrics:
     """What the utilities keep on a scheduler."""
@@ -26,19 +32,19 @@ class Metrics:
         self.unchunked: Unchunked | None = None
 
     @staticmethod
-    def of(scheduler: Any) -> "Metrics":
-        if not hasattr(scheduler, "hw_metrics"):
-            scheduler.hw_metrics = Metrics()
-        return scheduler.hw_metrics
+    def of(scheduler: object) -> Metrics:
+        return vars(scheduler).get("hw_metrics") or vars(scheduler).setdefault(
+            "hw_metrics", Metrics()
+        )
 
-    def schedule(self, scheduler: Any, schedule: Callable[[], Any]) -> Any:
+    def schedule(self, scheduler: Scheduler, schedule: Callable[[], Any]) -> Any:
         start = time.perf_counter()
         output = self.unchunked.schedule(scheduler, schedule) if self.unchunked else schedule()
         self.log.scheduled(scheduler, output, start)
         return output
 
 
-def get_latency(core: Any) -> Latency:
+def get_latency(core: EngineCore) -> Latency:
     log = Metrics.of(core.scheduler).log
     steps = list(log.finished)
     first = steps[0].number if steps else 0
@@ -52,9 +58,9 @@ def get_latency(core: Any) -> Latency:
     }
 
 
-def get_memory_usage(core: Any) -> MemoryUsage:
+def get_memory_usage(core: EngineCore) -> MemoryUsage:
     weights, cache, peak = map(sum, zip(*core.collective_rpc("get_memory_usage"), strict=True))
-    pool = core.scheduler.kv_cache_manager.block_pool
+    pool = cast("Scheduler", core.scheduler).kv_cache_manager.block_pool
     return {
         "weights_bytes": weights,
         "kv_cache_bytes": cache,
@@ -64,7 +70,7 @@ def get_memory_usage(core: Any) -> MemoryUsage:
     }
 
 
-def get_hfu_info(core: Any, batch: int, input_len: int, output_len: int) -> HfuInfo:
+def get_hfu_info(core: EngineCore, batch: int, input_len: int, output_len: int) -> HfuInfo:
     config, log = core.vllm_config, Metrics.of(core.scheduler).log
     at_most("batch", batch, config.scheduler_config.max_num_seqs, "max_num_seqs")
     length = input_len + output_len
@@ -73,7 +79,9 @@ def get_hfu_info(core: Any, batch: int, input_len: int, output_len: int) -> HfuI
     return cost.hfu_info(core.collective_rpc("get_hfu_info"), steps, batch, input_len, output_len)
 
 
-def recapture_model(core: Any, prefill_graph: bool, batch_size: int, input_len: int) -> Recaptured:
+def recapture_model(
+    core: EngineCore, prefill_graph: bool, batch_size: int, input_len: int
+) -> Recaptured:
     model, scheduling = core.vllm_config.model_config, core.vllm_config.scheduler_config
     if model.enforce_eager:
         raise ValueError("This engine has no graphs. Start it without --enforce-eager.")
@@ -86,7 +94,7 @@ def recapture_model(core: Any, prefill_graph: bool, batch_size: int, input_len: 
     return {"graphs": min(graphs), "prefill_graph": all(covered)}
 
 
-def init_metric(core: Any, use_unchunk_sched: bool, min_prefill_batch: int) -> Scheduling:
+def init_metric(core: EngineCore, use_unchunk_sched: bool, min_prefill_batch: int) -> Scheduling:
     most = core.vllm_config.scheduler_config.max_num_seqs
     at_most("min_prefill_batch", min_prefill_batch, most, "max_num_seqs")
     metrics = Metrics.of(core.scheduler)
@@ -95,9 +103,11 @@ def init_metric(core: Any, use_unchunk_sched: bool, min_prefill_batch: int) -> S
     return {"use_unchunk_sched": use_unchunk_sched, "min_prefill_batch": min_prefill_batch}
 
 
-def response_remote_alloc_once(core: Any) -> Transfers:
+def response_remote_alloc_once(core: EngineCore) -> Transfers:
     has_connector = core.scheduler.get_kv_connector() is not None
-    turns = core.collective_rpc("response_remote_alloc_once") if has_connector else []
+    turns: list[tuple[list[str], list[str]]] = (
+        core.collective_rpc("response_remote_alloc_once") if has_connector else []
+    )
     return {
         "finished_sending": sorted({id_ for sent, _ in turns for id_ in sent}),
         "finished_recving": sorted({id_ for _, received in turns for id_ in received}),

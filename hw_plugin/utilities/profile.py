@@ -1,5 +1,7 @@
 """The scheduler profile: one row for each step, written as a CSV file and a chart."""
 
+from __future__ import annotations
+
 import csv
 import secrets
 import time
@@ -8,12 +10,17 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hw_plugin import settings
+from hw_plugin.config import settings
 from hw_plugin.utilities import profile_chart
 from hw_plugin.utilities.results import Profile, ProfileStarted
 from hw_plugin.utilities.steps import Step
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
 
 MAX_ROWS = 100_000
 
@@ -45,7 +52,7 @@ class Recording:
         self._start = time.perf_counter()
         self._in_flight: dict[int, Row] = {}
 
-    def scheduled(self, scheduler: Any, output: Any) -> None:
+    def scheduled(self, scheduler: Scheduler, output: SchedulerOutput) -> None:
         tokens, preempted = output.total_num_scheduled_tokens, len(output.preempted_req_ids or ())
         if not (tokens or preempted):
             return  # An engine that is waiting for something takes a thousand of these a second.
@@ -67,7 +74,9 @@ class Recording:
         self.dropped += len(self.rows) == MAX_ROWS
         self.rows.append(row)
 
-    def update(self, scheduler: Any, output: Any, update: Callable[[], Any]) -> Any:
+    def update(
+        self, scheduler: Scheduler, output: SchedulerOutput, update: Callable[[], Any]
+    ) -> Any:
         before = len(scheduler.finished_req_ids)
         result = update()
         if row := self._in_flight.pop(id(output), None):
@@ -75,14 +84,14 @@ class Recording:
         return result
 
 
-def recording(scheduler: Any) -> Recording | None:
+def recording(scheduler: object) -> Recording | None:
     return getattr(scheduler, "hw_recording", None)
 
 
-def start_scheduler_profile(core: Any) -> ProfileStarted:
+def start_scheduler_profile(core: EngineCore) -> ProfileStarted:
     if recording(core.scheduler):
         raise ValueError("A scheduler profile is already running. Stop it first.")
-    core.scheduler.hw_recording = Recording()
+    vars(core.scheduler)["hw_recording"] = Recording()
     return {"directory": str(settings.profile_dir())}
 
 
@@ -104,18 +113,18 @@ def _write(rows: list[Row], columns: dict[str, list[float]], rank: int) -> tuple
     return table, chart
 
 
-def _mark_splits(core: Any, rows: list[Row]) -> tuple[int, int]:
+def _mark_splits(core: EngineCore, rows: list[Row]) -> tuple[int, int]:
     """How many steps ran as two halves, and how many whole. Only the workers know which."""
     ran = [row for row in rows if row.scheduled_tokens]
     if ran and core.vllm_config.parallel_config.use_ubatching:
-        history = core.collective_rpc("split_history")[0]
+        history: list[bool] = core.collective_rpc("split_history")[0]
         for row, split in zip(ran[::-1], history[::-1], strict=False):
             row.split = int(split)
     count = sum(row.split for row in ran)
     return count, len(ran) - count
 
 
-def stop_scheduler_profile(core: Any) -> Profile:
+def stop_scheduler_profile(core: EngineCore) -> Profile:
     recorded = recording(core.scheduler)
     if not recorded:
         raise ValueError("No scheduler profile is running. Call start_scheduler_profile first.")
@@ -142,5 +151,5 @@ def stop_scheduler_profile(core: Any) -> Profile:
                 "mean": fmean(values),
                 "max": max(values),
             }
-    core.scheduler.hw_recording = None
+    vars(core.scheduler)["hw_recording"] = None
     return profile

@@ -1,9 +1,15 @@
 """What the scheduler put in each step, and how long the step took."""
 
+from __future__ import annotations
+
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
 
 HISTORY = 10_000
 
@@ -30,7 +36,7 @@ class Step:
     end: float = 0.0
 
     @classmethod
-    def of(cls, scheduler: Any, output: Any) -> "Step":
+    def of(cls, scheduler: Scheduler, output: SchedulerOutput) -> Step:
         """Right after schedule(), which has already counted the step's tokens as computed."""
         step, admitted = cls(), {request.req_id for request in output.scheduled_new_reqs}
         for request_id, count in output.num_scheduled_tokens.items():
@@ -61,13 +67,13 @@ class StepLog:
         self._in_flight.clear()
         self.dropped = 0
 
-    def scheduled(self, scheduler: Any, output: Any, start: float) -> None:
+    def scheduled(self, scheduler: Scheduler, output: SchedulerOutput, start: float) -> None:
         if output.total_num_scheduled_tokens:
             step = self._in_flight[id(output)] = Step.of(scheduler, output)
             step.number, step.start = self._count, start
             self._count += 1
 
-    def completed(self, output: Any) -> None:
+    def completed(self, output: SchedulerOutput) -> None:
         if step := self._in_flight.pop(id(output), None):
             step.end = time.perf_counter()
             self.dropped += len(self.finished) == HISTORY

@@ -1,14 +1,25 @@
-"""Steers vLLM's scheduler so that a step is all prefill or all decode, and prompts go whole."""
+"""Steers vLLM's scheduler so that a step is all prefill or all decode, and prompts go whole.
+
+The scheduler has no such mode. So around each `schedule()` this makes the running requests of the
+other kind ineligible for one step, stops admissions in a decode step, and turns chunking off unless
+the next prompt is longer than a whole step.
+"""
+
+from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.request import Request
 
 # The longest that a prompt waits for others to make up min_prefill_batch, in seconds.
 PATIENCE = 0.5
 
 
-def _prefilling(request: Any) -> bool:
+def _prefilling(request: Request) -> bool:
     """Once a preempted request has caught up to its newest token, that one is a decode."""
     last = max(request.num_prompt_tokens, request.num_tokens - 1)
     return request.is_prefill_chunk and request.num_computed_tokens < last
@@ -22,7 +33,7 @@ class Unchunked:
         # After a prefill step that could admit nothing: the request counts then, and when.
         self._stalled: tuple[tuple[int, int], float] | None = None
 
-    def _prefill_is_due(self, scheduler: Any) -> bool:
+    def _prefill_is_due(self, scheduler: Scheduler) -> bool:
         now, counts = time.monotonic(), scheduler.get_request_counts()
         running, waiting = counts
         if not waiting:
@@ -38,7 +49,7 @@ class Unchunked:
         has_room = running < scheduler.max_num_active_reqs
         return (self._admitting and has_room) or any(map(_prefilling, scheduler.running))
 
-    def schedule(self, scheduler: Any, schedule: Callable[[], Any]) -> Any:
+    def schedule(self, scheduler: Scheduler, schedule: Callable[[], Any]) -> Any:
         config, prefill = scheduler.scheduler_config, self._prefill_is_due(scheduler)
         saved = scheduler.max_num_active_reqs, config.enable_chunked_prefill
         for request in scheduler.running:

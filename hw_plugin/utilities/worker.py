@@ -1,20 +1,27 @@
 """The utilities' counterparts on a worker, whose answers the engine core combines."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from vllm.model_executor.layers.attention import Attention
 
 from hw_plugin.host import Host
 from hw_plugin.layers import experts, linear
-from hw_plugin.machine import Limits, operand_type
+from hw_plugin.native.machine import Limits, operand_type
 from hw_plugin.utilities.cost import AttentionCost, ExpertsCost, ModelCost
 from hw_plugin.utilities.steps import HISTORY
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from hw_plugin.connectors.nixl.polling import PollingKVConnector
 
 
 class Timer:
@@ -29,17 +36,17 @@ class Timer:
         model.register_forward_hook(self._leave)
 
     @staticmethod
-    def of(worker: Any) -> "Timer":
+    def of(worker: Worker) -> Timer:
         # The model state is what runs the encoder.
         state = worker.model_runner.model_state
-        if not hasattr(state, "hw_timer"):
-            state.hw_timer = Timer(worker.get_model())
-        return state.hw_timer
+        if "hw_timer" not in vars(state):
+            vars(state)["hw_timer"] = Timer(worker.get_model())
+        return vars(state)["hw_timer"]
 
-    def _enter(self, *_: Any) -> None:
+    def _enter(self, *_: object) -> None:
         self._start = time.perf_counter()
 
-    def _leave(self, *_: Any) -> None:
+    def _leave(self, *_: object) -> None:
         self.forward += time.perf_counter() - self._start
 
     def step(self, run: Callable[[], Any]) -> Any:
@@ -50,18 +57,18 @@ class Timer:
         return result
 
 
-def get_latency(worker: Any, first: int, count: int) -> list[tuple[float, float]]:
+def get_latency(worker: Worker, first: int, count: int) -> list[tuple[float, float]]:
     timer = Timer.of(worker)
     start = max(0, first - (timer.count - len(timer.steps)))
     return list(itertools.islice(timer.steps, start, start + count))
 
 
-def _bytes(weight: Any) -> int:
-    stored = weight.packed if isinstance(weight, linear.PackedWeight) else weight
+def _bytes(weight: torch.Tensor) -> int:
+    stored = weight.packed.data if isinstance(weight, linear.PackedWeight) else weight
     return stored.nbytes if stored.dtype == torch.uint8 else weight.numel() * stored.dtype.itemsize
 
 
-def get_memory_usage(worker: Any) -> tuple[int, int, int]:
+def get_memory_usage(worker: Worker) -> tuple[int, int, int]:
     weights = sum(map(_bytes, worker.get_model().parameters()))
     storages = (cache.untyped_storage() for cache in worker.model_runner.kv_caches)
     cache = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
@@ -95,9 +102,10 @@ def _experts_cost(layer: Any) -> ExpertsCost:
     }
 
 
-def get_hfu_info(worker: Any) -> ModelCost:
+def get_hfu_info(worker: Worker) -> ModelCost:
     """Of text tokens, so without any vision or audio tower."""
-    model, runner = worker.get_model(), worker.model_runner
+    model: Any = worker.get_model()
+    runner = worker.model_runner
     if hasattr(model, "get_language_model"):
         heads = [child for name, child in model.named_children() if name == "lm_head"]
         model = torch.nn.ModuleList([model.get_language_model(), *heads])
@@ -131,18 +139,19 @@ def get_hfu_info(worker: Any) -> ModelCost:
     }
 
 
-def recapture_model(worker: Any, prefill_tokens: int) -> tuple[int, bool]:
+def recapture_model(worker: Worker, prefill_tokens: int) -> tuple[int, bool]:
     """How many graphs there now are, and whether one serves that prefill."""
     if worker.parallel_config.data_parallel_size > 1:
         # A capture's dummy steps would meet the other ranks' real ones.
         raise ValueError("Ranks that run in lockstep cannot recapture. Restart them instead.")
-    worker.model_runner.capture_model(prefill_tokens)
-    graphs = worker.model_runner.graphs
+    runner: Any = worker.model_runner  # An HwModelRunner, which this folder may not import.
+    runner.capture_model(prefill_tokens)
+    graphs = runner.graphs
     if graphs is None:  # An encoder-only instance.
         return 0, False
     return len(graphs.all()), graphs.covers(prefill_tokens)
 
 
-def response_remote_alloc_once(worker: Any) -> tuple[list[str], list[str]]:
-    held = worker.model_runner.kv_connector.poll()
+def response_remote_alloc_once(worker: Worker) -> tuple[list[str], list[str]]:
+    held = cast("PollingKVConnector", worker.model_runner.kv_connector).poll()
     return list(held.finished_sending or ()), list(held.finished_recving or ())

@@ -1,8 +1,8 @@
-// Collectives between the processes of one host, through a board of shared memory.
+// Collectives between the processes of one host, through a buffer in shared memory.
 //
-// Each rank has a row of the board: a header, then a ring of slots. `share` puts a tensor in the
+// Each rank has a row of the buffer: a header, then a ring of slots. `share` puts a tensor in the
 // rank's next slot, and `join` waits for every rank's oldest unjoined one. All state is on the
-// board, so a captured graph can replay both.
+// buffer, so a captured graph can replay both.
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/syscall.h>
@@ -38,14 +38,14 @@ struct Header {
 constexpr i64 kHeaderBytes = 128;
 static_assert(sizeof(Header) <= kHeaderBytes);
 
-class Board {
+class SharedBuffer {
  public:
-  Board(const Tensor& t, i64 rank) : t_(t) {
-    require(t.type == DType::u8, "the board must be uint8");
-    check_shape(t, "board", {kAny, kAny});
-    check_dense_rows(t, "board");
+  SharedBuffer(const Tensor& t, i64 rank) : t_(t) {
+    require(t.type == DType::u8, "the buffer must be uint8");
+    check_shape(t, "buffer", {kAny, kAny});
+    check_dense_rows(t, "buffer");
     require(t.cols() >= kHeaderBytes && uintptr_t(t.data) % 8 == 0 && t.stride[0] % 8 == 0,
-            "the board's rows must be aligned, and hold a header");
+            "the buffer's rows must be aligned, and hold a header");
     in_range(rank, ranks(), "rank");
   }
 
@@ -82,14 +82,14 @@ void await(Header& peer, i64 rank, uint32_t number, double seconds) {
 }
 
 void share(const Tensor& shared, i64 rank, const Tensor& x) {
-  const Board board(shared, rank);
-  Header& own = board.header(rank);
+  const SharedBuffer buffer(shared, rank);
+  Header& own = buffer.header(rank);
   const uint32_t number = own.shared;
   check_floats(x, "x", {kAny, kAny});
   const i64 row_bytes = x.cols() * size_of(x.type);
-  require(x.rows() * row_bytes <= board.capacity(), "x is larger than a slot of the board");
+  require(x.rows() * row_bytes <= buffer.capacity(), "x is larger than a slot of the buffer");
   require(number - own.joined < kInFlight, "two tensors are already waiting to be joined");
-  char* slot = board.slot(rank, number);
+  char* slot = buffer.slot(rank, number);
   parallel_rows(row_bytes ? x.rows() : 0, x.cols(), [&](i64 first, i64 last) {
     for (i64 r = first; r < last; ++r) std::memcpy(slot + r * row_bytes, x.row(r), row_bytes);
   });
@@ -102,19 +102,19 @@ HW_OPERATOR(share);
 // An `out` of [rows, cols] gets the sum, taken in rank order, so that all ranks have the same
 // bits. One of [ranks, rows, cols] gets each rank's tensor.
 void join(const Tensor& out, const Tensor& shared, i64 rank, double timeout_seconds) {
-  const Board board(shared, rank);
-  Header& own = board.header(rank);
+  const SharedBuffer buffer(shared, rank);
+  Header& own = buffer.header(rank);
   const bool sums = out.dims == 2;
-  sums ? check_floats(out, "out") : check_floats(out, "out", {board.ranks(), kAny, kAny});
+  sums ? check_floats(out, "out") : check_floats(out, "out", {buffer.ranks(), kAny, kAny});
   const i64 rows = out.shape[out.dims - 2], row_bytes = out.cols() * size_of(out.type);
   require(own.joined != own.shared, "nothing has been shared");
-  require(rows * row_bytes <= board.capacity(), "out is larger than a slot of the board");
+  require(rows * row_bytes <= buffer.capacity(), "out is larger than a slot of the buffer");
   std::vector<Tensor> parts;
-  for (i64 r = 0; r < board.ranks(); ++r) {
-    await(board.header(r), r, own.joined, timeout_seconds);
-    require(board.header(r).bytes[own.joined % kSlots] == rows * row_bytes,
+  for (i64 r = 0; r < buffer.ranks(); ++r) {
+    await(buffer.header(r), r, own.joined, timeout_seconds);
+    require(buffer.header(r).bytes[own.joined % kSlots] == rows * row_bytes,
             "the ranks' tensors differ in size");
-    parts.push_back({board.slot(r, own.joined), out.type, 2, {rows, out.cols()}, {out.cols(), 1}});
+    parts.push_back({buffer.slot(r, own.joined), out.type, 2, {rows, out.cols()}, {out.cols(), 1}});
   }
   if (sums) {
     kernels().sum(out, parts.data(), parts.size());

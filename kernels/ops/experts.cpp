@@ -60,7 +60,7 @@ void route(const Tensor& weights, const Tensor& ids, const Tensor& logits, i64 r
 }
 HW_OPERATOR(route);
 
-Tensor one_of(const Tensor& s, i64 expert) {
+Tensor expert_slice(const Tensor& s, i64 expert) {
   return {s.data + expert * s.stride[0] * size_of(s.type),
           s.type,
           3,
@@ -68,49 +68,51 @@ Tensor one_of(const Tensor& s, i64 expert) {
           {s.stride[1], s.stride[2], s.stride[3]}};
 }
 
-struct Picks {
+struct RoutedTokens {
   std::vector<i64> tokens;
   std::vector<float> weights;
 };
 
-// Each local expert's tokens. `places` maps an id to a local expert, or to -1 on another rank.
-std::vector<Picks> sort_picks(const Tensor& weights, const Ints& ids, const MaybeTensor& places,
-                              i64 count) {
-  std::vector<Picks> picks(count);
+// Each local expert's tokens. `expert_map` maps an id to a local expert, or to -1 on another rank.
+std::vector<RoutedTokens> tokens_by_expert(const Tensor& weights, const Ints& ids,
+                                           const MaybeTensor& expert_map, i64 count) {
+  std::vector<RoutedTokens> routed(count);
   for (i64 t = 0; t < ids.size(); ++t) {
     for (i64 i = 0; i < ids.cols(); ++i) {
-      const i64 expert = places ? Ints(*places, "places")(ids(t, i)) : ids(t, i);
-      if (places && expert < 0) continue;
-      Picks& own = picks[in_range(expert, count, "expert")];
+      const i64 expert = expert_map ? Ints(*expert_map, "expert_map")(ids(t, i)) : ids(t, i);
+      if (expert_map && expert < 0) continue;
+      RoutedTokens& own = routed[in_range(expert, count, "expert")];
       require(own.tokens.empty() || own.tokens.back() != t, "a token chose an expert twice");
       own.tokens.push_back(t);
       own.weights.push_back(*weights.at<float>(t, i));
     }
   }
-  return picks;
+  return routed;
 }
 
 // out[t] = the weighted sum, over t's experts, of down @ (function(gate @ x) * (up @ x)).
 // `ups` holds each expert's gate and then its up projection, each of `inner` outputs.
-void experts(const Tensor& out, const Tensor& x, const Tensor& ups, const Tensor& downs, i64 inner,
-             const Tensor& weights, const Tensor& ids, const MaybeTensor& places, i64 function) {
+void experts(const Tensor& out, const Tensor& x, const Tensor& ups, i64 up_tag, const Tensor& downs,
+             i64 down_tag, i64 inner, const Tensor& weights, const Tensor& ids,
+             const MaybeTensor& expert_map, i64 function) {
   check_floats(x, "x", {kAny, kAny});
   check_floats_like(out, "out", x);
   const i64 tokens = x.shape[0], width = x.cols(), element = size_of(x.type);
   check_shape(ups, "ups", {kAny, kAny, kAny, kAny});
   check_shape(downs, "downs", {ups.shape[0], kAny, kAny, kAny});
-  check_packed(one_of(downs, 0), width, inner, x.type);
-  check_packed(one_of(ups, 0), 2 * inner, width, x.type);
+  const Format& down_format = check_packed(expert_slice(downs, 0), down_tag, width, inner, x.type);
+  const Format& up_format = check_packed(expert_slice(ups, 0), up_tag, 2 * inner, width, x.type);
   check_float32(weights, "weights", {tokens, kAny});
   check_ints(ids, "ids", {tokens, weights.cols()});
   in_range(function, i64(Activation::end), "activation");
-  const std::vector<Picks> picks = sort_picks(weights, Ints(ids, "ids", 2), places, ups.shape[0]);
+  const std::vector<RoutedTokens> routed =
+      tokens_by_expert(weights, Ints(ids, "ids", 2), expert_map, ups.shape[0]);
   if (tokens == 0) return;
   static Scratch inputs, doubled, hidden, outputs, totals;
   const Tensor total = totals.matrix(DType::f32, tokens, width);
   std::fill_n(total.at<float>(0), tokens * width, 0.0f);
   for (i64 expert = 0; expert < ups.shape[0]; ++expert) {
-    const Picks& own = picks[expert];
+    const RoutedTokens& own = routed[expert];
     const i64 rows = own.tokens.size();
     if (rows == 0) continue;
     const Tensor in = inputs.matrix(x.type, rows, width);
@@ -119,14 +121,14 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& ups, const Tensor
         std::memcpy(in.row(r), x.row(own.tokens[r]), width * element);
     });
     Tensor gate = doubled.matrix(DType::f32, rows, 2 * inner);
-    products().linear({gate, in, one_of(ups, expert), {}});
+    up_format.linear({gate, in, expert_slice(ups, expert), {}});
     gate.shape[1] = inner;
     Tensor up = gate;
     up.data += inner * sizeof(float);
     const Tensor activated = hidden.matrix(x.type, rows, inner);
     kernels().activation(activated, gate, up, Activation(function));
     const Tensor result = outputs.matrix(DType::f32, rows, width);
-    products().linear({result, activated, one_of(downs, expert), {}});
+    down_format.linear({result, activated, expert_slice(downs, expert), {}});
     kernels().add_scaled(total, result, own.tokens.data(), own.weights.data());
   }
   kernels().convert(out, total);

@@ -12,6 +12,17 @@ typedef uint8_t Quarters __attribute__((vector_size(kLanes)));
 
 HW_INLINE V to_floats(I i) { return __builtin_convertvector(i, V); }
 
+// One unsigned byte for each lane.
+HW_INLINE I load_bytes(const char* from) {
+#if defined(HW_AVX512)
+  return I(_mm512_maskz_cvtepu8_epi32(0xffff, load_bits<__m128i>(from)));
+#elif defined(HW_AVX2)
+  return I(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_bits<int64_t>(from))));
+#else
+  return __builtin_convertvector(load_bits<Quarters>(from), I);
+#endif
+}
+
 // Lanes 0 and 1 change places, and so on.
 HW_INLINE V swap_pairs(V v) {
   typedef uint64_t Pairs __attribute__((vector_size(sizeof(V))));
@@ -81,32 +92,5 @@ struct ByteDot {
   static HW_INLINE I total(I sum) { return sum; }
 #endif
 };
-
-// The scales and zero points of a record's columns, from `col`.
-template <int Bits>
-HW_INLINE V scales_of(const char* record, i64 col) {
-  return from_f16(load_bits<Halves>(record + code_bytes(Bits) + 2 * col));
-}
-
-template <int Bits>
-HW_INLINE V zeros_of(const char* record, i64 col) {
-  if constexpr (Bits == 8) return splat(128);
-  const char* from = record + code_bytes(Bits) + 2 * kPanel + col;
-#if defined(HW_AVX512)
-  const I zeros = I(_mm512_maskz_cvtepu8_epi32(0xffff, load_bits<__m128i>(from)));
-#elif defined(HW_AVX2)
-  const I zeros = I(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_bits<int64_t>(from))));
-#else
-  const I zeros = __builtin_convertvector(load_bits<Quarters>(from), I);
-#endif
-  return to_floats(zeros) * (1.0f / kZeroSteps);
-}
-
-// The codes of inputs 4 * quad to 4 * quad + 3, in the first or the second half of the group.
-template <int Bits>
-HW_INLINE U codes_of(const char* record, i64 col, int half, int quad) {
-  if constexpr (Bits == 8) return load_bits<U>(record + ((4 * half + quad) * kPanel + col) * 4);
-  return load_bits<U>(record + (quad * kPanel + col) * 4) >> 4 * half & 0x0f0f0f0f;
-}
 
 }  // namespace hw::HW_ISA

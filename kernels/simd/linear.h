@@ -1,5 +1,10 @@
 // Cuts a matrix product on packed weights into calls of one register tile.
 //
+// A weight is stored as panels of 16 outputs, and a panel as steps of a few inputs (see isa.h). The
+// tile of its format, in formats/, multiplies a few rows of x by a few panels, and keeps the sums
+// in registers. The steps are taken in passes, each short enough for its part of x to stay in L1.
+// Every output is summed in the order of its inputs, however the work is cut.
+//
 // Few rows are bound by reading the weights, so they take several panels at once, each a read
 // stream. More rows are bound by arithmetic, so they reuse a piece of a panel while it is in L1.
 #pragma once
@@ -26,9 +31,9 @@ constexpr i64 kTaskRows = 192, kTaskCols = 128;
 constexpr i64 kBatchRows = 4 * kTaskRows;
 
 // What a tile prefetches: from `offset` bytes past each panel's start, `advance` bytes a step.
-struct Ahead {
+struct Prefetch {
   i64 offset, advance;
-  bool passing = false;  // Only the few-row tile looks at this.
+  bool non_temporal = false;  // Only the few-row tile looks at this.
 };
 
 // `rows` rows of a product, from `first_row`.
@@ -78,7 +83,7 @@ class Operands {
   float* bias_ = nullptr;
 };
 
-// `F` is a format of weights: its tile, and the form in which that wants x.
+// `F` is a format's Tile, which also converts x to the form that it multiplies.
 template <class F>
 class Product : Operands {
   static constexpr int kTileRows = F::kSums / (kTilePanels * kVectorsPerPanel);
@@ -123,7 +128,7 @@ class Product : Operands {
   // Task i takes panel i of each of kStreams stretches, so task i + 1 continues every stream.
   void stream() const {
     const i64 tasks = ceil_div(panels_, kStreams);
-    const Ahead ahead{kReadAhead, F::kStepBytes, passing_pays()};
+    const Prefetch prefetching{kReadAhead, F::kStepBytes, non_temporal_pays()};
     parallel_for(tasks, [&](i64 task) {
       alignas(64) float sums[kStreamRows * kStreams * kPanel];
       for (i64 pass = 0; pass < passes_; ++pass) {
@@ -131,7 +136,7 @@ class Product : Operands {
         for (int s = 0; s < kStreams; ++s) w[s] = panel_at(task + s * tasks, pass);
         with_count<kStreamRows>(rows_, [&](auto rows) {
           F::template tile<rows(), kStreams>(sums, kStreams * kPanel, pass > 0, x_at(pass, 0), w,
-                                             steps_in(pass), ahead);
+                                             steps_in(pass), prefetching);
         });
       }
       for (int s = 0; s < kStreams && task + s * tasks < panels_; ++s) {
@@ -156,12 +161,14 @@ class Product : Operands {
         const char* next = strip + 1 < strips   ? panel_at(first + kTilePanels, pass)
                            : pass + 1 < passes_ ? panel_at(panel, pass + 1)
                                                 : panel_at(panel + panels, 0);
-        Ahead ahead{next - w[0], ceil_div(pass_steps_ * F::kStepBytes, tiles * steps)};
-        for (i64 t = 0, done = 0; t < tiles; ++t, ahead.offset += ahead.advance * steps) {
+        Prefetch prefetching{next - w[0], ceil_div(pass_steps_ * F::kStepBytes, tiles * steps)};
+        for (i64 t = 0, done = 0; t < tiles;
+             ++t, prefetching.offset += prefetching.advance * steps) {
           const i64 height = rows / tiles + (t < rows % tiles);
           with_count<kTileRows>(height, [&](auto n) {
             F::template tile<n(), kTilePanels>(sums + done * stride + strip * kWidth, stride,
-                                               pass > 0, x_at(pass, row + done), w, steps, ahead);
+                                               pass > 0, x_at(pass, row + done), w, steps,
+                                               prefetching);
           });
           done += height;
         }

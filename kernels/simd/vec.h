@@ -268,14 +268,15 @@ inline void narrow(void* to, DType type, const float* from, i64 count) {
 }
 
 // Takes an integer, since the address may lie beyond the array.
-HW_INLINE void prefetch(uintptr_t address, bool passing = false) {
+HW_INLINE void prefetch(uintptr_t address, bool non_temporal = false) {
   const void* line = reinterpret_cast<const void*>(address);
-  passing ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line);
+  non_temporal ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line);
 }
 
-// Whether data that is read once should be fetched as passing through. Zen then keeps it out of
-// L3, where the interpreter and the KV cache stay. On Intel the hint skips L2 and its prefetcher.
-inline bool passing_pays() {
+// Whether data that is read once should be fetched with the non-temporal hint. Zen then keeps it
+// out of L3, where the interpreter and the KV cache stay. On Intel the hint skips L2 and its
+// prefetcher.
+inline bool non_temporal_pays() {
 #if defined(HW_AVX512)
   return __builtin_cpu_is("amd");
 #else

@@ -12,12 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
-from hw_plugin import default_dtype
+from hw_plugin.config import default_dtype
 from tests import support
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The mean and the worst difference allowed.
-LIMITS = {torch.float32: (0.002, 0.02), torch.bfloat16: (0.04, 0.5), torch.float16: (0.04, 0.5)}
+LIMITS = {torch.float32: (0.002, 0.02), torch.bfloat16: (0.04, 0.5), torch.float16: (0.01, 0.1)}
 # Quantized products round their inputs to 8 bits of each group's largest, so most keep fewer bits
 # than bfloat16 does.
 QUANTIZED_LIMITS = 0.08, 1.0

@@ -75,6 +75,7 @@ def test_faults_in_admission_the_model_and_sampling(tmp_path, options):
             assert [*map(bits, others)] == expected
 
 
+@full
 def test_a_fault_that_is_no_requests_still_ends_the_engine(tmp_path):
     def break_model(worker):
         worker.model_runner.model.register_forward_hook(lambda *_: fail_if(True))
@@ -85,6 +86,7 @@ def test_a_fault_that_is_no_requests_still_ends_the_engine(tmp_path):
             llm.generate(random_prompts([5]), scored())
 
 
+@full
 def test_an_image_that_the_tower_cannot_encode(tmp_path):
     def plant(worker):
         model = worker.model_runner.model
@@ -141,10 +143,13 @@ def overflowing(folder):
 def test_the_default_type_does_not_overflow(tmp_path):
     with tiny.start(overflowing(tmp_path), dtype="auto") as llm:
         assert_parity(llm, llm.generate(random_prompts([20, 5]), scored(prompt_logprobs=0)))
-        halves = llm.apply_model(lambda model: model.lm_head.weight.packed.dtype == torch.float16)
+        halves = llm.apply_model(
+            lambda model: model.lm_head.weight.packed.format.dtype == torch.float16
+        )
         assert halves == [True]
 
 
+@full
 def test_an_overflow_of_float16_names_the_flag(tmp_path, capfd):
     with tiny.start(overflowing(tmp_path), dtype="float16") as llm:
         (output,) = llm.generate(random_prompts([20]), scored())

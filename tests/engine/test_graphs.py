@@ -2,7 +2,7 @@
 
 import pytest
 
-from hw_plugin import slow_paths
+from hw_plugin.config import slow_paths
 from tests.engine import tiny
 from tests.engine.parity import assert_parity, graph_steps, on_runner, random_prompts, scored
 

@@ -73,6 +73,7 @@ def test_batches_chunks_caches_preemption_and_threads(tmp_path, monkeypatch, fam
         assert metrics["vllm:prefix_cache_hits"].value > 0
 
 
+@pytest.mark.full
 def test_a_seeded_answer_of_a_real_model_beside_neighbours():
     params = scored(30, temperature=1, seed=7)
     with engine(SMOL, max_model_len=1024, enable_prefix_caching=False) as llm:

@@ -10,7 +10,8 @@ import redis
 from vllm.exceptions import VLLMValidationError
 from vllm.utils.network_utils import get_open_port
 
-from hw_plugin.lmcache import step
+from hw_plugin.connectors.lmcache import load_save
+from hw_plugin.connectors.lmcache.keys import TaggedKeys
 from hw_plugin_tools.bench.server import launch
 from tests.engine import parity, tiny
 from tests.engine.http import assert_scores, eventually, metric, post
@@ -103,10 +104,10 @@ def check_that_lost_files_cost_only_time(llm, folder):
 
 def tag_keys(worker, tagged):
     """Without tags, a worker stores under the keys of the releases before them."""
-    database = step.running_adapter().lmcache_engine.token_database
+    database = load_save.running_adapter().lmcache_engine.token_database
     vars(database).pop("_make_key_by_hash", None)
-    if tagged:
-        database._make_key_by_hash = worker.model_runner._lmcache_keys
+    if not tagged:
+        database._make_key_by_hash = super(TaggedKeys, database)._make_key_by_hash
 
 
 @pytest.mark.parametrize("layerwise", [False, pytest.param(True, marks=full)])
@@ -127,6 +128,7 @@ def test_entries_keep_to_their_tenant_and_their_weights(tmp_path, layerwise):
         assert [restored(llm, old, new) for _ in range(2)] == [0, 128]
 
 
+@full
 def test_a_model_whose_layers_all_slide(tmp_path):
     with start(
         tmp_path, {"chunk_size": 16}, "mistral", block_size=8, enable_prefix_caching=True

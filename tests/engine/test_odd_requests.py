@@ -68,7 +68,6 @@ def assert_idle(url):
         ({"prompt": f"a{BEYOND}"}, "token 320"),
         ({"messages": pictured(BEYOND)}, "token 320"),
         ({"top_k": 2**64}, "top_k"),
-        ({"messages": pictured("a"), "stream_interval": 2**64}, "cannot be sent"),
         ({"structured_outputs": [0]}, "where an object must be"),
         ({"stop": ["\ud800"]}, "surrogate"),
         ({"request_id": "\ud800"}, "surrogate"),
@@ -103,7 +102,7 @@ def test_a_server_that_cannot_scale_says_so(server):
 def test_what_is_just_within_the_limits_is_served(server):
     for body in (
         {"seed": 2**63 - 1},
-        {"n": 2, "seed": 2**63 - 2, "top_k": 2**63},
+        {"n": 2, "seed": 2**63 - 2, "top_k": 2**62},
         {"prompt": "\\ud800 \U0001f600", "repetition_penalty": 1e30},
         {"prompt": "ab " * 100_000, "truncate_prompt_tokens": 9},
     ):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hw_plugin import prompt_logprobs
+from hw_plugin.worker import prompt_logprobs
 from tests.engine import tiny
 from tests.engine.parity import (
     LARGE,
@@ -39,6 +39,7 @@ def test_real_models(model, options):
             assert on_runner(llm, lambda runner: runner.graphs.all()[0].breaks) == []
 
 
+@pytest.mark.full
 def test_hiding_the_gpus_does_not_leave_triton_on():
     program = "from vllm.triton_utils import HAS_TRITON; print(f'{HAS_TRITON=}')"
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

@@ -43,7 +43,9 @@ def test_embeddings_of_mixed_lengths(dtype):
     with engine(EMBEDDER, dtype=dtype) as llm:
         found = torch.tensor([output.outputs.embedding for output in llm.embed(texts)])
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
-    assert torch.cosine_similarity(found, expected).min() >= 0.999
+    # A distance, unlike a cosine, also sees a missing normalisation. 0.045 is a cosine of 0.999.
+    distance = (found - torch.nn.functional.normalize(expected)).norm(dim=1).max()
+    assert distance <= (0.045 if dtype == "bfloat16" else 0.01)
     support.matched(llm.llm_engine.vllm_config)
 
 

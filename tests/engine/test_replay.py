@@ -130,13 +130,8 @@ def test_an_encoder_decoder():
         check_generation(llm, [with_media(start, audio=audio(n, n + 1)) for n in range(3)])
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        family if family == "cohere" else pytest.param(family, marks=pytest.mark.full)
-        for family in (*tiny.FAMILIES, *tiny.MIXTURES)
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.MIXTURES])
 def test_text_families(tmp_path, family):
     with tiny.start(tiny.save(tmp_path, family), dtype="bfloat16") as llm:
         check_generation(llm, random_prompts([1, 70, 9, 33]), prompt_logprobs=1)
@@ -160,6 +155,7 @@ def test_a_classifier(tmp_path):
         check(llm, lambda given: llm.classify(given, use_tqdm=False), prompts)
 
 
+@pytest.mark.full
 def test_dynamic_rotary_scaling_follows_each_tokens_own_position(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     folder = tiny.save(tmp_path, "llama", rope_parameters=rope, max_position_embeddings=40)

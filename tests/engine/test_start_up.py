@@ -58,11 +58,24 @@ def test_a_bad_setting_is_the_last_thing_printed(env, message):
     assert message in doctor.stdout
 
 
+CONFIGURE = """
+from vllm import EngineArgs
+for options in ({}, {}, %r):
+    EngineArgs(%r, **options).create_engine_config()
+    print("configured")
+"""
+
+
 @pytest.mark.full
-def test_an_unsupported_vllm_is_refused_but_can_be_checked(tmp_path):
-    path = distribution(tmp_path, "vllm", "0.36.0")
-    assert_serve_stops_with("does not support vLLM 0.36.0", PYTHONPATH=path)
-    check = run("hw-plugin", "patches", "--check", "--json", PYTHONPATH=path)
+def test_an_old_vllm_is_refused_and_an_untested_one_warns_once(tmp_path):
+    for version in ("0.34.0", "9.0.0"):
+        (tmp_path / version).mkdir()
+    old, new = (distribution(tmp_path / v, "vllm", v) for v in ("0.34.0", "9.0.0"))
+    assert_serve_stops_with("does not support vLLM 0.34.0", PYTHONPATH=old)
+    done = run("python", "-c", CONFIGURE % ({}, SMOL), PYTHONPATH=new)
+    assert done.stdout.count("configured") == 3
+    assert (done.stdout + done.stderr).count("has not been tested on vLLM 9.0.0") == 1
+    check = run("hw-plugin", "patches", "--check", "--json", PYTHONPATH=new)
     assert check.returncode == 0
     for entry in json.loads(check.stdout):
         assert entry["state"] == "active"
@@ -70,19 +83,23 @@ def test_an_unsupported_vllm_is_refused_but_can_be_checked(tmp_path):
 
 
 @pytest.mark.full
-def test_drift_fails_the_check_and_stops_an_engine(tmp_path):
+def test_drift_fails_the_check_and_stops_only_those_who_use_the_feature(tmp_path):
     """On a copy of vLLM, made of links, in which one parameter is renamed."""
-    changed = Path("vllm/v1/worker/cpu/standalone_model_runner.py")
+    changed = Path("vllm/v1/engine/llm_engine.py")
     site = Path(metadata.distribution("vllm").locate_file(""))
     subprocess.run(["cp", "-rs", site / "vllm", tmp_path], check=True)
     (tmp_path / changed).unlink()
-    (tmp_path / changed).write_text((site / changed).read_text().replace("input_batch: I", "b: I"))
+    text = (
+        (site / changed).read_text().replace("_register_lora(self, lora_", "_register_lora(self, ")
+    )
+    (tmp_path / changed).write_text(text)
     check = run("hw-plugin", "patches", "--check", PYTHONPATH=str(tmp_path))
     assert check.returncode == 1
-    assert "block_tables: failed" in check.stdout
-    serve = run("vllm", "serve", SMOL, "--host", "127.0.0.1", PYTHONPATH=str(tmp_path))
-    assert serve.returncode != 0
-    assert "set HW_PLUGIN_HIJACK_BLOCK_TABLES=0" in serve.stdout + serve.stderr
+    assert "lora_preload: failed" in check.stdout
+    done = run("python", "-c", CONFIGURE % ({"enable_lora": True}, SMOL), PYTHONPATH=str(tmp_path))
+    assert done.stdout.count("configured") == 2
+    assert "cannot run LoRA on this vLLM" in done.stderr
+    assert "set HW_PLUGIN_HIJACK_LORA_PRELOAD=0" in done.stderr
 
 
 RIVAL = """

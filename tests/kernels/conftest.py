@@ -1,6 +1,7 @@
 """Every test in this folder runs on every build of the kernels."""
 
 import random
+import re
 import zlib
 
 import pytest
@@ -25,8 +26,11 @@ EMULATED = {
     "cortex_a53": ("aarch64", "cortex-a53"),
     "cortex_a76": ("aarch64", "cortex-a76"),
 }
+ISA_ROWS = re.findall(
+    r"^ISA\((\w+), \w+, (\w+),", (builds.ROOT / "kernels/isas.def").read_text(), re.M
+)
 # These differ from another build only in their matrix products.
-DERIVED = ("avx2_vnni", "avx512_vnni", "avx512_bf16", "neon_dot")
+DERIVED = [name for name, base in ISA_ROWS if name != base]
 
 
 def pytest_generate_tests(metafunc):
@@ -46,8 +50,8 @@ def _start(kind, isa):
         isas = " ".join(reversed(library.supported_isas()))
         return builds.Remote(builds.sanitized(kind, ISAS=isas), isa, str(THREADS))
     if kind == "wide":  # The tile shapes and the paired inputs of AVX-512 BF16, in plain C++.
-        flags = "-ffp-contract=off -DHW_WIDE -DHW_BF16_DOT"
-        runner = builds.sanitized(kind, ISAS="portable", ISA_portable=flags)
+        flags = "-DHW_WIDE -DHW_BF16_DOT"
+        runner = builds.sanitized(kind, ISAS="portable", ISA_FLAGS=flags)
         return builds.Remote(runner, "portable", str(THREADS))
     machine, cpu = EMULATED[kind]
     runner = builds.for_machine(machine)

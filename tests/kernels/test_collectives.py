@@ -5,23 +5,23 @@ import torch
 
 from hw_plugin.native import ops
 from hw_plugin.native.library import KernelError
-from hw_plugin.parallel.board import Board, row_bytes
+from hw_plugin.parallel.shared_buffer import SharedBuffer, row_bytes
 from tests.kernels.values import assert_close, strided
 
 
-def boards(ranks, capacity=4096):
+def buffers(ranks, capacity=4096):
     memory = torch.zeros(ranks, row_bytes(capacity), dtype=torch.uint8)
-    return [Board(memory, rank) for rank in range(ranks)]
+    return [SharedBuffer(memory, rank) for rank in range(ranks)]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_sums_and_gathers_with_two_in_flight(rng, dtype, ranks):
-    group, waiting = boards(ranks), []
+    group, waiting = buffers(ranks), []
     for _ in range(7):  # Round the ring of slots.
         shape = rng.randint(0, 9), rng.randint(1, 99)
         waiting.append([strided(rng, *shape, dtype=dtype) for _ in group])
-        for board, x in zip(group, waiting[-1], strict=True):
-            board.share(x)
+        for buffer, x in zip(group, waiting[-1], strict=True):
+            buffer.share(x)
         if len(waiting) == 2:
             parts, gathers = torch.stack(waiting.pop(0)), rng.random() < 0.3
             found = [b.join(torch.empty_like(parts if gathers else parts[0])) for b in group]
@@ -30,21 +30,21 @@ def test_sums_and_gathers_with_two_in_flight(rng, dtype, ranks):
 
 
 def test_the_count_may_wrap_round():
-    (board,) = boards(1)
-    board._memory[0].view(torch.int32)[[0, 16]] = -2
+    (buffer,) = buffers(1)
+    buffer._memory[0].view(torch.int32)[[0, 16]] = -2
     for value in range(4):
-        board.share(torch.full((1, 1), float(value)))
-        assert board.join(torch.empty(1, 1), 0.0) == value
+        buffer.share(torch.full((1, 1), float(value)))
+        assert buffer.join(torch.empty(1, 1), 0.0) == value
 
 
 def test_misuse_raises():
-    (one, two), x = boards(2), torch.ones(2, 3)
+    (one, two), x = buffers(2), torch.ones(2, 3)
     with pytest.raises(KernelError, match="nothing has been shared"):
         one.join(x)
     with pytest.raises(KernelError, match="larger than a slot"):
         one.share(torch.ones(1, 1025))
     with pytest.raises(KernelError, match="rank 2 is outside"):
-        Board(one._memory, 2).share(x)
+        SharedBuffer(one._memory, 2).share(x)
     one.share(x)
     with pytest.raises(KernelError, match="rank 1 did not arrive"):
         one.join(x, 0.001)

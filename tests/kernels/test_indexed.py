@@ -4,7 +4,7 @@ import torch
 from hw_plugin.native import ops
 from hw_plugin.native.library import KernelError
 from hw_plugin.native.ops import Activation
-from tests.kernels.values import assert_close, strided
+from tests.kernels.values import assert_close, stack, strided
 
 
 def test_each_token_is_multiplied_by_its_own_adapter(rng, dtype):
@@ -37,19 +37,15 @@ def test_routing(rng, dtype, renormalize):
     assert ops.route(torch.full((1, 40), torch.nan), 2, renormalize)[1].tolist() == [[0, 1]]
 
 
-def stack(weights):
-    return torch.stack([ops.pack(weight) for weight in weights])
-
-
 def test_only_the_chosen_local_experts_count(rng, dtype):
-    for tokens, places in ((1, None), (23, None), (9, torch.tensor([-1, 0, 3, -1, 1, 2]))):
+    for tokens, expert_map in ((1, None), (23, None), (9, torch.tensor([-1, 0, 3, -1, 1, 2]))):
         width, inner = rng.randint(1, 50), rng.randint(1, 40)
         x = strided(rng, tokens, width, dtype=dtype)
         ups = strided(rng, 5, 2 * inner, width, dtype=dtype, scale=width**-0.5)
         downs = strided(rng, 5, width, inner, dtype=dtype, scale=inner**-0.5)
         ups[4] = downs[4] = torch.nan  # No token chooses it.
-        weights, ids = ops.route(torch.randn(tokens, 4 if places is None else 6), 2, False)
-        local = ids.long() if places is None else places[ids]
+        weights, ids = ops.route(torch.randn(tokens, 4 if expert_map is None else 6), 2, False)
+        local = ids.long() if expert_map is None else expert_map[ids]
         gate, up = torch.einsum("tkoi,ti->tko", ups.double()[local.clamp(0)], x.double()).chunk(
             2, -1
         )
@@ -57,7 +53,7 @@ def test_only_the_chosen_local_experts_count(rng, dtype):
         results = torch.einsum("tkoi,tki->tko", downs.double()[local.clamp(0)], hidden)
         expected = (results * (weights * (local >= 0))[..., None]).sum(1)
         found = ops.experts(
-            x, stack(ups), stack(downs), inner, weights, ids, Activation.SILU, places
+            x, stack(ups), stack(downs), inner, weights, ids, Activation.SILU, expert_map
         )
         # A hidden value may round the other way.
         assert_close(found, expected, 1e-5 if dtype == torch.float32 else 2e-3)

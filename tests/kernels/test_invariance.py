@@ -7,6 +7,7 @@ import torch
 
 from hw_plugin.native import ops
 from hw_plugin.native.ops import Activation
+from tests.kernels.values import stack
 
 
 def cuts(rng, count):
@@ -39,10 +40,7 @@ def test_products(rng, dtype, bits, set_threads):
 
 @pytest.mark.parametrize("bits", [None, 4])
 def test_experts_adapters_and_norms(rng, bits, set_threads):
-    ups, downs = (
-        torch.stack([ops.pack(torch.randn(shape), bits=bits) for _ in range(4)])
-        for shape in ((40, 37), (37, 20))
-    )
+    ups, downs = stack(torch.randn(4, 40, 37), bits), stack(torch.randn(4, 37, 20), bits)
     adapters = torch.randn(2, 37, 37)
 
     def layer(x, logits, indices):

@@ -75,8 +75,10 @@ def test_bad_calls_raise():
         "id 20 is outside": lambda: ops.packed_rows(packed, (20, 8), torch.tensor([20])),
         "id -1 is outside": lambda: ops.packed_rows(packed, (20, 8), torch.tensor([-1])),
         "wrong number of arguments": lambda: library.call("linear", x),
-        "argument 3 must be a tensor": lambda: library.call("linear", x, x, 1, None),
-        "contiguous": lambda: library.call("linear", torch.ones(20, 2).T, x, packed, None),
+        "argument 3 must be a tensor": lambda: library.call("linear", x, x, 1, 0, None),
+        "contiguous": lambda: library.call(
+            "linear", torch.ones(20, 2).T, x, *packed.arguments(), None
+        ),
     }.items():
         with pytest.raises(KernelError, match=message):
             call()

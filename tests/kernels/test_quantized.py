@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from hw_plugin.native import ops
+from hw_plugin.native import formats, ops
 from hw_plugin.native.library import KernelError
-from hw_plugin.quantization import records
-from tests.kernels.values import strided
+from hw_plugin.native.ops import Activation
+from tests.kernels.values import assert_close, stack, strided
 
 
 @pytest.fixture(params=[8, 4])
@@ -55,7 +55,7 @@ def test_across_the_blocking(rng, bits, shape):
 
 def test_the_largest_codes_overflow_nothing(bits):
     codes = torch.tensor([0, 2**bits - 1], dtype=torch.uint8)[:, None].expand(2, 64)
-    packed = records.from_codes(codes, torch.ones(2, 1), None, bits)
+    packed = ops.pack_quantized(codes, torch.ones(2, 1), None, bits)
     for rows in (2, 18):
         x = torch.tensor([127.0, -127.0]).repeat(rows // 2)[:, None].expand(rows, 64)
         # At 8 bits, each input of a pair is then 63.5 steps, and both round away from zero.
@@ -65,7 +65,7 @@ def test_the_largest_codes_overflow_nothing(bits):
 
 def test_inputs_are_rounded_to_the_nearest_step(rng):
     x = strided(rng, 9, 70, dtype=torch.float32)
-    identity = records.from_codes(
+    identity = ops.pack_quantized(
         torch.eye(70, dtype=torch.uint8) + 128, torch.ones(70, 1), None, 8
     )
     error = groups(ops.linear(x, identity, 70) - x).abs()
@@ -96,7 +96,7 @@ def test_published_codes_are_kept(rng, bits):
         )
         middle = 2.0 ** (bits - 1) if zeros is None else zeros[..., None]
         expected = (codes.view(21, count, -1).float() - middle) * scales[..., None]
-        packed = records.from_codes(codes, scales, zeros, bits)
+        packed = ops.pack_quantized(codes, scales, zeros, bits)
         assert torch.equal(restored(packed, codes.shape), expected.flatten(1))
 
 
@@ -112,5 +112,22 @@ def test_bad_calls_raise():
     packed = ops.pack(torch.ones(20, 40), bits=8)
     with pytest.raises(KernelError, match="packed has shape"):
         ops.linear(torch.ones(2, 65), packed, 20)
-    with pytest.raises(KernelError, match="neither 4 nor 8 bits"):
-        ops.linear(torch.ones(2, 40), packed[..., :500].contiguous(), 20)
+    with pytest.raises(KernelError, match="packed has shape"):
+        ops.linear(torch.ones(2, 40), packed._replace(format=formats.named("int4")), 20)
+    with pytest.raises(KernelError, match="format 99 is outside"):
+        ops.linear(torch.ones(2, 40), packed._replace(format=packed.format._replace(tag=99)), 20)
+    with pytest.raises(KernelError, match="whole number of steps"):
+        ops.pack_quantized(torch.ones(2, 96, dtype=torch.uint8), torch.ones(2, 2), None, 8)
+
+
+def test_experts_are_the_products_of_their_quantized_weights(rng, dtype, bits):
+    x, ups, downs = torch.randn(11, 70).to(dtype), torch.randn(5, 80, 70), torch.randn(5, 70, 40)
+    weights, ids = ops.route(torch.randn(11, 5), 2, True)
+    expected = torch.zeros(11, 70)
+    for expert in range(5):
+        both = ops.linear(x, ops.pack(ups[expert] / 8, bits=bits), 80, dtype=torch.float32)
+        hidden = ops.activation(both[:, :40], Activation.SILU, both[:, 40:]).to(dtype)
+        result = ops.linear(hidden, ops.pack(downs[expert] / 6, bits=bits), 70, dtype=torch.float32)
+        expected += result * (weights * (ids == expert)).sum(1, keepdim=True)
+    stacks = stack(ups / 8, bits), stack(downs / 6, bits)
+    assert_close(ops.experts(x, *stacks, 40, weights, ids, Activation.SILU), expected)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hw_plugin.parallel import turns
+from hw_plugin.parallel import interleave
 from hw_plugin.parallel.collectives import Collectives
 
 
@@ -34,7 +34,7 @@ def play(rank, hosts, store):
     rough = torch.randn(12, 37, generator=torch.manual_seed(rank)).bfloat16()
     by_row = torch.cat([group.all_reduce(row) for row in rough.split(1)])
     assert torch.equal(group.all_reduce(rough), by_row)
-    turns.alternate(
+    interleave.alternate(
         [functools.partial(reduce_many, salt) for salt in (1, 2)], ThreadPoolExecutor(1)
     )
     if gathers := group.can_gather(x := part(rank, 40, 3)):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, rotate_half
 
-from hw_plugin.graph.eager import lowered
+from hw_plugin.graph.eager import Lowered
 from hw_plugin.graph.fusion import fuse
 from hw_plugin.graph.memory import Arena
 from hw_plugin.graph.recorder import record
@@ -36,6 +36,14 @@ def check(function):
     for x, result in zip(inputs, results, strict=True):
         assert torch.equal(result, lowered(function)(x.clone()))
     return graph, [getattr(step, "name", None) for step in first.steps[1:]]
+
+
+def lowered(function):
+    def run(x):
+        with Lowered():
+            return function(x)
+
+    return run
 
 
 def in_place(x):

@@ -1,9 +1,10 @@
 import pytest
 from vllm.engine.arg_utils import EngineArgs
 
-from hw_plugin import Refusal, kv_cache
+from hw_plugin import Refusal
 from hw_plugin.host import Memory
-from hw_plugin.kv_cache import GIB
+from hw_plugin.worker import kv_cache
+from hw_plugin.worker.kv_cache import GIB
 from tests.engine.parity import SMOL
 
 BLOCK = 1 << 20

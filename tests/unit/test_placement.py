@@ -1,4 +1,4 @@
-from hw_plugin import placement
+from hw_plugin.host import placement
 
 
 def test_ranks_split_the_cores_by_numa_node():

@@ -12,6 +12,7 @@ import pytest
 import wrapt
 
 from hijacks import Hijack, HijackError, Registry, State
+from hijacks.registry.signatures import fits
 from hw_plugin import Refusal
 
 SOURCE = """
@@ -237,3 +238,52 @@ def test_another_plugins_hijacks_have_their_own_switches(package, monkeypatch):
     hijack = package.wrap(declare(prefix="THEIRS"), "double")
     Registry([hijack]).install()
     assert (hijack.toggle, package.load().double(1)) == ("THEIRS_HIJACK_SAMPLE", 102)
+
+
+@pytest.mark.parametrize("target", ["double", "Thing.method", "Thing.static", "Thing.klass"])
+def test_a_wrapper_gets_and_changes_arguments_by_name(package, target):
+    hijack = Hijack("sample", summary="", reason="", retire_when="")
+
+    @hijack.around(f"{package.name}.first:{target}", signature=SIGNATURES[target])
+    def plus_one(proceed, *, x):
+        return proceed(), proceed(x=x + 1)
+
+    hijack.install()
+    module, name = package.load(), target.removeprefix("Thing.")
+    function, factor = (
+        (module.double, 2) if name == "double" else (getattr(module.Thing(), name), 1)
+    )
+    assert function(3) == function(x=3) == (3 * factor, 4 * factor)
+    with pytest.raises(TypeError, match="'x'"):
+        function()
+
+
+def test_a_wrapper_is_given_defaults_and_the_instance(package):
+    hijack, first = Hijack("sample", summary="", reason="", retire_when=""), package.load()
+    hijack.around(f"{package.name}.first:double", signature=SIGNATURES["double"])(
+        lambda _, *, factor: factor
+    )
+    hijack.around(f"{package.name}.first:Thing.method", signature="(self, x)")(
+        lambda _, thing, *, x: (thing, x)
+    )
+    hijack.install()
+    thing = first.Thing()
+    assert (first.double(1), first.double(1, 5)) == (2, 5)
+    assert thing.method(1) == first.Thing.method(thing, 1) == (thing, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "by_position", "by_name"),
+    [
+        (lambda x, y=1, z=2: 0, True, True),
+        (lambda x, y=1, *, z=2: 0, True, True),
+        (lambda x, z=2, y=1: 0, False, True),
+        (lambda x, z, y=1: 0, False, False),
+        (lambda x, y=1, *, z: 0, False, False),
+        (lambda x, renamed=1: 0, False, False),
+    ],
+)
+def test_a_new_optional_parameter_is_not_drift(function, by_position, by_name):
+    assert fits(function, "(x, y=...)", by_position=True, exact=False) == by_position
+    assert fits(function, "(x, y=...)", by_position=False, exact=False) == by_name
+    assert not fits(function, "(x, y=...)", by_position=False, exact=True)

@@ -1,8 +1,8 @@
-import platform
-
 import pytest
 
-from hw_plugin import Refusal, activation, settings
+from hw_plugin import Refusal
+from hw_plugin.config import activation, settings
+from hw_plugin.native import library
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,6 @@ def test_switches_as_people_type_them(monkeypatch, value, expected):
     [
         ("HW_PLUGIN", "maybe", "HW_PLUGIN='maybe'.*auto, on or off"),
         ("HW_PLUGIN_HIJACKS", "2", "HW_PLUGIN_HIJACKS='2'.*yes/no"),
-        ("HW_PLUGIN_ISA", "sse9", "one of portable"),
         *(("HW_PLUGIN_THREADS", n, "from 1 to 1024") for n in ("0", "-1", "1.5", "two", "9999")),
         ("HW_PLUGIN_THREAD", "2", "Did you mean HW_PLUGIN_THREADS"),
         ("hw_plugin_isa", "avx2", "Did you mean HW_PLUGIN_ISA"),
@@ -33,18 +32,21 @@ def test_bad_settings_name_the_cause(monkeypatch, name, value, message):
 
 
 def test_the_isa_is_a_cap(monkeypatch):
-    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setenv("HW_PLUGIN_ISA", "AVX-512")
     # What Kubernetes adds for a service named hw-plugin is not a misspelling.
     monkeypatch.setenv("HW_PLUGIN_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("HW_PLUGIN_PORT", "tcp://127.0.0.1:8000")
     settings.check()
-    assert settings.allowed_isas() == ("portable", "avx2", "avx2_vnni", "avx512")
+    known = ["avx512_bf16", "avx512", "avx2", "portable"]
+    assert settings.allowed_isas(known) == known[1:]
+    monkeypatch.setenv("HW_PLUGIN_ISA", "sse9")
+    with pytest.raises(Refusal, match="one of portable"):
+        library.chosen_isa()
 
 
 def test_supported_vllm_versions():
-    for version in ("0.35.0", "0.35.3+cpu", "0.35.1rc1"):
+    for version in ("0.35.0", "0.35.3+cpu", "0.35.1rc1", "0.36.0", "1.2.0"):
         activation.check_vllm_version(version)
-    for version in ("0.34.9", "0.36.0", "0.36.0rc1"):
+    for version in ("0.34.9", "0.9.2"):
         with pytest.raises(Refusal, match=f"does not support vLLM {version}"):
             activation.check_vllm_version(version)

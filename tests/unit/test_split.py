@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from hw_plugin.attention import HwAttentionMetadata
+from hw_plugin.layers.attention import HwAttentionMetadata
 from hw_plugin.native import ops
-from hw_plugin.parallel import split, turns
+from hw_plugin.parallel import interleave, microbatches
 
 BLOCK = 4
 
@@ -42,7 +42,7 @@ def test_the_cut_is_at_the_nearest_boundary_unless_that_is_lopsided():
     rng = random.Random(0)
     for _ in range(500):
         starts = batch(rng).query_start_loc.numpy()
-        total, halves = starts[-1], split.choose(starts, ())
+        total, halves = starts[-1], microbatches.choose(starts, ())
         if total == 1:
             assert halves is None
             continue
@@ -62,12 +62,12 @@ def test_halves_run_in_order_attend_as_the_whole_does():
     for _ in range(500):
         whole = batch(rng, sharing=True)
         before = [tensor.clone() for tensor in whole.tensors()]
-        halves = split.choose(whole.query_start_loc.numpy(), [(whole, BLOCK)])
+        halves = microbatches.choose(whole.query_start_loc.numpy(), [(whole, BLOCK)])
         kinds.add(halves and halves[0].tokens.start == 0)
         cache, x = torch.randn(100, 1, BLOCK, 16), torch.randn(len(whole.slot_mapping), 1, 8)
         expected = attend(cache.clone(), x, whole)
         for half in halves or ():
-            part = split.view(whole, half)
+            part = microbatches.view(whole, half)
             torch.testing.assert_close(attend(cache, x[half.tokens], part), expected[half.tokens])
             assert np.shares_memory(part.block_table.numpy(), whole.block_table.numpy())
             assert np.shares_memory(part.slot_mapping.numpy(), whole.slot_mapping.numpy())
@@ -81,8 +81,8 @@ def player(log, name, count, fails_at=None):
             if step == fails_at:
                 raise KeyError(name)
             log.append(f"{name}{step}")
-            turns.hand_over()
-        return name, turns.lane()
+            interleave.hand_over()
+        return name
 
     return play
 
@@ -91,7 +91,7 @@ def player(log, name, count, fails_at=None):
 def test_turns_alternate(counts, order):
     log = []
     both = [player(log, name, count) for name, count in zip("ab", counts, strict=True)]
-    assert turns.alternate(both, ThreadPoolExecutor(1)) == [("a", 0), ("b", 1)]
+    assert interleave.alternate(both, ThreadPoolExecutor(1)) == ["a", "b"]
     assert log == order.split()
 
 
@@ -101,6 +101,6 @@ def test_an_error_in_either_ends_both(failing, step):
     log, helper = [], ThreadPoolExecutor(1)
     both = [player(log, name, 9, step if name == failing else None) for name in "ab"]
     with pytest.raises(KeyError, match=failing):
-        turns.alternate(both, helper)
+        interleave.alternate(both, helper)
     assert len(log) == 2 * step + (failing == "b")
-    assert turns.alternate([int, int], helper) == [0, 0]
+    assert interleave.alternate([int, int], helper) == [0, 0]

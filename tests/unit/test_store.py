@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from hw_plugin import Refusal
-from hw_plugin.encoder import entry, options
-from hw_plugin.encoder.store import Store
+from hw_plugin.connectors.encoder import entry, options
+from hw_plugin.connectors.encoder.store import Store
 
 KEY = "ab" * 32
 fork = multiprocessing.get_context("fork")

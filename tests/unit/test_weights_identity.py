@@ -3,7 +3,7 @@ import shutil
 import pytest
 from vllm import EngineArgs
 
-from hw_plugin import weights_identity
+from hw_plugin.connectors import weights_identity
 from tests.engine import tiny
 
 

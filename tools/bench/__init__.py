@@ -10,7 +10,8 @@ from datetime import date
 from importlib import metadata
 from pathlib import Path
 
-from hw_plugin import Refusal, activation
+from hw_plugin import Refusal
+from hw_plugin.config import activation
 from hw_plugin.host import Host
 from hw_plugin.quantization import ONLINE
 

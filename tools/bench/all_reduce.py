@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from vllm.config import ModelConfig
 
-from hw_plugin import placement
-from hw_plugin.host import Host
+from hw_plugin.host import Host, placement
 from hw_plugin.native import library
-from hw_plugin.parallel import board
+from hw_plugin.parallel import shared_buffer
 from hw_plugin.parallel.collectives import Collectives
 
 from .report import OURS, Result
@@ -40,7 +40,7 @@ def _rank(rank: int, folder: str, width: int, dtype: torch.dtype, rounds: int) -
     library.configure()
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     assert dist.group.WORLD
-    ours, result = Collectives(dist.group.WORLD, board.host(), 1 << 22, False), Result()
+    ours, result = Collectives(dist.group.WORLD, shared_buffer.host(), 1 << 22, False), Result()
     for _ in range(rounds):
         for rows in (1, 16, 64):
             x = torch.zeros(rows, width, dtype=dtype)
@@ -53,7 +53,7 @@ def _rank(rank: int, folder: str, width: int, dtype: torch.dtype, rounds: int) -
 
 def measure(arguments: argparse.Namespace) -> Result:
     model = ModelConfig(arguments.model, dtype=arguments.dtype)
-    setting = model.get_hidden_size(), model.dtype, arguments.rounds
+    setting: tuple[Any, ...] = model.get_hidden_size(), model.dtype, arguments.rounds
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, spawn) as pool:
         ranks = [pool.submit(_rank, rank, folder, *setting) for rank in range(2)]

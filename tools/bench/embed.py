@@ -11,7 +11,7 @@ from vllm import LLM
 
 from hw_plugin import Refusal
 from hw_plugin.host import Host
-from hw_plugin.machine import seconds
+from hw_plugin.native.machine import seconds
 
 from .report import OURS, Result, rounds
 

@@ -17,8 +17,8 @@ import requests
 from PIL import Image
 from vllm.utils.network_utils import get_open_port
 
-from hw_plugin import Refusal, placement
-from hw_plugin.host import Host
+from hw_plugin import Refusal
+from hw_plugin.host import Host, placement
 
 from .report import OURS, Result, rounds
 from .server import Server, launch, running

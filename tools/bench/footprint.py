@@ -1,5 +1,7 @@
 """What an engine costs besides its speed: time to start, and memory at first and after use."""
 
+from __future__ import annotations
+
 import argparse
 import multiprocessing
 import os
@@ -9,13 +11,16 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 from huggingface_hub import try_to_load_from_cache
 from vllm import LLM, SamplingParams
 
 from .report import OURS, Result, rounds
+
+if TYPE_CHECKING:
+    from vllm.inputs import TokensPrompt
 
 _MB = 1e6
 _KV_BYTES = 2 << 30
@@ -91,7 +96,7 @@ def _megabytes_in_use(options: Options) -> tuple[float, float]:
     def serve(count: int) -> float:
         while count:
             batch = min(count, rng.randint(1, 48))
-            prompts = [
+            prompts: list[TokensPrompt] = [
                 {"prompt_token_ids": rng.choices(range(100), k=rng.randint(1, 40))}
                 for _ in range(batch)
             ]

@@ -6,7 +6,7 @@ from typing import Any
 
 import hijacks
 from hw_plugin import Refusal
-from hw_plugin.machine import Limits, operand_type
+from hw_plugin.native.machine import Limits, operand_type
 
 from .llama_cpp import LlamaCpp
 from .offline import Offline
@@ -23,7 +23,7 @@ def _limit(work: Workload, hfu: Any, read_rate: float, peak: float) -> float:
 
 def _look_inside(ours: Offline, work: Workload, result: Result) -> Any:
     """One more run, with prefill and decode kept apart, as the engine's own utilities see it."""
-    engine = ours.llm.llm_engine.engine_core
+    engine = ours.utilities
     engine.init_metric(use_unchunk_sched=True, min_prefill_batch=work.requests)
     ours.rate(work)
     hfu = engine.get_hfu_info(work.requests, work.prompt, work.decode + 1)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from hw_plugin import Refusal, placement
-from hw_plugin.host import Host
+from hw_plugin import Refusal
+from hw_plugin.host import Host, placement
 
 _DEVICE = "link0"
 

@@ -7,8 +7,8 @@ from array import array
 import torch
 from vllm.config import ModelConfig
 
-from hw_plugin.machine import Limits, seconds
 from hw_plugin.native import library, ops, pages
+from hw_plugin.native.machine import Limits, seconds
 from hw_plugin.quantization import ONLINE
 
 from .report import OURS, Result, rounds
@@ -30,7 +30,8 @@ def measure(arguments: argparse.Namespace) -> Result:
     model = ModelConfig(arguments.model, dtype=arguments.dtype)
     shapes, dtype = _layer_shapes(model), model.dtype
     bits = ONLINE.get(arguments.quantization)
-    layer = [ops.pack(torch.randn(shape).to(dtype), bits=bits) for shape in shapes]
+    packed = [ops.pack(torch.randn(shape).to(dtype), bits=bits) for shape in shapes]
+    layer, tag = [weight.data for weight in packed], packed[0].format.tag
     layers = -(-_WEIGHT_BYTES // sum(weight.nbytes for weight in layer))
     weights = pages.allocate_all([(weight.shape, weight.dtype) for weight in layer] * layers)
     for weight, values in zip(weights, itertools.cycle(layer)):
@@ -45,7 +46,7 @@ def measure(arguments: argparse.Namespace) -> Result:
         ]
         program = array("q")
         for weight, (out, x) in zip(weights, itertools.cycle(sides)):
-            program.extend(library.encode_call("linear", out, x, weight, None))
+            program.extend(library.encode_call("linear", out, x, weight, tag, None))
         # The best of four, as the read rate is.
         elapsed = min(seconds(library.run, program) for _ in range(4 if rows < 512 else 1))
         read_rate, peak = limits.read_rate(), limits.arithmetic_peak(layer[0].dtype)

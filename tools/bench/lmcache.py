@@ -1,5 +1,7 @@
 """LMCache's copies against memcpy, and a restored prompt's first token against a cold one's."""
 
+from __future__ import annotations
+
 import argparse
 import ctypes
 import os
@@ -8,7 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import LLM, SamplingParams
@@ -18,6 +20,9 @@ from hw_plugin.host import Host
 from hw_plugin.native import pages
 
 from .report import OURS, Result, rounds
+
+if TYPE_CHECKING:
+    from vllm.inputs import TokensPrompt
 
 _PROMPT, _CHUNK, _BLOCK = 2048, 256, 32
 # Far more than a processor's caches hold.
@@ -33,7 +38,7 @@ def _seconds(function: Callable[[], object]) -> float:
 def _copies(model: Any, count: int, result: Result) -> None:
     from lmcache.v1.memory_management import MemoryFormat
 
-    from hw_plugin.lmcache.connectors import HwPagedConnector
+    from hw_plugin.connectors.lmcache.kv_copy import HwPagedConnector
 
     layers, heads = model.get_total_num_hidden_layers(), model.get_total_num_kv_heads()
     shape = layers, 2, _CHUNK, heads, model.get_head_size()
@@ -77,7 +82,9 @@ def measure(arguments: argparse.Namespace) -> Result:
     )
     length = min(_PROMPT, model.max_model_len - 1)
     for _, label in rounds(arguments.rounds, [f"prompts of {length} to first token"]):
-        prompt = {"prompt_token_ids": random.choices(range(model.get_vocab_size()), k=length)}
+        prompt: TokensPrompt = {
+            "prompt_token_ids": random.choices(range(model.get_vocab_size()), k=length)
+        }
         for name in ("cold", OURS):
             start = time.perf_counter()
             llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)

@@ -1,8 +1,10 @@
 """Times workloads through vllm.LLM.generate, with all of vLLM's overhead."""
 
+from __future__ import annotations
+
 import random
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from vllm import LLM, SamplingParams
 
@@ -10,10 +12,15 @@ from hw_plugin import Refusal
 
 from .workloads import Workload
 
+if TYPE_CHECKING:
+    from vllm.inputs import TokensPrompt
+
 
 class Offline:
     def __init__(self, model: str, dtype: str, **options: Any) -> None:
-        self.llm = LLM(model, dtype=dtype, enable_prefix_caching=False, **options)
+        self.llm = LLM(model, dtype=cast(Any, dtype), enable_prefix_caching=False, **options)
+        # The client's type does not show the methods that the hijacks add.
+        self.utilities: Any = self.llm.llm_engine.engine_core
         self._random = random.Random(0)
         self.rate(Workload("warm-up", 2, 32, 8))
 
@@ -25,7 +32,7 @@ class Offline:
     def rate(self, work: Workload) -> float:
         """Tokens a second."""
         tokens = range(self.llm.model_config.get_vocab_size())
-        prompts = [
+        prompts: list[TokensPrompt] = [
             {"prompt_token_ids": self._random.choices(tokens, k=work.prompt)}
             for _ in range(work.requests)
         ]
@@ -41,7 +48,7 @@ class Offline:
             return outputs
 
         start = time.perf_counter()
-        engine.step = timed_step
+        vars(engine)["step"] = timed_step
         self.llm.generate(prompts, params, use_tqdm=False)
         del engine.step
         if not work.decode:

@@ -12,6 +12,8 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
+from hw_plugin.config.default_dtype import dtype_of
+
 from .hosts import Node, two_hosts
 from .offline import Offline
 from .report import OURS, Result, rounds
@@ -49,7 +51,7 @@ def _step_seconds(
     for node in nodes:
         node.limit(link)
     # Both prompts then go in one step.
-    ours.llm.llm_engine.engine_core.init_metric(True, _PREFILL.requests)
+    ours.utilities.init_metric(True, _PREFILL.requests)
     return _PREFILL.requests * _PREFILL.prompt / _rate(ours, _PREFILL, overlap)
 
 
@@ -69,7 +71,7 @@ def _across_hosts(model: str, arguments: argparse.Namespace, result: Result) -> 
             ) as ours:
                 config = ours.llm.model_config
                 reduced = (2 * config.get_total_num_hidden_layers() + 1) * config.get_hidden_size()
-                bits = 8 * _PREFILL.requests * _PREFILL.prompt * reduced * config.dtype.itemsize
+                bits = 8 * _PREFILL.requests * _PREFILL.prompt * reduced * dtype_of(config).itemsize
                 for _, label in rounds(arguments.rounds, ["prefill step, slow link"]):
                     fast = _step_seconds(ours, nodes, None, False)
                     link = bits / (fast * _WAIT / (1 - _WAIT))
@@ -101,7 +103,7 @@ def measure(arguments: argparse.Namespace) -> Result:
     works = {f"{work.label}, one host": work for work in (_PREFILL, _DECODE)}
     with _engine(model, arguments.dtype) as ours:
         for number, label in rounds(arguments.rounds, works):
-            ours.llm.llm_engine.engine_core.init_metric(True, works[label].requests)
+            ours.utilities.init_metric(True, works[label].requests)
             for overlap in (number % 2 == 0, number % 2 == 1):
                 result.add(
                     label, "tok/s", OURS if overlap else "whole", _rate(ours, works[label], overlap)

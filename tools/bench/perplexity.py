@@ -1,9 +1,12 @@
 """Perplexity under each of our quantizations, scored as llama.cpp's llama-perplexity scores it."""
 
+from __future__ import annotations
+
 import argparse
 import math
 from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING, Any, cast
 
 from vllm import LLM, SamplingParams
 
@@ -11,6 +14,9 @@ from hw_plugin import Refusal
 from hw_plugin.quantization import ONLINE
 
 from .report import OURS, Result
+
+if TYPE_CHECKING:
+    from vllm.inputs import TokensPrompt
 
 _WINDOW = 512
 
@@ -30,8 +36,10 @@ def _perplexity(llm: LLM, text: str) -> tuple[float, int]:
     starts = range(0, len(tokens) - _WINDOW + 1, _WINDOW)
     if not starts:
         raise Refusal(f"--text has {len(tokens)} tokens, and needs at least {_WINDOW}.")
-    prompts = [{"prompt_token_ids": tokens[start : start + _WINDOW]} for start in starts]
-    outputs = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    prompts: list[TokensPrompt] = [
+        {"prompt_token_ids": tokens[start : start + _WINDOW]} for start in starts
+    ]
+    outputs: list[Any] = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
     scores = (
         output.prompt_logprobs[place][output.prompt_token_ids[place]].logprob
         for output in outputs
@@ -44,10 +52,13 @@ def measure(arguments: argparse.Namespace) -> Result:
     text, result, plain = _read(arguments.text), Result(), 0.0
     for method in (None, *ONLINE):
         llm = LLM(
-            arguments.model, dtype=arguments.dtype, quantization=method, max_model_len=_WINDOW + 1
+            arguments.model,
+            dtype=arguments.dtype,
+            quantization=cast(Any, method),
+            max_model_len=_WINDOW + 1,
         )
         perplexity, tokens = _perplexity(llm, text)
-        engine = llm.llm_engine.engine_core
+        engine: Any = llm.llm_engine.engine_core
         plain = plain or perplexity
         result.details[method or "unquantized"] = {
             "tokens": tokens,

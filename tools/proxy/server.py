@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from hw_plugin import body_limits
+from hw_plugin.serving import body_limits
 
 from . import media
 from .encoders import Encoders, healthy

@@ -1,0 +1,1 @@
+"""Settings, activation, refusals, slow paths, and what the plugin relies on in vLLM."""

@@ -1,0 +1,89 @@
+"""The releases of vLLM that the plugin runs on, and all the code that differs between them."""
+
+import functools
+import importlib
+import logging
+import os
+from importlib import metadata
+from typing import Any
+
+from packaging.version import Version
+
+from hw_plugin import Refusal
+
+# As (major, minor), oldest first. `make test-upstream` runs the engine tests on any of them.
+TESTED = ((0, 35), (0, 36))
+# Child processes inherit it, so that a server warns once.
+_WARNED = "_HW_PLUGIN_WARNED_OF_VLLM"
+
+
+def check_not_too_old(installed: str) -> None:
+    if Version(installed).release[:2] < TESTED[0]:
+        oldest = ".".join(map(str, TESTED[0]))
+        raise Refusal(
+            f"vllm-hw-plugin does not support vLLM {installed}. Run "
+            f"`pip install 'vllm>={oldest}'`, or set HW_PLUGIN=off to run vLLM without the plugin."
+        )
+
+
+def is_tested() -> bool:
+    return Version(metadata.version("vllm")).release[:2] in TESTED
+
+
+def warn_of_untested() -> None:
+    installed = metadata.version("vllm")
+    if os.environ.get(_WARNED) != installed:
+        os.environ[_WARNED] = installed
+        logging.getLogger("vllm.hw_plugin").warning(
+            "vllm-hw-plugin has not been tested on vLLM %s. Everything that this configuration "
+            "relies on is still there, so it goes on. `hw-plugin patches --check` checks the rest.",
+            installed,
+        )
+
+
+@functools.cache
+def _is_0_35() -> bool:
+    return Version(metadata.version("vllm")).release[:2] == (0, 35)
+
+
+def int8_kernel_base() -> Any:
+    """The class from which a kernel for W8A8 checkpoints derives."""
+    name = "Int8ScaledMMLinearKernel" if _is_0_35() else "Int8LinearKernel"
+    return getattr(importlib.import_module("vllm.model_executor.kernels.linear"), name)
+
+
+def lora_metadata_sizes(max_loras: int, vocab_size: int) -> tuple[int, ...]:
+    """The last arguments of a Punica wrapper's _update_base_metadata."""
+    return (max_loras, vocab_size) if _is_0_35() else (max_loras,)
+
+
+def push_key(registration: dict[str, Any], request_id: str) -> str:
+    """Under which key a prefiller holds a decoder's registration for a push."""
+    return request_id if _is_0_35() else registration["transfer_id"]
+
+
+# The attribute of a NIXL worker that `push_ranks` reads.
+PUSH_RANKS = "tp_mappings" if _is_0_35() else "source_ranks"
+
+
+def push_ranks(prefiller: object, decoder_engine: str) -> list[int]:
+    """The ranks of a decoder to which this rank of a prefiller writes."""
+    found = getattr(prefiller, PUSH_RANKS)[decoder_engine]
+    return found.all_source_ranks if _is_0_35() else sorted(set().union(*found))
+
+
+def keep_layerwise_reload() -> None:
+    """From 0.36, vLLM would note where each weight lies in memory, to reload it there.
+
+    Our weights are packed elsewhere, and a quantized one has no such memory at all.
+    """
+    if not _is_0_35():
+        os.environ["VLLM_RELOAD_MODE"] = "layerwise"
+
+
+def append_output(outputs: Any, output: object) -> None:
+    """Adds an EngineCoreOutput with no log-probabilities to a step's EngineCoreOutputs."""
+    if not _is_0_35() and (packed := outputs.packed_logprobs) is not None:
+        # They are held for all outputs together, and found by each output's place in the list.
+        packed.cu_num_generated_tokens.append(len(packed.logprobs))
+    outputs.outputs.append(output)

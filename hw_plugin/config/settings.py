@@ -1,0 +1,97 @@
+"""The HW_PLUGIN* environment variables. Letter case and surrounding spaces do not matter."""
+
+import difflib
+import os
+import platform
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from hw_plugin import Refusal
+
+HIJACK_PREFIX = "HW_PLUGIN_HIJACK_"
+NAMES = (
+    "HW_PLUGIN",
+    "HW_PLUGIN_HIJACKS",
+    "HW_PLUGIN_ISA",
+    "HW_PLUGIN_THREADS",
+    "HW_PLUGIN_PROFILE_DIR",
+)
+MAX_THREADS = 1024
+
+_ON = ("1", "true", "on", "yes")
+_OFF = ("0", "false", "off", "no")
+
+
+def _read(name: str) -> str:
+    """An empty variable counts as unset."""
+    return os.environ.get(name, "").strip().lower()
+
+
+def _invalid(name: str, expected: str) -> Refusal:
+    return Refusal(f"{name}={os.environ[name]!r} is not valid. Set it to {expected}, or unset it.")
+
+
+def switch(name: str, default: bool) -> bool:
+    value = _read(name)
+    if value and value not in _ON + _OFF:
+        raise _invalid(name, "1/0, true/false, on/off or yes/no")
+    return value in _ON if value else default
+
+
+def hijack_is_on(name: str) -> bool:
+    return switch(HIJACK_PREFIX + name.upper(), switch("HW_PLUGIN_HIJACKS", True))
+
+
+def mode() -> Literal["auto", "on", "off"]:
+    value = _read("HW_PLUGIN")
+    if value in ("", "auto"):
+        return "auto"
+    if value not in _ON + _OFF:
+        raise _invalid("HW_PLUGIN", "auto, on or off")
+    return "on" if value in _ON else "off"
+
+
+def threads() -> int | None:
+    value = _read("HW_PLUGIN_THREADS")
+    if not value:
+        return None
+    if not (value.isdecimal() and 1 <= int(value) <= MAX_THREADS):
+        raise _invalid("HW_PLUGIN_THREADS", f"a whole number from 1 to {MAX_THREADS}")
+    return int(value)
+
+
+def allowed_isas(known: list[str]) -> list[str]:
+    """Of this architecture's instruction sets, best first, those that HW_PLUGIN_ISA allows."""
+    value = _read("HW_PLUGIN_ISA")
+    if value in ("", "auto"):
+        return known
+    for index, isa in enumerate(known):
+        if isa.replace("_", "") == "".join(filter(str.isalnum, value)):
+            return known[index:]
+    choices = ", ".join(reversed(known))
+    raise _invalid("HW_PLUGIN_ISA", f"one of {choices} on this {platform.machine()} host")
+
+
+def profile_dir() -> Path:
+    folder = os.environ.get("HW_PLUGIN_PROFILE_DIR", "").strip() or "hw-plugin-profiles"
+    return Path(os.path.expanduser(folder)).absolute()
+
+
+def nearest(name: str, names: Iterable[str], cutoff: float = 0) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(names), n=1, cutoff=cutoff)), None)
+
+
+def check() -> None:
+    """Raises for a bad value or a misspelt name. The registry checks the hijacks' own switches."""
+    mode()
+    threads()
+    switch("HW_PLUGIN_HIJACKS", True)
+    suffixes = [name.removeprefix("HW_PLUGIN") for name in NAMES[1:]]
+    for name in os.environ:
+        upper = name.upper()
+        if name in NAMES or not upper.startswith("HW_PLUGIN_") or upper.startswith(HIJACK_PREFIX):
+            continue
+        # Only near misses: Kubernetes sets HW_PLUGIN_PORT and the like for a service of that name.
+        if meant := nearest(upper.removeprefix("HW_PLUGIN"), suffixes, cutoff=0.7):
+            raise Refusal(f"{name} is not a setting. Did you mean HW_PLUGIN{meant}?")

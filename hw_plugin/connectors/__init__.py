@@ -1,0 +1,1 @@
+"""What leaves the engine: KV for another instance or a store, and encoder outputs."""

@@ -1,0 +1,38 @@
+"""Which KV connectors can run: those that need no hook between layers, as a graph has none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from hw_plugin.config.features import Feature, Rule
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+NIXL_CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
+LMCACHE_CONNECTOR = "LMCacheConnectorV1"
+
+
+def kv_connector(config: VllmConfig) -> str | None:
+    return config.kv_transfer_config.kv_connector if config.kv_transfer_config else None
+
+
+def _rules(config: VllmConfig) -> Iterator[Rule]:
+    name = kv_connector(config)
+    if name == "LMCacheMPConnector":
+        yield True, f"{name}, which does not import on this vLLM", f"Use {LMCACHE_CONNECTOR}"
+    elif name not in (*NIXL_CONNECTORS, LMCACHE_CONNECTOR):
+        remedy = f"Use {', '.join(NIXL_CONNECTORS)} or {LMCACHE_CONNECTOR}"
+        yield True, f"the KV connector {name}", remedy
+
+
+KV_CONNECTORS = Feature(
+    "KV connectors",
+    lambda config: config.kv_transfer_config,
+    relies_on=[
+        f"vllm.v1.worker.cpu.kv_connector:ActiveKVConnector.{name}"
+        for name in ("_disabled", "_pending_load_kwargs", "_start_load_kv", "post_forward")
+    ],
+    rules=_rules,
+)

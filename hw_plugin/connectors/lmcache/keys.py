@@ -1,0 +1,65 @@
+"""Adds to LMCache's keys what its own leave out: which weights, and which tenant.
+
+The scheduler tags a request with its `cache_salt`. Keys are made in the workers, which add the tag
+of the weights that they hold.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from vllm.config import VllmConfig
+
+from hw_plugin.connectors import weights_identity
+
+if TYPE_CHECKING:
+    from lmcache.inprocess.v1.cache_engine import LMCacheEngine
+    from vllm.v1.request import Request
+
+_SALT, _WEIGHTS = "lmcache.tag.hw_salt", "lmcache.tag.hw_weights"
+
+# Whose prompt the scheduler is looking up. LMCache passes on only its sampling parameters.
+looked_up: ContextVar[Any] = ContextVar("looked_up", default=None)
+
+
+def with_salt(options: dict[str, Any] | None, request: Request) -> dict[str, Any] | None:
+    """`options` are LMCache's request_configs, which come from the client."""
+    kept = {name: value for name, value in (options or {}).items() if name not in (_SALT, _WEIGHTS)}
+    if request.cache_salt:
+        # Hashed, because a tag ends up in a file's name.
+        kept[_SALT] = hashlib.sha256(request.cache_salt.encode()).hexdigest()[:32]
+    return kept or None
+
+
+class TaggedKeys:
+    """A mixin for the token database, with which a worker's LMCache engine makes every key."""
+
+    def start_tagging(
+        self, engine: LMCacheEngine, config: VllmConfig, layers_all_slide: bool
+    ) -> None:
+        self._engine, self._vllm_config = engine, config
+        self._weights_tag = weights_identity.digest(config)
+        # Earlier releases tagged nothing, so their entries are taken to be of the default weights.
+        # For a model whose layers all slide, they may hold the null block instead of KV.
+        self._reads_untagged = not (weights_identity.options(config) or layers_all_slide)
+
+    def weights_changed(self, from_checkpoint: bool) -> None:
+        """Weights that came from elsewhere have no name, and share with no other server."""
+        self._reads_untagged = False
+        self._weights_tag = (
+            weights_identity.digest(self._vllm_config) if from_checkpoint else uuid.uuid4().hex[:16]
+        )
+
+    def _make_key_by_hash(
+        self, chunk_hash: int, request_configs: dict[str, Any] | None = None
+    ) -> object:
+        make, options = super()._make_key_by_hash, request_configs or {}  # type: ignore[misc]
+        if self._reads_untagged and _SALT not in options:
+            key, engine = make(chunk_hash, request_configs), self._engine
+            probe = key.get_first_layer() if engine.use_layerwise else key
+            if engine.storage_manager and engine.storage_manager.contains(probe):
+                return key
+        return make(chunk_hash, options | {_WEIGHTS: self._weights_tag})

@@ -1,0 +1,150 @@
+"""LMCache's "GPU" connectors, which copy straight between its buffers and our paged cache."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lmcache.inprocess.v1.gpu_connector.gpu_connectors import (
+    GPUConnectorInterface,
+    VLLMPagedMemLayerwiseGPUConnector,
+)
+from lmcache.v1.memory_management import MemoryFormat
+from torch import Tensor
+
+from hw_plugin.connectors.lmcache import feature
+from hw_plugin.native import ops
+
+if TYPE_CHECKING:
+    from lmcache.inprocess.v1.config import LMCacheEngineConfig
+    from lmcache.inprocess.v1.metadata import LMCacheMetadata
+    from lmcache.v1.memory_management import MemoryObj
+
+
+class _Copier:
+    def __init__(self, metadata: LMCacheMetadata, layout: str) -> None:
+        self.num_layers, _, _, self._heads, self._size = metadata.kv_shape
+        self._dtype, self._layout = metadata.kv_dtype, layout
+        # The slots that every layer has been written to, until someone empties the list.
+        self.restored: list[Tensor] = []
+
+    def _by_head(self, cache: Tensor) -> Tensor:
+        """As [blocks, heads, tokens, 2 * head size]. It may come so, or in its order in memory."""
+        if cache.shape[1] != cache.shape[2]:
+            return cache if cache.shape[1] == self._heads else cache.transpose(1, 2)
+        in_memory_order = cache.stride(1) >= cache.stride(2)
+        return cache if in_memory_order == (self._layout == "HND") else cache.transpose(1, 2)
+
+    def layers(self, caches: Sequence[Tensor]) -> list[Tensor]:
+        layers = [self._by_head(cache) for cache in caches if cache.dim() == 4]
+        kinds = [(layer.shape[1], layer.shape[3], layer.dtype) for layer in layers]
+        if kinds != [(self._heads, 2 * self._size, self._dtype)] * self.num_layers:
+            raise ValueError(
+                f"LMCache's kv_shape is {self.num_layers} layers of {self._heads} heads of "
+                f"{self._size}, and this KV cache on cpu is not. Run this model without LMCache."
+            )
+        return layers
+
+    def _tensor(self, buffer: MemoryObj, tokens: int, memory_format: MemoryFormat) -> Tensor:
+        tensor, shape = buffer.tensor, self.get_shape(tokens)
+        if buffer.metadata.fmt != memory_format or tensor.shape != shape:
+            found = f"{buffer.metadata.fmt.name} {[*tensor.shape]}"
+            raise ValueError(f"An LMCache buffer is {found}, not {memory_format.name} {[*shape]}")
+        return tensor
+
+    def get_shape(self, num_tokens: int) -> torch.Size:
+        raise NotImplementedError
+
+
+def _unfilled(start: int, end: int, step: dict[str, Any]) -> int:
+    """How many of a chunk's tokens vLLM has. Other requests may be reading their blocks."""
+    return min(end - start, max(0, step.get("vllm_cached_tokens", 0) - start))
+
+
+class HwPagedConnector(_Copier, GPUConnectorInterface):
+    """A buffer is one chunk of every layer."""
+
+    def get_shape(self, num_tokens: int) -> torch.Size:
+        return torch.Size([2, self.num_layers, num_tokens, self._heads * self._size])
+
+    def batched_to_gpu(
+        self,
+        memory_objs: Sequence[MemoryObj],
+        starts: Sequence[int],
+        ends: Sequence[int],
+        **step: Any,
+    ) -> None:
+        layers = self.layers(step["kvcaches"])
+        for buffer, start, end in zip(memory_objs, starts, ends, strict=True):
+            chunk = self._tensor(buffer, end - start, MemoryFormat.KV_2LTD)
+            skipped = _unfilled(start, end, step)
+            slots = step["slot_mapping"][start + skipped : end]
+            ops.copy_kv(layers, chunk[:, :, skipped:], slots, into_cache=True)
+            self.restored.append(slots)
+
+    def batched_from_gpu(
+        self,
+        memory_objs: Sequence[MemoryObj],
+        starts: Sequence[int],
+        ends: Sequence[int],
+        **step: Any,
+    ) -> None:
+        layers = self.layers(step["kvcaches"])
+        for buffer, start, end in zip(memory_objs, starts, ends, strict=True):
+            chunk = self._tensor(buffer, end - start, MemoryFormat.KV_2LTD)
+            ops.copy_kv(layers, chunk, step["slot_mapping"][start:end], into_cache=False)
+
+    def to_gpu(self, memory_obj: MemoryObj, start: int, end: int, **step: Any) -> None:
+        self.batched_to_gpu([memory_obj], [start], [end], **step)
+
+    def from_gpu(self, memory_obj: MemoryObj, start: int, end: int, **step: Any) -> None:
+        self.batched_from_gpu([memory_obj], [start], [end], **step)
+
+
+# LMCache asserts that a layerwise connector derives from one of its own.
+class HwLayerwiseConnector(_Copier, VLLMPagedMemLayerwiseGPUConnector):
+    """A buffer is one chunk of one layer. The generators yield where LMCache's engine expects."""
+
+    def get_shape(self, num_tokens: int) -> torch.Size:
+        return torch.Size([num_tokens, 2, self._heads * self._size])
+
+    def _copy(
+        self, layer: Tensor, buffer: MemoryObj, tokens: int, slots: Tensor, into_cache: bool
+    ) -> None:
+        chunk = self._tensor(buffer, tokens, MemoryFormat.KV_T2D)[tokens - len(slots) :]
+        ops.copy_kv([layer], chunk.transpose(0, 1)[:, None], slots, into_cache)
+
+    def batched_to_gpu(
+        self, starts: Sequence[int], ends: Sequence[int], **step: Any
+    ) -> Generator[None, Any, None]:
+        spans = list(zip(starts, ends, strict=True))
+        slots = [step["slot_mapping"][s + _unfilled(s, e, step) : e] for s, e in spans]
+        for layer in self.layers(step["kvcaches"]):
+            buffers = yield
+            for buffer, (start, end), part in zip(buffers, spans, slots, strict=True):
+                self._copy(layer, buffer, end - start, part, True)
+        self.restored += slots
+        yield
+        yield
+
+    def batched_from_gpu(
+        self,
+        memory_objs: Sequence[MemoryObj],
+        starts: Sequence[int],
+        ends: Sequence[int],
+        **step: Any,
+    ) -> Generator[None, None, None]:
+        for layer, buffers in zip(self.layers(step["kvcaches"]), memory_objs, strict=True):
+            for buffer, start, end in zip(buffers, starts, ends, strict=True):
+                self._copy(layer, buffer, end - start, step["slot_mapping"][start:end], False)
+            yield
+        yield
+
+
+def create(
+    config: LMCacheEngineConfig, metadata: LMCacheMetadata, layout_hints: dict[str, str] | None
+) -> _Copier:
+    layout = (layout_hints or {}).get("kv_layout", "HND")
+    feature.check(config, metadata.use_mla, layout)
+    return (HwLayerwiseConnector if config.use_layerwise else HwPagedConnector)(metadata, layout)

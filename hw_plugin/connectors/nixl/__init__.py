@@ -1,0 +1,1 @@
+"""Prefill and decode on separate instances, through vLLM's NIXL connectors."""

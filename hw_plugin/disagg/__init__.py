@@ -1,1 +1,0 @@
-"""Serving on several instances: routing by rank, and moving KV caches between them."""

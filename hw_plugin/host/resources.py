@@ -1,0 +1,129 @@
+"""The cores and memory that this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hw_plugin.config import settings
+
+
+@dataclass(frozen=True)
+class Memory:
+    total: int
+    free: int
+
+
+def _read(path: Path) -> str:
+    """Kernel files come and go with the kernel's version and the controllers enabled."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _fields(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows}
+
+
+class Host:
+    """Reads /proc and /sys under `root`."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+
+    def _cgroups(self, controller: str) -> Iterator[Path]:
+        """This process's cgroup and all its ancestors, any of which may set a limit."""
+        memberships = [
+            line.split(":", 2)[1:] for line in _read(self._root / "proc/self/cgroup").splitlines()
+        ]
+        for line in _read(self._root / "proc/self/mountinfo").splitlines():
+            mount, _, filesystem = line.partition(" - ")
+            kind, options = filesystem.split()[0], filesystem.split()[-1].split(",")
+            if kind != "cgroup2" and not (kind == "cgroup" and controller in options):
+                continue
+            mounted, mount_point = mount.split()[3:5]
+            top = self._root / mount_point.lstrip("/")
+            for controllers, group in memberships:
+                if ("" if kind == "cgroup2" else controller) not in controllers.split(","):
+                    continue
+                # A container sees only its own subtree, mounted as the top.
+                inside = Path(group).is_relative_to(mounted)
+                below = Path(group).relative_to(mounted) if inside else Path()
+                yield from (top / part for part in (below, *below.parents))
+
+    def cpu_quota(self) -> float | None:
+        """The cgroup's limit, in cores."""
+        quotas = []
+        for group in self._cgroups("cpu"):
+            quota, period = _read(group / "cpu.max").split() or (
+                _read(group / "cpu.cfs_quota_us"),
+                _read(group / "cpu.cfs_period_us"),
+            )
+            if quota.isdecimal():
+                quotas.append(int(quota) / int(period))
+        return min(quotas, default=None)
+
+    def cores(self, cpus: set[int] | None = None) -> list[list[int]]:
+        """The CPUs of the affinity mask, grouped by physical core."""
+        cores: dict[str, list[int]] = {}
+        for cpu in sorted(cpus or os.sched_getaffinity(0)):
+            path = self._root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+            cores.setdefault(_read(path) or str(cpu), []).append(cpu)
+        return list(cores.values())
+
+    def numa_nodes(self, cpus: set[int] | None = None) -> list[list[list[int]]]:
+        """The cores, grouped by NUMA node."""
+        nodes: dict[str, list[list[int]]] = {}
+        for core in self.cores(cpus):
+            links = (self._root / f"sys/devices/system/cpu/cpu{core[0]}").glob("node[0-9]*")
+            nodes.setdefault(next((link.name for link in links), ""), []).append(core)
+        return list(nodes.values())
+
+    def threads(self, cpus: set[int] | None = None, ranks: int = 1) -> int:
+        """For a process that has these CPUs, and shares the quota with so many ranks in all."""
+        if chosen := settings.threads():
+            return chosen
+        count = min(len(self.cores(cpus)), settings.MAX_THREADS)
+        quota = self.cpu_quota()
+        # Rounding up would have the cgroup freeze every thread for part of each period.
+        return count if quota is None else max(1, min(count, math.floor(quota / ranks)))
+
+    def memory(self) -> Memory:
+        info = _fields(self._root / "proc/meminfo")
+        total, free = info["MemTotal"] * 1024, info["MemAvailable"] * 1024
+        for group in self._cgroups("memory"):
+            used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+            for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+                limit = _read(group / name)
+                if not limit.isdecimal():
+                    continue
+                # The page cache, which holds the checkpoint just read, gives way on demand.
+                stat = _fields(group / "memory.stat")
+                cached = sum(
+                    stat.get(f"total_{key}", stat.get(key, 0))
+                    for key in ("active_file", "inactive_file")
+                )
+                total = min(total, int(limit))
+                free = min(free, int(limit) - max(0, int(used) - cached))
+        return Memory(total, max(0, free))
+
+    def peak_resident(self) -> int:
+        """The most memory that this process has held, in bytes."""
+        status = _read(self._root / "proc/self/status")
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    def processor(self) -> str:
+        fields = (line.partition(":") for line in _read(self._root / "proc/cpuinfo").splitlines())
+        info = {key.strip(): value.strip() for key, _, value in fields}
+        # A virtual machine often hides the product's name, but not these numbers.
+        keys = "cpu family", "model", "CPU implementer", "CPU part"
+        numbers = ", ".join(f"{key} {info[key]}" for key in keys if key in info)
+        return f"{info.get('model name', os.uname().machine)} ({numbers.replace('cpu ', '')})"
+
+    def huge_pages(self) -> bool:
+        """Whether asking for transparent huge pages has any effect."""
+        modes = _read(self._root / "sys/kernel/mm/transparent_hugepage/enabled")
+        return "[always]" in modes or "[madvise]" in modes

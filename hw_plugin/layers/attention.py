@@ -1,0 +1,192 @@
+"""The attention backend: over a paged cache that is stored as declared, or with no cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionLayer,
+    AttentionMetadataBuilder,
+    AttentionType,
+)
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from hw_plugin import Refusal
+from hw_plugin.native import ops
+from hw_plugin.native.library import FLOAT_TYPES
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+    from vllm.v1.kv_cache_interface import AttentionSpec
+
+
+@dataclass
+class HwAttentionMetadata:
+    """Tensors only: a captured graph is handed them on each step, and would freeze a number."""
+
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        part = parts[id(self)] if (parts := _parts.get()) else self
+        return part.query_start_loc, part.seq_lens, part.block_table, part.slot_mapping
+
+
+_parts: ContextVar[dict[int, HwAttentionMetadata] | None] = ContextVar("parts", default=None)
+
+
+@contextmanager
+def narrowed(parts: dict[int, HwAttentionMetadata]) -> Iterator[None]:
+    """On this thread alone, each metadata, by its id, stands for a part of itself."""
+    token = _parts.set(parts)
+    try:
+        yield
+    finally:
+        _parts.reset(token)
+
+
+class HwAttentionMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(
+        self,
+        kv_cache_spec: AttentionSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> HwAttentionMetadata:
+        batch = common_attn_metadata
+        # A dummy run has no encoder output to attend to, and gets one key of the null block.
+        lengths = batch.seq_lens if batch.causal else batch.seq_lens.clamp(min=1)
+        tensors = batch.query_start_loc, lengths, batch.block_table_tensor, batch.slot_mapping
+        # New views, because a graph tells its inputs apart by identity, and two groups of layers
+        # that share a tensor in a dummy run may not share it in a real one.
+        return HwAttentionMetadata(*(tensor.detach() for tensor in tensors))
+
+
+class HwAttentionImpl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+        **unknown: object,
+    ) -> None:
+        self.attn_type = attn_type
+        if attn_type == AttentionType.ENCODER_ONLY:
+            extras = {"ALiBi": alibi_slopes, "a soft cap": logits_soft_cap or None, "sinks": sinks}
+            unknown |= {f"{name} in an encoder": value for name, value in extras.items()}
+        if options := [name for name, value in unknown.items() if value is not None]:
+            raise Refusal(
+                f"vllm-hw-plugin cannot run attention with {', '.join(options)}. "
+                "Choose a model with standard attention."
+            )
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.num_kv_heads = num_kv_heads
+        self.kv_cache_dtype = kv_cache_dtype
+        self.sliding_window = sliding_window
+        self.soft_cap = logits_soft_cap
+        self.slopes = (
+            None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
+        )
+        self.sinks = sinks
+        self.owns_cache = kv_sharing_target_layer_name is None
+
+    def forward(
+        self,
+        layer: AttentionLayer,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: HwAttentionMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if attn_metadata is None:  # A profiling run, before there is a cache.
+            return output.zero_()
+        *batch, slots = attn_metadata.tensors()
+        if self.attn_type == AttentionType.ENCODER_ONLY:
+            starts, window = batch[0], self.sliding_window
+            return ops.packed_attention(
+                query, key, value, starts, starts, self.scale, window, output
+            )
+        # Cross-attention is given keys only in a request's first step.
+        if self.owns_cache and key is not None:
+            ops.write_kv(kv_cache, key, value, slots)
+        ops.attention(
+            output,
+            query,
+            kv_cache,
+            *batch,
+            scale=self.scale,
+            window=self.sliding_window,
+            soft_cap=self.soft_cap,
+            slopes=self.slopes,
+            sinks=self.sinks,
+            causal=self.attn_type == AttentionType.DECODER,
+        )
+        return output
+
+
+@register_backend(AttentionBackendEnum.CUSTOM)
+class HwAttentionBackend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOAT_TYPES)
+
+    @staticmethod
+    def get_name() -> str:
+        return AttentionBackendEnum.CUSTOM.name
+
+    @staticmethod
+    def get_impl_cls() -> type[HwAttentionImpl]:
+        return HwAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[HwAttentionMetadataBuilder]:
+        return HwAttentionMetadataBuilder
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        # Any size works. At 32, one head's part of a block is a page or more to stream through.
+        return 32
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True

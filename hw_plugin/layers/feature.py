@@ -1,0 +1,106 @@
+"""Which models our layers can run, and what they rely on in vLLM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+from hw_plugin.config.features import Feature, Rule, refuse, uses_hijack
+from hw_plugin.config.upstream import members
+from hw_plugin.native.library import FLOAT_TYPES
+from hw_plugin.native.ops import MAX_HEAD_SIZE
+
+if TYPE_CHECKING:
+    from torch import nn
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+_OTHER_MODEL = "Choose a model with standard attention"
+
+
+def dtype_rule(dtype: torch.dtype) -> Rule:
+    remedy = "Set --dtype to bfloat16, float16 or float32"
+    return dtype not in FLOAT_TYPES, f"models in {dtype}", remedy
+
+
+def _model_rules(config: VllmConfig) -> Iterator[Rule]:
+    model = config.model_config
+    # vLLM does not know that a family is recurrent if it leaves that family to transformers.
+    recurrent = "linear_attention" in (getattr(model.hf_text_config, "layer_types", None) or ())
+    for hit, kind in (
+        (model.use_mla, "multi-head latent attention (MLA)"),
+        (model.is_hybrid or model.is_attention_free or recurrent, "state-space and hybrid models"),
+        (model.is_diffusion, "diffusion models"),
+    ):
+        yield hit, f"{kind} ({model.architecture})", _OTHER_MODEL
+    cache_dtype = config.cache_config.cache_dtype
+    yield (
+        cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")),
+        f"a KV cache in {cache_dtype} for a model in {model.dtype}",
+        "Drop --kv-cache-dtype",
+    )
+    yield dtype_rule(cast(torch.dtype, model.dtype))
+
+
+def _lora_rules(config: VllmConfig) -> Iterator[Rule]:
+    has_experts = config.model_config and config.model_config.is_moe
+    yield has_experts, "a mixture-of-experts model with --enable-lora", "Drop that flag"
+    yield uses_hijack("LoRA", "lost_adapters")
+    yield uses_hijack("LoRA", "lora_preload")
+
+
+def check_loaded(model: nn.Module, config: VllmConfig, has_tower: bool) -> None:
+    """Refuses what shows only once the model has been built."""
+    name = config.model_config.architecture
+    # These call vLLM's Triton kernel themselves.
+    own_experts = {type(module).__name__ for module in model.modules()} & {"NomicMoE", "MiniCPMMoE"}
+    # vLLM would look up the adapter of such an encoder's rows by the indices of the text's tokens.
+    shares_indices = config.model_config.is_encoder_decoder or (
+        has_tower and not hasattr(model, "get_mm_mapping")
+    )
+    refuse(
+        [
+            (own_experts, f"the experts of {name}", "Choose a dense model of that family"),
+            (config.lora_config and shares_indices, f"LoRA on {name}", "Merge the adapter first"),
+        ]
+    )
+
+
+def check_attention(layer: AttentionSelectorConfig) -> None:
+    """vLLM asks for this as it builds each attention layer."""
+    too_wide = f"a head size of {layer.head_size} (over {MAX_HEAD_SIZE})"
+    kinds = (
+        (layer.head_size > MAX_HEAD_SIZE, too_wide),
+        (layer.attn_type == "decoder" and layer.use_non_causal, "a non-causal decoder"),
+        (layer.attn_type == "encoder", "a text encoder for cross-attention"),
+        (layer.use_sparse or layer.use_rswa, "sparse attention"),
+    )
+    refuse(
+        [
+            *((hit, name, _OTHER_MODEL) for hit, name in kinds),
+            (layer.use_mm_prefix, "bidirectional image attention", "Add --language-model-only"),
+        ]
+    )
+
+
+MODELS = Feature("this model", lambda config: config.model_config, rules=_model_rules)
+EXPERTS = Feature(
+    "mixtures of experts",
+    lambda config: config.model_config and config.model_config.is_moe,
+    relies_on=members(
+        "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner",
+        "_forward_entry _forward_impl _sequence_parallel_context",
+    ),
+)
+LORA = Feature(
+    "LoRA",
+    lambda config: config.lora_config,
+    relies_on=members(
+        "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU",
+        "_update_base_metadata _token_lora_indices _sampler_indices update_metadata add_shrink "
+        "add_expand add_lora_embedding add_lora_linear add_lora_logits",
+    ),
+    rules=_lora_rules,
+)

@@ -1,0 +1,52 @@
+"""The formats of packed weights, read from the kernels' table in kernels/simd/products.cpp."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hw_plugin.native import library
+
+
+class Format(NamedTuple):
+    name: str
+    tag: int
+    dtype: torch.dtype  # Of the packed tensor.
+    step_inputs: int
+    step_elements: int
+    panel_outputs: int
+
+    def spec(self, outputs: int, inputs: int) -> tuple[tuple[int, int, int], torch.dtype]:
+        """The shape and the type of the tensor that holds such a weight."""
+        panels, steps = -(-outputs // self.panel_outputs), -(-inputs // self.step_inputs)
+        return (panels, steps, self.step_elements), self.dtype
+
+
+class Packed(NamedTuple):
+    """A weight as the kernels read it, or a stack of experts' weights."""
+
+    data: Tensor
+    format: Format
+
+    def arguments(self) -> tuple[Tensor, int]:
+        """What an operator takes in place of the weight."""
+        return self.data, self.format.tag
+
+
+@functools.cache
+def table() -> tuple[Format, ...]:
+    """In the order of their tags."""
+    return tuple(
+        Format(row[0], tag, *row[1:]) for tag, row in enumerate(library.describe_formats())
+    )
+
+
+@functools.cache
+def named(name: str) -> Format:
+    return {format.name: format for format in table()}[name]
+
+
+def choose(dtype: torch.dtype, bits: int | None = None) -> Format:
+    """Integers of so many bits, or else floats of that type."""
+    return named(f"int{bits}" if bits else str(dtype).removeprefix("torch."))

@@ -1,0 +1,73 @@
+"""Measures the machine's limits, on the threads and the instruction set that the kernels use."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from hw_plugin.config import settings
+from hw_plugin.config.default_dtype import dtype_of
+from hw_plugin.host import Host
+from hw_plugin.native import library, pages
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def operand_type(model_config: ModelConfig) -> torch.dtype:
+    """What a model's matrix products multiply."""
+    return torch.uint8 if model_config.quantization else dtype_of(model_config)
+
+
+class Limits:
+    """Holds the memory that it reads for as long as it lives."""
+
+    def __init__(self) -> None:
+        # Well beyond any last-level cache.
+        size = min(1 << 30, Host().memory().free // 4) // 4 * 4
+        self._words = pages.allocate(size).view(torch.int32).fill_(1)
+        self._result = torch.zeros(1, dtype=torch.int64)
+
+    def read_rate(self) -> float:
+        """Bytes a second, with whichever number of streams a thread is fastest."""
+        return self._words.nbytes / min(
+            seconds(library.call, "read_memory", self._result, self._words, streams)
+            for streams in (1, 2, 4, 8)
+        )
+
+    def arithmetic_peak(self, dtype: torch.dtype) -> float:
+        """FLOPs a second, in the instruction that multiplies weights of `dtype`."""
+        like = torch.empty(1, dtype=dtype)
+        elapsed = min(
+            seconds(library.call, "multiply_add", self._result, like, 1_000_000) for _ in range(3)
+        )
+        return int(self._result) / elapsed
+
+
+def slow_paths() -> list[str]:
+    """The slow paths that any engine started here, with this environment, would be on."""
+    found = []
+    isa, best = library.chosen_isa(), library.supported_isas()[0]
+    if isa != best:
+        found.append(f"HW_PLUGIN_ISA caps the kernels at {isa}; this processor runs {best}.")
+    elif isa == "portable":
+        found.append("This processor has neither AVX2 nor NEON, so the portable kernels run.")
+    if not Host().huge_pages():
+        found.append(
+            "Transparent huge pages are off, which slows decoding. "
+            "Write `madvise` to /sys/kernel/mm/transparent_hugepage/enabled."
+        )
+    threads, cpus = settings.threads(), len(os.sched_getaffinity(0))
+    if threads and threads > cpus:
+        found.append(f"HW_PLUGIN_THREADS={threads} is more than the {cpus} CPUs available.")
+    return found

@@ -1,0 +1,1 @@
+"""Limits on a request, containment of its errors, and routing by rank."""

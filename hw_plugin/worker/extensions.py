@@ -1,0 +1,27 @@
+"""What the plugin adds to vLLM's registries, in every process."""
+
+import functools
+from types import ModuleType
+
+import wrapt
+
+from hw_plugin.connectors.encoder.options import CONNECTOR
+
+
+def _add_store(module: ModuleType) -> None:
+    module.ECConnectorFactory.register_connector(
+        CONNECTOR, "hw_plugin.connectors.encoder.store_connector", CONNECTOR
+    )
+
+
+def _add_quantization(module: ModuleType) -> None:
+    from hw_plugin.quantization import online_config
+
+    online_config.register()
+
+
+@functools.cache
+def register() -> None:
+    # Plugins load while vLLM is still importing itself.
+    wrapt.register_post_import_hook(_add_store, "vllm.distributed.ec_transfer.ec_connector.factory")
+    wrapt.register_post_import_hook(_add_quantization, "vllm.model_executor.layers.quantization")

@@ -1,0 +1,98 @@
+"""How big the KV cache is, and where it lives."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+from torch.overrides import TorchFunctionMode
+from vllm import envs
+
+from hw_plugin import Refusal
+from hw_plugin.config.default_dtype import dtype_of
+from hw_plugin.host import Memory
+from hw_plugin.native import pages
+from hw_plugin.worker import prompt_logprobs
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+GIB = 1 << 30
+# Leaves room for a second default server, even one that starts at the same moment.
+DEFAULT_SHARE = 0.25
+
+
+def _step_bytes(config: VllmConfig) -> int:
+    """An upper estimate of what the largest step needs, so that start-up need not run one."""
+    model, scheduler = config.model_config, config.scheduler_config
+    hidden = model.get_hidden_size()
+    inner = getattr(model.hf_text_config, "intermediate_size", None)
+    inner = inner if isinstance(inner, int) else 4 * hidden
+    activations = (
+        scheduler.max_num_batched_tokens * (3 * inner + 8 * hidden) * dtype_of(model).itemsize
+    )
+    # With log-probabilities, for a row of each request and a piece of one prompt, plus the
+    # sampler's copy in float32.
+    rows, per_logit = scheduler.max_num_seqs + prompt_logprobs.ROWS, prompt_logprobs.BYTES_PER_LOGIT
+    return activations + (rows * per_logit + 4 * scheduler.max_num_seqs) * model.get_vocab_size()
+
+
+def _asked_for(config: VllmConfig, memory: Memory) -> tuple[int, str] | None:
+    cache = config.cache_config
+    if cache.kv_cache_memory_bytes is not None:
+        return cache.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
+    if envs.VLLM_CPU_KVCACHE_SPACE:
+        return envs.VLLM_CPU_KVCACHE_SPACE * GIB, "VLLM_CPU_KVCACHE_SPACE"
+    if cache.gpu_memory_utilization is not None:
+        used = psutil.Process().memory_info().rss + _step_bytes(config)
+        return int(cache.gpu_memory_utilization * memory.total) - used, "--gpu-memory-utilization"
+    return None
+
+
+def size(config: VllmConfig, per_request: int, per_block: int, memory: Memory) -> int:
+    """In bytes. `per_request` is what one request of the model's full length needs."""
+    room = memory.free - _step_bytes(config)
+    if asked := _asked_for(config, memory):
+        wanted, option = asked
+        if wanted <= 0:
+            raise Refusal(f"{option} leaves no memory for the KV cache. Raise it, or drop it.")
+        if wanted > room:
+            raise Refusal(
+                f"{option} asks for a KV cache of {wanted / GIB:.2f} GiB, and only "
+                f"{max(room, 0) / GIB:.2f} GiB is free. Lower it, or drop it."
+            )
+        return wanted
+    # vLLM keeps one block back.
+    least = per_request + per_block
+    most = per_request * config.scheduler_config.max_num_seqs + per_block
+    if least <= room:
+        return max(least, min(most, int(room * DEFAULT_SHARE)))
+    if room > 0 and config.model_config.original_max_model_len == -1:
+        return room  # vLLM shortens the model's length to fit.
+    raise Refusal(
+        f"One request of {config.model_config.max_model_len} tokens needs {least / GIB:.2f} GiB of "
+        f"KV cache, and only {max(room, 0) / GIB:.2f} GiB is free. Lower --max-model-len or "
+        "--max-num-batched-tokens, or free some memory."
+    )
+
+
+class HugePages(TorchFunctionMode):
+    """Moves the one big torch.zeros that vLLM makes for the cache onto huge pages."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch.zeros or kwargs.get("dtype") != torch.int8:
+            return func(*args, **kwargs)
+        cache = pages.allocate(args[0]).view(torch.int8)
+        # Taking the memory now keeps it from the next server that looks at what is free.
+        cache[:: os.sysconf("SC_PAGE_SIZE")] = 0
+        return cache

@@ -1,0 +1,210 @@
+"""vLLM's CPU model runner, with our weights, sampler and graphs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
+from vllm.v1.worker.cpu.model_states.interface import ModelState
+
+from hw_plugin import Refusal
+from hw_plugin.config import default_dtype, features
+from hw_plugin.config.subclassing import extend
+from hw_plugin.connectors.encoder.runner_mixin import ECConnectorMixin
+from hw_plugin.connectors.lmcache import load_save
+from hw_plugin.connectors.lmcache.feature import LMCACHE
+from hw_plugin.connectors.lmcache.keys import TaggedKeys
+from hw_plugin.connectors.nixl.polling import PollingKVConnector
+from hw_plugin.graph.compiled import compiled_modules
+from hw_plugin.graph.eager import LoweredForward
+from hw_plugin.graph.runner import GraphRunner
+from hw_plugin.layers import dynamic_rope, experts, linear, lora, per_layer_embeddings, tower
+from hw_plugin.parallel import expert_parallel
+from hw_plugin.quantization import ONLINE
+from hw_plugin.serving import bad_outputs
+from hw_plugin.serving.containment import ContainedRunner
+from hw_plugin.worker import support
+from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs
+from hw_plugin.worker.sampler import HwSampler, HwStructuredOutputs
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import GrammarOutput
+    from vllm.v1.worker.cpu.input_batch import InputBatch
+    from vllm.v1.worker.cpu.states import CPURequestState
+
+
+def _all_slide(layers: dict[str, KVCacheLayerConfig]) -> bool:
+    return all(issubclass(layer.manager_cls, SlidingWindowManager) for layer in layers.values())
+
+
+class _WithTokenTypes(ModelState):
+    """A graph serves one set of arguments, and vLLM leaves these out where they are all 0."""
+
+    def prepare_inputs(
+        self, input_batch: InputBatch, req_states: CPURequestState
+    ) -> dict[str, Any]:
+        zeros = torch.zeros(input_batch.num_tokens_after_padding, dtype=torch.int32)
+        return {"token_type_ids": zeros} | super().prepare_inputs(input_batch, req_states)  # type: ignore[safe-super]
+
+
+class HwModelRunner(ECConnectorMixin, ContainedRunner):
+    graphs: GraphRunner | None = None
+    _lmcache_keys: TaggedKeys | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        support.check_loaded(self.model, self.vllm_config, self.supports_mm_inputs)
+        self._pack_model()
+        experts.prepare_model(self.model, expert_parallel.experts)
+        lora.prepare_model(self.model)
+        dynamic_rope.prepare_model(self.model)
+        per_layer_embeddings.prepare_model(self.model)
+        if "token_type_ids" in inspect.signature(self.model.forward).parameters:
+            extend(self.model_state, _WithTokenTypes)  # type: ignore[type-abstract]
+        if self.supports_mm_inputs:
+            tower.prepare_model(self.model, self.model_state.encoder_runner)
+        self.sampler: HwSampler | None
+        if self.sampler is not None:
+            self.sampler = HwSampler(self.vllm_config, self.req_states)
+            self.structured_outputs_worker: Any = HwStructuredOutputs()
+            self.prompt_logprobs_worker: Any = PiecewisePromptLogprobs(
+                self.prompt_logprobs_worker, self.attempt
+            )
+        if self.pooling_runner is not None:
+            extend(self.model.pooler, LoweredForward)
+        compiled = compiled_modules(self.model, self.vllm_config)
+        if self.model_config.enforce_eager or self.vllm_config.is_mm_encoder_only:
+            for module in compiled or [self.model]:
+                extend(module, LoweredForward)
+        else:
+            self.graphs = GraphRunner(self.model, compiled, self.max_num_reqs, self.max_num_tokens)
+        self.contain_errors()
+        has_connector = self.vllm_config.ec_transfer_config is not None
+        self.contain_ec_connector(has_connector and features.hijack_works("ec_connector"))
+
+    def _pack_model(self) -> None:
+        # Even under hw_int4, because the LM head's errors go straight into the logits.
+        table_bits = 8 if self.model_config.quantization in ONLINE else None
+        linear.pack_model(self.model, table_bits, default_dtype.halves_weights(self.model_config))
+
+    def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:
+        if self.vllm_config.ec_transfer_config:
+            raise Refusal(
+                "New weights would be served with the old ones' stored encoder outputs. "
+                "Restart with the new checkpoint, or drop --ec-transfer-config."
+            )
+        if self.model_config.is_moe or self.model_config.quantization:
+            raise Refusal(
+                "Experts and quantized weights cannot be reloaded. Restart with the new checkpoint."
+            )
+        if self.graphs:
+            self.graphs.clear()
+        linear.unpack_model(self.model)
+        from_checkpoint = False
+        try:
+            super().reload_weights(weights_iterator, *args, **kwargs)
+            from_checkpoint = weights_iterator is None
+        finally:
+            if self._lmcache_keys:
+                self._lmcache_keys.weights_changed(from_checkpoint)
+            self._pack_model()
+            self.capture_model()
+
+    @torch.inference_mode()
+    def warming_up_model(self) -> None:
+        """Runs every layer once, so that one we cannot run fails now and not under a request.
+
+        vLLM's own warm-up runs the largest batch, which takes a CPU minutes.
+        """
+        hidden_states, last = self._dummy_run(1)
+        if self.pooling_runner is not None:
+            self._dummy_pooler_run(hidden_states)
+        elif last is not None:
+            self._dummy_sampler_run(last)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        layers = super().get_kv_cache_layer_configs()
+        if not (LMCACHE.in_use(self.vllm_config) and _all_slide(layers)):
+            return layers
+        # LMCache stores a prompt from its start, and would take the null block for the KV of the
+        # tokens that have left the window. vLLM does this itself if any layer attends in full.
+        whole = FullAttentionManager.config()
+        return {name: replace(layer, manager_config=whole) for name, layer in layers.items()}
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        if isinstance(self.kv_connector, ActiveKVConnector):
+            extend(self.kv_connector, PollingKVConnector).start_polling()
+        if adapter := load_save.running_adapter():
+            engine, slide = adapter.lmcache_engine, _all_slide(super().get_kv_cache_layer_configs())
+            self._lmcache_keys = extend(engine.token_database, TaggedKeys)
+            self._lmcache_keys.start_tagging(engine, self.vllm_config, slide)
+
+    def capture_model(self, prefill_tokens: int = 0) -> None:
+        if self.graphs:
+            self.graphs.capture(self._dummy_run, prefill_tokens)
+            self.kv_connector.set_disabled(False)  # A dummy run that raises leaves it off.
+
+    def _dummy_run(self, num_tokens: int, **options: Any) -> Any:
+        # vLLM would load made-up adapters, and then unload every adapter, the user's too.
+        options.setdefault("num_active_loras", 0)
+        return super()._dummy_run(num_tokens, **options)
+
+    def run_model(self, forward: Callable[[], Any]) -> Any:
+        result = super().run_model(forward)
+        # Some request's KV is wrong, and LMCache is about to store this step's.
+        if self.errors.of_this_step or self.encoder_failures:
+            load_save.discard_step()
+        return result
+
+    def _fail_not_finite(self, request: str) -> None:
+        media = self.encoder_cache.mm_features[request] if self.encoder_cache is not None else ()
+        self.errors.add(
+            request, bad_outputs.not_finite(media, default_dtype.dtype_of(self.model_config))
+        )
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+        output = super().sample_tokens(grammar_output)
+        if output is None or self.sampler is None:
+            return output
+        for row, error in self.sampler.failures.items():
+            # A row in the middle of a prompt is drawn from too, and its token thrown away.
+            if error and output.sampled_token_ids[row]:
+                self.errors.add(output.req_ids[row], error)
+            elif not error:
+                self._fail_not_finite(output.req_ids[row])
+        scored = {
+            name: found.logprobs for name, found in output.prompt_logprobs_dict.items() if found
+        }
+        for name, scores in (*scored.items(), *output.prompt_token_id_logprobs_dict.items()):
+            if scores.isnan().any():
+                self._fail_not_finite(name)
+        return output
+
+    def pool(self) -> Any:
+        output = super().pool()
+        results: list[Tensor | None] = (output and output.pooler_output) or []
+        given = [result for result in results if result is not None]
+        # One check serves a healthy batch.
+        if (
+            output
+            and given
+            and not torch.cat([result.flatten() for result in given]).isfinite().all()
+        ):
+            for name, result in zip(output.req_ids, results, strict=True):
+                if result is not None and not result.isfinite().all():
+                    self._fail_not_finite(name)
+        return output
+
+    def shutdown(self) -> None:
+        if self.graphs:
+            self.graphs.close()
+            self.graphs = None
+        super().shutdown()

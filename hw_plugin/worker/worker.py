@@ -1,0 +1,126 @@
+"""The process that holds the model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's stand-ins for streams and events)
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from hw_plugin.config import slow_paths
+from hw_plugin.config.features import refuse
+from hw_plugin.host import Host, Memory, placement
+from hw_plugin.layers import activation, embedding, experts
+from hw_plugin.native import library, machine
+from hw_plugin.parallel.watchdog import Watchdog
+from hw_plugin.worker import kv_cache, support
+from hw_plugin.worker.model_runner import HwModelRunner
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+
+logger = init_logger("vllm.hw_plugin")
+
+
+class HwWorker(Worker):
+    model_runner: HwModelRunner  # type: ignore[assignment]
+    _watchdog: Watchdog | None = None
+
+    def init_device(self) -> None:
+        refuse(support.PLATFORM.drift_rules())
+        self.device = torch.device("cpu")
+        # The kernels have the only thread pool. torch's would spin on the same cores, and it
+        # hangs in a forked process whose parent has used it.
+        torch.set_num_threads(1)
+        # vLLM compiles a few helpers on first use, which would stall a request for seconds.
+        torch.compiler.set_stance("force_eager")
+        index, self._local_ranks = placement.local_place(self.vllm_config, self.local_rank)
+        if self._local_ranks > 1:
+            # Before the weights load, so that they land in this rank's own NUMA node.
+            cores = placement.share(Host().numa_nodes(), index, self._local_ranks)
+            os.sched_setaffinity(0, {cpu for core in cores for cpu in core})
+        isa, threads = library.chosen_isa(), Host().threads(ranks=self._local_ranks)
+        library.configure(isa, threads)
+        logger.info("Running %s kernels on %d threads.", isa, threads)
+        for message in machine.slow_paths():
+            slow_paths.note(message)
+        operands = machine.operand_type(self.model_config)
+        if isa == "avx512_bf16" and operands in (torch.float16, torch.float32):
+            slow_paths.note(
+                f"This processor multiplies {operands} at half the rate of bfloat16. "
+                "Pass --dtype bfloat16 if the model can bear the rounding."
+            )
+        activation.register()
+        embedding.register()
+        experts.register()
+        if quantization := self.model_config.quantization:
+            current_platform.verify_quantization(quantization)  # Which registers our kernels.
+        if self.parallel_config.nnodes > 1:
+            # vLLM counts a host's devices to tell which ranks can reply through shared memory.
+            set_assigned_physical_gpu_ids(list(range(self.parallel_config.local_world_size)))
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        if self.parallel_config.world_size_across_dp > 1:
+            self._watchdog = Watchdog()
+        set_random_seed(self.model_config.seed)
+        self.model_runner = HwModelRunner(self.vllm_config, self.device)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[object]:
+        return kv_cache.HugePages() if tag == "kv_cache" else nullcontext()
+
+    def determine_available_memory(self) -> int:
+        layers = self.model_runner.get_kv_cache_layer_configs().values()
+        per_request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        per_block = sum(layer.spec.page_size_bytes for layer in layers)
+        host = Host().memory()
+        share = Memory(host.total // self._local_ranks, host.free // self._local_ranks)
+        return kv_cache.size(self.vllm_config, per_request, per_block, share)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        self.model_runner.warming_up_model()
+        self.model_runner.capture_model()
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    @contextmanager
+    def _telling_the_others(self) -> Iterator[None]:
+        """vLLM reports one rank's errors, and the rest would wait for this one in a collective."""
+        try:
+            yield
+        except Exception as error:
+            if self._watchdog:
+                self._watchdog.report(f"failed in a step: {error!r}")
+            raise
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
+        with self._telling_the_others():
+            return self._with_errors(super().execute_model(scheduler_output))
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+        with self._telling_the_others():
+            return self._with_errors(super().sample_tokens(grammar_output))
+
+    def _with_errors(self, output: Any) -> Any:
+        return output and self.model_runner.errors.attach(output)
+
+    def shutdown(self) -> None:
+        if self._watchdog:
+            self._watchdog.stop()
+        super().shutdown()
+
+    def sleep(self, level: int = 1) -> None:
+        raise NotImplementedError("vllm-hw-plugin has no sleep mode: weights stay in host memory.")

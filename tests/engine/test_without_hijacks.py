@@ -1,0 +1,221 @@
+"""What goes wrong in vLLM without each hijack. When one of these fails, that hijack can retire."""
+
+import re
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from vllm import EngineArgs
+from vllm.config import KVTransferConfig
+from vllm.lora.request import LoRARequest
+from vllm.v1.engine.exceptions import EngineDeadError
+
+import hijacks
+from hw_plugin.native import library
+from tests.engine import tiny, vision
+from tests.engine.parity import SMOL, on_runner, random_prompts, scored
+
+full = pytest.mark.full
+# These need the helpers or the servers of another file.
+ELSEWHERE = {
+    "ec_connector": "test_encoder_runner.py::test_without_the_hijack_a_lost_entry_kills_the_engine",
+    "lost_adapters": "test_lora.py::test_an_evicted_adapter_whose_files_have_gone",
+    **dict.fromkeys(
+        ("nixl_idle", "push_expiry", "push_withdrawal"),
+        "test_disaggregation_without_hijacks.py::test_a_thread_spins_a_request_hangs_and_blocks_leak",
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _without(request, monkeypatch):
+    """A test named test_without_NAME runs with that hijack off, as do the engines that it forks."""
+    hijacks.install()
+    name = request.node.name.removeprefix("test_without_")
+    for hijack in (chosen := [hijack for hijack in hijacks.declared() if hijack.name == name]):
+        monkeypatch.setenv(hijack.toggle, "off")
+        hijack.undo()
+    yield
+    monkeypatch.undo()
+    if chosen:  # All of them, so that they are back in their order.
+        hijacks.declared().undo()
+        hijacks.install()
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("llama"), "llama")
+
+
+def config_of(model, **options):
+    return EngineArgs(str(model), **tiny.OPTIONS | options).create_engine_config()
+
+
+def test_every_hijack_has_such_a_test():
+    here = {name.removeprefix("test_without_") for name in globals()}
+    assert {hijack.name for hijack in hijacks.declared()} <= here | ELSEWHERE.keys()
+    for file, test in (place.split("::") for place in ELSEWHERE.values()):
+        assert f"def {test}(" in Path(__file__).with_name(file).read_text()
+
+
+@full
+def test_without_block_tables(llama):
+    def count_calls(runner):
+        encode, runner.calls = library.encode_call, []
+        library.encode_call = lambda name, *args: runner.calls.append(name) or encode(name, *args)
+
+    with tiny.start(llama) as llm:
+        on_runner(llm, count_calls)
+        llm.generate(random_prompts([5]), scored(7))
+        assert on_runner(llm, lambda runner: runner.calls.count("slot_mapping")) == 7
+
+
+def test_without_default_dtype(llama):
+    assert config_of(llama, dtype="auto", runner="pooling").model_config.dtype == torch.float16
+
+
+def test_without_embedding_dtype(monkeypatch):
+    monkeypatch.setattr(library, "chosen_isa", lambda: "avx512_bf16")
+    model = EngineArgs("sentence-transformers/all-MiniLM-L6-v2").create_model_config()
+    assert model.dtype != torch.bfloat16
+
+
+def test_without_dp_rank_routing():
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine.core_client import DPAsyncMPClient
+
+    client = DPAsyncMPClient.__new__(DPAsyncMPClient)
+    client.core_engine, client.core_engines = b"first", [b"first", b"second"]
+    fields = dict.fromkeys(EngineCoreRequest.__struct_fields__) | {"data_parallel_rank": 1}
+    assert client.get_core_engine_for_request(EngineCoreRequest(**fields)) == b"first"
+
+
+def test_without_encoder_only():
+    config = EngineArgs(vision.MODEL).create_engine_config()
+    config.model_config.multimodal_config.mm_encoder_only = True
+    refused = config._get_standalone_cpu_model_runner_unsupported_features()
+    assert "multimodal encoder-only instances" in refused
+
+
+def test_without_engine_utilities():
+    from vllm.v1.engine.core_client import SyncMPClient
+
+    assert not hasattr(SyncMPClient, "get_latency")
+
+
+def test_without_scheduler_profile():
+    from vllm.v1.engine.core_client import SyncMPClient
+
+    assert not hasattr(SyncMPClient, "start_scheduler_profile")
+
+
+def test_without_live_patches():
+    from vllm.v1.engine.core import EngineCore
+
+    assert not hasattr(EngineCore, "hijack_states")
+
+
+@full
+def test_without_failed_requests(llama, monkeypatch):
+    banned = scored(3, allowed_token_ids=[2], min_tokens=3, stop_token_ids=[2])
+    monkeypatch.setenv("HW_PLUGIN_HIJACK_LOST_ADAPTERS", "off")  # It would end the request too.
+    hijacks.declared()["lost_adapters"].undo()
+    with tiny.start(llama) as llm:
+        (output,) = llm.generate(random_prompts([5]), banned)
+        assert output.outputs[0].token_ids == [0, 0, 0]
+
+
+def test_without_gguf_refusal(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    with pytest.raises(Exception) as raised:
+        EngineArgs(str(tmp_path / "model.gguf")).create_model_config()
+    assert "GGUF files" not in str(raised.value)
+
+
+def test_without_lmcache_connector():
+    from lmcache.inprocess.v1 import gpu_connector
+    from lmcache.inprocess.v1.config import LMCacheEngineConfig
+    from lmcache.inprocess.v1.metadata import LMCacheMetadata
+    from lmcache.utils import EngineType
+
+    metadata = LMCacheMetadata("model", 1, 1, 0, 0, torch.float32, (2, 2, 16, 2, 8))
+    with pytest.raises(RuntimeError, match=re.compile("cpu", re.I)):
+        gpu_connector.CreateGPUConnector(
+            LMCacheEngineConfig.from_defaults(), metadata, EngineType.VLLM
+        )
+
+
+@full
+def test_without_lora_preload(llama, monkeypatch):
+    monkeypatch.setenv("HW_PLUGIN_HIJACK_LOST_ADAPTERS", "off")
+    hijacks.declared()["lost_adapters"].undo()
+    with tiny.start(llama, enable_lora=True) as llm, pytest.raises(EngineDeadError):
+        llm.generate(random_prompts([5]), lora_request=LoRARequest("a", 1, str(llama / "none")))
+
+
+def test_without_nixl_checks(llama):
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata
+
+    configs = config_of(llama), config_of(llama, quantization="hw_int4")
+    assert len({metadata.compute_nixl_compatibility_hash(c, "CUSTOM") for c in configs}) == 1
+
+
+def test_without_push_pairing(llama):
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    push = {"kv_connector": "NixlPushConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
+    processor = InputProcessor(config_of(llama, kv_transfer_config=KVTransferConfig(**push)))
+    params = scored(extra_args={"kv_transfer_params": {"do_remote_decode": True}})
+    request = processor.process_inputs("id", random_prompts([5])[0], params, ("generate",))
+    assert "transfer_id" not in request.sampling_params.extra_args["kv_transfer_params"]
+
+
+def test_without_ray_executor():
+    from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
+
+    # Each actor would claim a resource of Ray's beside the CPU that its bundle has reserved.
+    assert RayExecutorV2._get_actor_resource_kwargs() != {"num_gpus": 0}
+
+
+def test_without_remote_replies():
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    writer = MessageQueue(1, 0, connect_ip="127.0.0.1")
+    reader = MessageQueue.create_from_handle(writer.export_handle(), 0)
+    threading.Timer(0.2, reader.shutdown).start()
+    with pytest.raises(TimeoutError):
+        reader.dequeue(timeout=2)
+
+
+def test_without_request_checks():
+    from vllm.renderers.params import TokenizeParams
+    from vllm.tokenizers import get_tokenizer
+
+    text, params = "ab " * 3_400_000, TokenizeParams(100, truncate_prompt_tokens=9)
+    assert params.apply_pre_tokenization(get_tokenizer(SMOL), {"prompt": text})["prompt"] == text
+
+
+def test_without_two_batch_overlap(llama):
+    config = config_of(llama)
+    config.parallel_config.enable_dbo = True
+    assert "microbatching" in config._get_standalone_cpu_model_runner_unsupported_features()
+
+
+@full
+def test_without_unread_replies(llama):
+    def fail(worker):
+        raise ValueError("Every rank raises this.")
+
+    with tiny.start(llama, tensor_parallel_size=2) as llm:
+        for call in (fail, lambda worker: worker.rank):
+            with pytest.raises(Exception, match="Every rank raises this"):
+                llm.collective_rpc(call)
+
+
+@full
+def test_without_weight_reload(llama):
+    with tiny.start(llama) as llm:
+        llm.generate(random_prompts([70]), scored(1))
+        llm.collective_rpc("reload_weights")
+        assert llm.generate(random_prompts([70]), scored(1))[0].num_cached_tokens == 64
