@@ -39,3 +39,5 @@ $(OUT)/%.o: %.cpp Makefile isas.def
 
 -include $(wildcard $(OBJECTS:.o=.d))
 %.d: ;
+# A header that has since moved must not stop a build.
+%.h: ;

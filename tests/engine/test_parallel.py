@@ -135,10 +135,10 @@ def test_a_prompt_that_shares_blocks_being_computed_beside_it(overlapped):
 @pytest.mark.parametrize(("rank", "half"), [(0, 1), pytest.param(1, 0, marks=pytest.mark.full)])
 def test_an_error_in_one_half_of_one_rank_ends_the_step(tmp_path, rank, half, capfd):
     def sabotage(worker):
-        from hw_plugin.parallel import interleave
+        from hw_plugin.graph.module_graphs import uses_second_arena
 
         def fail(*_):
-            if (worker.rank, interleave.lane()) == (rank, half):
+            if (worker.rank, uses_second_arena.get()) == (rank, half):
                 raise ArithmeticError("this half is broken")
 
         last = [m for name, m in worker.get_model().named_modules() if name.endswith("mlp")][-1]
