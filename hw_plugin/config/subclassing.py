@@ -17,7 +17,7 @@ def _subclass(mixin: type, original: type) -> type:
     class MixinFirst(type(original)):  # type: ignore[misc]
         def mro(cls) -> list[type]:
             added = [base for base in mixin.__mro__ if base not in original.__mro__]
-            return [cls, *added, *original.__mro__]  # type: ignore[list-item]
+            return [cls, *added, *original.__mro__]
 
     # It keeps the original's name, by which transformers and vLLM look classes up.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
