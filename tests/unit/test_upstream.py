@@ -149,7 +149,8 @@ def test_the_check_names_whatever_is_removed_and_its_feature(
         if e["state"] == "failed"
     }
     assert status == 1
-    assert path.rpartition(".")[2].rpartition(":")[2] in failed[feature]
+    # A constructor takes its attributes with it, and the first of those may be what is named.
+    assert upstream.split(path.removesuffix(".__init__"))[1][-1] in failed[feature]
 
 
 def test_under_a_tenth_of_the_parameters_are_any():
