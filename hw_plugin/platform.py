@@ -9,7 +9,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from hw_plugin.config import releases
+from hw_plugin.config import model_defaults, releases
 from hw_plugin.connectors.lmcache import feature as lmcache
 from hw_plugin.host import Host, placement
 from hw_plugin.native import library, runner_ops
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from vllm.inputs import EngineInput
     from vllm.pooling_params import PoolingParams
     from vllm.sampling_params import SamplingParams
+    from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -64,6 +65,7 @@ class HwPlatform(Platform):
         releases.keep_layerwise_reload()
         # Our results are always batch-invariant, and vLLM would answer this with CUDA kernels.
         os.environ.pop("VLLM_BATCH_INVARIANT", None)
+        model_defaults.apply(vllm_config)
         # Here, so that the user hears our cause and remedy before vLLM's own checks speak.
         support.check_config(vllm_config)
         library.chosen_isa()  # It refuses a bad HW_PLUGIN_ISA.
@@ -106,7 +108,19 @@ class HwPlatform(Platform):
         num_heads: int | None = None,
     ) -> str:
         support.check_attention(attn_selector_config)
+        if attn_selector_config.use_mla:
+            return "hw_plugin.layers.latent_attention.HwLatentBackend"
         return "hw_plugin.layers.attention.HwAttentionBackend"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: object) -> type[MLAPrefillBackend]:
+        from hw_plugin.layers.latent_attention import HwLatentPrefillBackend
+
+        return HwLatentPrefillBackend
+
+    @classmethod
+    def current_device(cls) -> torch.device:
+        return torch.device("cpu")
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

@@ -63,7 +63,7 @@ class Reader {
 
  private:
   Tensor tensor(DType type) {
-    require(type >= DType::f32 && type <= DType::u8, "unknown kind of argument");
+    require(type >= DType::f32 && type <= DType::boolean, "unknown kind of argument");
     const i64 dims = word();
     require(dims >= 1 && dims <= kMaxDims, "tensors must have 1 to 4 dimensions");
     Tensor t{reinterpret_cast<char*>(word()), type, static_cast<int>(dims), {}, {}};

@@ -10,7 +10,7 @@ namespace hw {
 // and a step holds a few inputs for each of them. Its Format says how many, and in what form.
 constexpr i64 kPanel = 16;
 
-constexpr i64 kMaxHeadSize = 512;
+constexpr i64 kMaxHeadSize = 576;  // That of latent attention's keys.
 
 enum class Activation : i64 {
   silu,
@@ -40,8 +40,10 @@ struct Norm {
 };
 
 struct Attention {
-  Tensor out, query;  // [tokens, heads, head size]
-  Tensor cache;       // [blocks, KV heads, block size, 2 * head size]: a token's key, then value.
+  Tensor out, query;  // [tokens, heads, value size] and [tokens, heads, key size]
+  // [blocks, KV heads, block size, width]. A token holds its key and then its value. If the width
+  // is just the key size, as in latent attention, the value is the start of the key.
+  Tensor cache;
   Tensor query_starts;
   // Each request's number of keys. Or, with no block table, where its keys start in block 0.
   Tensor keys;
@@ -50,6 +52,8 @@ struct Attention {
   float scale, soft_cap;
   i64 window;  // Keys that a query sees on each side, itself included. 0 means all.
   bool causal;
+  // If causal, how many keys each token sees, where that may pass its own position: [tokens].
+  MaybeTensor visible;
 
   i64 requests() const { return query_starts.shape[0] - 1; }
   i64 queries(i64 r) const { return query_starts.index(r + 1) - query_starts.index(r); }
@@ -57,6 +61,99 @@ struct Attention {
     return block_table ? keys.index(r) : keys.index(r + 1) - keys.index(r);
   }
 };
+
+// A gated unit's output is function(min(gate, limit)) * (clamp(up, -limit, limit) + offset).
+struct Gating {
+  Activation function;
+  bool gated;  // If not, there is no `up`.
+  float limit, offset;
+  float sharpness;   // For SiLU alone: x * sigmoid(sharpness * x).
+  bool limit_after;  // The limit is on the function's result, and not on the gate.
+};
+
+// The requests of a step, for a layer that keeps one state for each.
+struct Sequences {
+  Tensor starts;   // [requests + 1], among the step's tokens.
+  Tensor lengths;  // [requests], with the tokens of earlier steps.
+  Tensor blocks;   // [requests]: which of the layer's states is each one's.
+
+  i64 size() const { return lengths.shape[0]; }
+  i64 count(i64 r) const { return starts.index(r + 1) - starts.index(r); }
+  // If not, its state holds rubbish, and counts as zeros.
+  bool resumes(i64 r) const { return lengths.index(r) > count(r); }
+};
+
+// A convolution along the tokens, of each channel by itself.
+struct Convolution {
+  Tensor out, x;  // [tokens, channels]
+  Tensor weight;  // [taps, channels] in float32. The last tap is the token's own.
+  MaybeTensor bias;
+  Tensor state;  // [blocks, taps - 1, channels]: the latest inputs, with any strides.
+  Sequences sequences;
+  bool silu;
+};
+
+// A linear recurrence. Each head has a state S of [key size, value size], and for each token:
+//   delta rule:  S = decay S + beta k (v - decay k S),  where q and k are first normalised
+//   Mamba-2:     S = decay S + step k v
+//   Mamba-1:     the same, with one head, a step for each column and a decay for each element
+// The output is q S, plus skip v in Mamba. Mamba calls q, k and v by the letters C, B and x.
+struct Scan {
+  enum class Rule : i64 { delta, mamba2, mamba1, end };
+
+  Rule rule;
+  Tensor out, value;  // [tokens, heads, value size]
+  Tensor query, key;  // [tokens, groups, key size]. Neighbouring heads share a group.
+  // step = softplus(time + time_bias), and decay = exp(step * rate). For each head, with these
+  // shapes, or in Mamba-1 for each column, with `rate` as [key size, value size].
+  Tensor time;             // [tokens, heads]
+  Tensor time_bias, rate;  // [heads], in float32.
+  // For the delta rule, the logit of beta: [tokens, heads]. For Mamba, skip, shaped as time_bias.
+  Tensor extra;
+  Tensor state;  // [blocks, heads, key size * value size] in float32. See simd/scan.h.
+  Sequences sequences;
+};
+
+// The functions of `elementwise`. Each reads as many operands as it needs.
+enum class Function : i64 {
+  add,
+  subtract,
+  multiply,
+  maximum,
+  minimum,
+  remainder,
+  floor_divide,
+  equal,
+  not_equal,
+  less,
+  less_equal,
+  both,
+  either,
+  where,
+  identity,
+  abs,
+  // The rest have no integer form.
+  divide,
+  power,
+  exp,
+  expm1,
+  log,
+  log1p,
+  sqrt,
+  floor,
+  erf,
+  softplus,
+  end
+};
+
+// A tensor with any strides, or a number that stands for a tensor full of it.
+struct Operand {
+  MaybeTensor tensor;
+  double real;
+  i64 whole;
+};
+
+enum class Reduction : i64 { sum, max, min, end };
 
 // One row of logits, and how to draw from it.
 struct Draw {
@@ -78,7 +175,7 @@ struct Kernels {
   void (*attention)(const Attention&);
   void (*norm)(const Norm&);
   void (*rotary)(const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& table,
-                 bool neox);
+                 const MaybeTensor& axes, bool neox);
   void (*rotate_halves)(const Tensor& out, const Tensor& x, const Tensor& cos, const Tensor& sin);
   void (*activation)(const Tensor& out, const Tensor& x, const MaybeTensor& gated, Activation);
   void (*arithmetic)(const Tensor& out, const Tensor& a, const MaybeTensor& b, float scalar,
@@ -87,8 +184,15 @@ struct Kernels {
   void (*sum)(const Tensor& out, const Tensor* parts, i64 count);
   void (*multiply_by_index)(const Tensor& out, const Tensor& x, const Tensor& weights,
                             const Tensor& indices, float scale, bool add);
-  // out[rows[i]] += factors[i] * x[i], where `out` is float32.
-  void (*add_scaled)(const Tensor& out, const Tensor& x, const i64* rows, const float* factors);
+  // out[t] = the sum over i of weights[t, i] * x[rows[t, i]], leaving out negative rows.
+  void (*weighted_sum)(const Tensor& out, const Tensor& x, const i64* rows, const Tensor& weights);
+  // x is [gate, up] in each row, or only the gate.
+  void (*gate)(const Tensor& out, const Tensor& x, const Gating&);
+  void (*convolve)(const Convolution&);
+  void (*scan)(const Scan&);
+  void (*elementwise)(const Tensor& out, const Operand* operands, i64 count, Function,
+                      bool integers);
+  void (*reduce)(const Tensor& out, const Tensor& x, Reduction);
   i64 (*draw)(const Draw&);
   uint32_t (*read_memory)(const char* data, i64 bytes, i64 streams);
 };

@@ -21,6 +21,8 @@ namespace {
 // Longer than the Python between a replay and the LM head, shorter than the gap between two steps.
 constexpr std::chrono::microseconds kSpin{400};
 
+thread_local bool in_task = false;
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -123,6 +125,7 @@ class Pool {
   // Does this thread's share, then helps with the others'.
   void work(size_t self) {
     i64 done = 0;
+    in_task = true;
     for (size_t i = 0; i < shares_.size(); ++i) {
       Share& share = shares_[(self + i) % shares_.size()];
       for (i64 index; (index = share.claim()) >= 0; ++done) {
@@ -134,6 +137,7 @@ class Pool {
         }
       }
     }
+    in_task = false;
     if (done && (unfinished_ -= done) == 0) finished_.notify();
   }
 
@@ -180,12 +184,12 @@ void set_threads(int count) {
   threads = count;
 }
 
-int thread_count() { return threads; }
+int thread_count() { return in_task ? 1 : threads; }
 
 void forget_threads() { pool = nullptr; }
 
 void run_tasks(i64 count, void (*task)(const void*, i64), const void* context) {
-  if (count <= 1 || threads == 1) {
+  if (count <= 1 || thread_count() == 1) {
     for (i64 i = 0; i < count; ++i) task(context, i);
     return;
   }
@@ -199,7 +203,10 @@ float* thread_scratch(i64 floats) {
 }
 
 float* shared_scratch(i64 floats) {
-  static Scratch scratch;
+  // A task that asks for it gets its own thread's, which no other task is using.
+  static Scratch outside;
+  thread_local Scratch inside;
+  Scratch& scratch = in_task ? inside : outside;
   return scratch.get(floats);
 }
 

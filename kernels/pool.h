@@ -8,7 +8,7 @@ namespace hw {
 constexpr int kMaxThreads = 1024;
 
 void set_threads(int count);
-int thread_count();
+int thread_count();  // Within a task, 1.
 
 // For the child of a fork, which has none of its parent's threads.
 void forget_threads();
@@ -17,6 +17,7 @@ void run_tasks(i64 count, void (*task)(const void* context, i64 index), const vo
 
 // Calls `task(i)` for each i below `count`, on all threads, and returns when all are done.
 // A thread takes neighbouring indices in order, so memory that they read in turn stays one stream.
+// Within a task it is a plain loop, so a task may call a kernel that would otherwise be parallel.
 template <class Task>
 void parallel_for(i64 count, const Task& task) {
   run_tasks(count, [](const void* t, i64 i) { (*static_cast<const Task*>(t))(i); }, &task);
@@ -34,6 +35,7 @@ void parallel_rows(i64 rows, i64 cols, const Body& body) {
 
 // Aligned to a cache line, and valid until the next request for the same kind.
 float* thread_scratch(i64 floats);  // The calling thread's own.
-float* shared_scratch(i64 floats);  // Asked for outside tasks, and used by all of them.
+// Asked for before a parallel_for, and used by all of its tasks.
+float* shared_scratch(i64 floats);
 
 }  // namespace hw

@@ -10,7 +10,7 @@ namespace hw {
 using i64 = int64_t;
 
 // The codes are part of the call format: see api.h.
-enum class DType : i64 { f32 = 8, bf16, f16, i32, i64, u8 };
+enum class DType : i64 { f32 = 8, bf16, f16, i32, i64, u8, boolean };
 
 constexpr int kMaxDims = 4;
 
@@ -20,6 +20,7 @@ constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 constexpr i64 size_of(DType type) {
   switch (type) {
     case DType::u8:
+    case DType::boolean:
       return 1;
     case DType::bf16:
     case DType::f16:
@@ -30,6 +31,8 @@ constexpr i64 size_of(DType type) {
       return 4;
   }
 }
+
+constexpr bool is_float(DType type) { return type <= DType::f16; }
 
 struct Tensor {
   char* data;
@@ -54,6 +57,23 @@ struct Tensor {
       index /= shape[d];
     }
     return data + (offset + index * stride[0]) * size_of(type);
+  }
+
+  // Elements [first, first + count) of dimension `dim`.
+  Tensor slice(int dim, i64 first, i64 count) const {
+    Tensor part = *this;
+    part.data += first * stride[dim] * size_of(type);
+    part.shape[dim] = count;
+    return part;
+  }
+
+  // Element `index` of dimension `dim`, which the result no longer has.
+  Tensor select(int dim, i64 index) const {
+    Tensor part = slice(dim, index, 1);
+    --part.dims;
+    for (int d = dim; d + 1 < kMaxDims; ++d)
+      part.shape[d] = shape[d + 1], part.stride[d] = stride[d + 1];
+    return part;
   }
 
   template <class T>

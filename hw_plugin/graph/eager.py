@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 # torch's element-wise loops take two vectors at a time: at most this many 16-bit elements.
 _LOOP_WIDTH = 64
+_CLOSED_ON_INTEGERS = {
+    getattr(torch.ops.aten, name)
+    for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "sum", "arange", "zeros")
+}
 
 
 def _has_dimensions(value: object) -> bool:
@@ -49,6 +53,14 @@ def run_on_torch(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, An
     return torch.empty_like(like, dtype=flat.dtype).copy_(flat[:count].view(like.shape))
 
 
+def _is_exact_on_torch(operator: OpOverload, args: Sequence[Any]) -> bool:
+    """Work on integers alone has one right result, and torch gets there with less Python."""
+    given = args[0] if args and isinstance(args[0], list | tuple) else args
+    if any(isinstance(x, float) or (isinstance(x, Tensor) and x.is_floating_point()) for x in given):
+        return False
+    return operator.overloadpacket in _CLOSED_ON_INTEGERS
+
+
 class Lowered(TorchDispatchMode):
     def __torch_dispatch__(
         self,
@@ -58,6 +70,8 @@ class Lowered(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if _is_exact_on_torch(func, args):
+            return func(*args, **kwargs)
         result = lowering.lower_or_decompose(self, func, args, kwargs)
         return run_on_torch(func, args, kwargs) if result is NotImplemented else result
 

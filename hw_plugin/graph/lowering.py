@@ -1,12 +1,15 @@
 """The plain torch operators that run on our kernels, in a graph and in an eager pass.
 
-Each rule returns NotImplemented for arguments that its kernel does not take.
+The rules here serve dense rows of floats, where most of the time goes. What they decline is left to
+the general rules of elementwise.py, reductions.py and assembly.py. Each rule returns NotImplemented
+for arguments that it does not take.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cache, partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hw_plugin.graph import assembly, elementwise, reductions
 from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES, MAX_DIMS, TYPE_CODES, call
 from hw_plugin.native.ops import Activation, Arithmetic
@@ -183,12 +187,46 @@ def _is_composite(operator: OpOverload) -> bool:
     return operator.has_kernel_for_dispatch_key(key)
 
 
+_GENERAL = elementwise.RULES | reductions.RULES | assembly.RULES
+
+
+@cache
+def _general_rule(operator: OpOverload) -> Callable[..., Any] | None:
+    if operator.namespace != "aten" or any(a.is_out for a in operator._schema.arguments):
+        return None
+    return _GENERAL.get(operator.__name__) or _GENERAL.get(operator.overloadpacket.__name__)
+
+
+def _lower_generally(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    rule = _general_rule(operator)
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    if not rule or kwargs.get("dtype") not in (None, *TYPE_CODES):
+        return NotImplemented
+    if not all(x.dtype in TYPE_CODES and x.is_cpu for x in tensors):
+        return NotImplemented
+    # The element-wise kernel leaves out dimensions of 1.
+    if operator.overloadpacket.__name__ in elementwise.RULES:
+        fits = sum(size > 1 for size in _largest_sizes(tensors)) <= MAX_DIMS
+    elif operator.overloadpacket.__name__ in assembly.RULES:
+        fits = True  # These copy through the element-wise rules.
+    else:
+        fits = all(1 <= x.dim() <= MAX_DIMS and x.numel() for x in tensors)
+    return rule(*args, **kwargs) if fits else NotImplemented
+
+
+def _largest_sizes(tensors: Sequence[Tensor]) -> Iterator[int]:
+    return map(max, zip_longest(*(x.shape[::-1] for x in tensors), fillvalue=1))
+
+
 def lower_or_decompose(
     mode: TorchDispatchMode, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """`mode` sees the operators that this one is made of."""
-    if not (operator in _RULES or _is_composite(operator)) or not all_plain(args, kwargs):
+    known = operator in _RULES or _general_rule(operator) or _is_composite(operator)
+    if not known or not all_plain(args, kwargs):
         return NotImplemented
     with mode:
         result = lower(operator, args, kwargs)
+        if result is NotImplemented:
+            result = _lower_generally(operator, args, kwargs)
         return operator.decompose(*args, **kwargs) if result is NotImplemented else result

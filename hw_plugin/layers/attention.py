@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.attention.backend import (
@@ -38,10 +39,13 @@ class HwAttentionMetadata:
     seq_lens: Tensor
     block_table: Tensor
     slot_mapping: Tensor
+    # How many keys each token sees, in a model whose image tokens all see one another.
+    visible: Tensor | None = None
 
     def tensors(self) -> tuple[Tensor, ...]:
         part = parts[id(self)] if (parts := _parts.get()) else self
-        return part.query_start_loc, part.seq_lens, part.block_table, part.slot_mapping
+        always = part.query_start_loc, part.seq_lens, part.block_table, part.slot_mapping
+        return always if part.visible is None else (*always, part.visible)
 
 
 _parts: ContextVar[dict[int, HwAttentionMetadata] | None] = ContextVar("parts", default=None)
@@ -55,6 +59,17 @@ def narrowed(parts: dict[int, HwAttentionMetadata]) -> Iterator[None]:
         yield
     finally:
         _parts.reset(token)
+
+
+def _visible_keys(batch: CommonAttentionMetadata) -> Tensor:
+    """A token sees up to itself, or to the end of its image, which vLLM never cuts into steps."""
+    starts, lengths = batch.query_start_loc.numpy(), batch.seq_lens.numpy()
+    visible = np.repeat(lengths - starts[1:], np.diff(starts)) + np.arange(1, starts[-1] + 1)
+    for request, images in (batch.mm_req_doc_ranges or {}).items():
+        own = visible[starts[request] : starts[request + 1]]
+        for first, last in images:
+            own[(own > first) & (own <= last)] = min(last + 1, lengths[request])
+    return torch.from_numpy(visible)
 
 
 class HwAttentionMetadataBuilder(AttentionMetadataBuilder):
@@ -79,7 +94,10 @@ class HwAttentionMetadataBuilder(AttentionMetadataBuilder):
         tensors = batch.query_start_loc, lengths, batch.block_table_tensor, batch.slot_mapping
         # New views, because a graph tells its inputs apart by identity, and two groups of layers
         # that share a tensor in a dummy run may not share it in a real one.
-        return HwAttentionMetadata(*(tensor.detach() for tensor in tensors))
+        metadata = HwAttentionMetadata(*(tensor.detach() for tensor in tensors))
+        if self.vllm_config.model_config.is_mm_prefix_lm:
+            metadata.visible = _visible_keys(batch)
+        return metadata
 
 
 class HwAttentionImpl(AttentionImpl):
@@ -134,11 +152,10 @@ class HwAttentionImpl(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:  # A profiling run, before there is a cache.
             return output.zero_()
-        *batch, slots = attn_metadata.tensors()
+        starts, lengths, block_table, slots, *visible = attn_metadata.tensors()
         if self.attn_type == AttentionType.ENCODER_ONLY:
-            starts, window = batch[0], self.sliding_window
             return ops.packed_attention(
-                query, key, value, starts, starts, self.scale, window, output
+                query, key, value, starts, starts, self.scale, self.sliding_window, output
             )
         # Cross-attention is given keys only in a request's first step.
         if self.owns_cache and key is not None:
@@ -147,13 +164,16 @@ class HwAttentionImpl(AttentionImpl):
             output,
             query,
             kv_cache,
-            *batch,
+            starts,
+            lengths,
+            block_table,
             scale=self.scale,
             window=self.sliding_window,
             soft_cap=self.soft_cap,
             slopes=self.slopes,
             sinks=self.sinks,
             causal=self.attn_type == AttentionType.DECODER,
+            visible=visible[0] if visible and getattr(layer, "use_mm_prefix", True) else None,
         )
         return output
 
@@ -182,6 +202,10 @@ class HwAttentionBackend(AttentionBackend):
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @classmethod
     def supports_sink(cls) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -17,61 +19,81 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 from hw_plugin import Refusal
 from hw_plugin.config import default_dtype
 from hw_plugin.config.subclassing import extend
-from hw_plugin.layers.linear import stored_type
-from hw_plugin.native import formats, ops, pages
+from hw_plugin.layers import routing
+from hw_plugin.layers.linear import pack_stack
+from hw_plugin.native import ops, pages
 from hw_plugin.native.formats import Format, Packed
-from hw_plugin.native.ops import Activation
+from hw_plugin.native.ops import Activation, Gating
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-_ACTIVATIONS = {"silu": Activation.SILU, "gelu": Activation.GELU, "gelu_tanh": Activation.GELU_TANH}
+# Runs the experts of the layer with this name, whichever data-parallel ranks hold them.
+AcrossRanks = Callable[[Tensor, Tensor, Tensor, str], Tensor]
+
+_FUNCTIONS = {
+    "silu": Activation.SILU,
+    "gelu": Activation.GELU,
+    "gelu_tanh": Activation.GELU_TANH,
+    "relu2": Activation.RELU2,
+}
 
 
-def _check(layer: RoutedExperts) -> None:
-    lacking = {
-        f"the activation {layer.activation.value}": layer.activation.value not in _ACTIVATIONS,
-        f"{layer.scoring_func} scores": layer.scoring_func != "softmax",
-        "grouped routing": layer.use_grouped_topk,
-        "a routing function of their own": layer.custom_routing_function
-        or layer.hash_indices_table is not None,
-        "a routing bias": layer.e_score_correction_bias is not None,
-        "scaled routing weights": layer.routed_scaling_factor != 1,
-        "routing weights on the input": layer.apply_router_weight_on_input,
-        "biases": layer.moe_config.has_bias,
-        "a clamped activation": layer.swiglu_limit is not None,
-    }
-    if found := [name for name, hit in lacking.items() if hit]:
+def _gating(layer: RoutedExperts) -> Gating:
+    name, limit = layer.activation.value, layer.swiglu_limit
+    if name == "swigluoai":
+        return Gating(Activation.SILU, limit=7.0, offset=1.0, sharpness=1.702)
+    if name == "swiglustep":
+        return Gating(Activation.SILU, limit=float(limit or 7), limit_after=True)
+    if name == "swigluoai_uninterleave":
+        offset, sharpness = float(layer.swiglu_beta or 0), float(layer.swiglu_alpha or 1)
+        return Gating(Activation.SILU, True, float(limit or math.inf), offset, sharpness)
+    function = _FUNCTIONS.get(name.removesuffix("_no_mul"))
+    if function is None:
         raise Refusal(
-            f"vllm-hw-plugin cannot run experts with {', '.join(found)}. "
-            "Choose a model that routes by softmax and top-k, such as Granite, Mixtral or Qwen3."
+            f"vllm-hw-plugin cannot run experts with the activation {name}. "
+            "Choose a family that docs/support.md lists."
         )
+    return Gating(function, layer.activation.is_gated, float(limit or math.inf))
+
+
+def _gates_first(rows: Tensor) -> None:
+    """gpt-oss stores an expert's gate and up projection in alternate rows."""
+    for expert in rows:
+        expert.copy_(torch.cat([expert[0::2], expert[1::2]]))
 
 
 class HwExpertsMethod(UnquantizedFusedMoEMethod):
     is_monolithic = True  # The routing is ours too.
     bits: int | None = None
-    across_ranks: Callable[..., Tensor]
+    route: routing.Route
+    across_ranks: AcrossRanks
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        _check(layer)
+        self._gating = _gating(layer)
         self._halve = default_dtype.halves_weights(get_current_vllm_config().model_config)
         super().create_weights(layer, *args, **kwargs)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if layer.w13_weight.dim() == 3:  # A quantized layer comes here twice.
-            self._formats = self._pack(layer.w13_weight), self._pack(layer.w2_weight)
+        if layer.w13_weight.dim() != 3:  # A quantized layer comes here twice.
+            return
+        if layer.activation.value == "swigluoai":
+            _gates_first(layer.w13_weight.data)
+            if self.moe.has_bias:
+                _gates_first(layer.w13_bias.data)
+        self._formats = self._pack(layer.w13_weight), self._pack(layer.w2_weight)
 
     def _pack(self, parameter: Tensor) -> Format:
         """Replaces the data of a parameter that stacks one matrix for each expert."""
-        format = formats.choose(stored_type(parameter, self._halve), self.bits)
-        shape, dtype = format.spec(*parameter.shape[1:])
-        (stack,) = pages.allocate_all([((len(parameter), *shape), dtype)])
-        for expert, target in enumerate(stack):
-            ops.pack(parameter.data[expert], Packed(target, format))
-        parameter.data = stack
+        parameter.data, format = pack_stack(parameter.data, self._halve, self.bits)
         pages.give_back_freed()
         return format
+
+    def run_own_experts(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        up, down = map(Packed, (layer.w13_weight, layer.w2_weight), self._formats)
+        biases = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
+        inner = layer.intermediate_size_per_partition
+        return ops.experts(x, up, down, inner, weights, ids, self._gating, layer.expert_map, biases)
 
     def apply_monolithic(
         self,
@@ -80,14 +102,19 @@ class HwExpertsMethod(UnquantizedFusedMoEMethod):
         router_logits: Tensor,
         input_ids: Tensor | None = None,
     ) -> Tensor:
-        run = self.across_ranks if self.moe.dp_size > 1 else ops.experts
-        chosen = ops.route(router_logits, layer.top_k, layer.renormalize)
-        up, down = map(Packed, (layer.w13_weight, layer.w2_weight), self._formats)
-        inner, function = (
-            layer.intermediate_size_per_partition,
-            _ACTIVATIONS[layer.activation.value],
-        )
-        return run(x, up, down, inner, *chosen, function, layer.expert_map)
+        weights, ids = self.route(x, router_logits)
+        if not layer.apply_router_weight_on_input:
+            return self._run(layer, x, weights, ids)
+        # Each choice has an input of its own, so it is run as a token of its own.
+        scaled = (x.unsqueeze(1) * weights.unsqueeze(2)).to(x.dtype)
+        ones = torch.ones_like(weights).view(-1, 1)
+        out = self._run(layer, scaled.flatten(0, 1), ones, ids.reshape(-1, 1))
+        return out if layer.top_k == 1 else out.view(scaled.shape).sum(1)
+
+    def _run(self, layer: RoutedExperts, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        if self.moe.dp_size > 1:
+            return self.across_ranks(x, weights, ids, layer.layer_name)
+        return self.run_own_experts(layer, x, weights, ids)
 
 
 class _TraceableRunner(MoERunner):
@@ -107,12 +134,13 @@ class _TraceableRunner(MoERunner):
         return contextlib.nullcontext()
 
 
-def prepare_model(model: nn.Module, across_ranks: Callable[..., Tensor]) -> None:
-    """Once its weights have loaded. `across_ranks` replaces ops.experts under data parallelism."""
+def prepare_model(model: nn.Module, across_ranks: AcrossRanks) -> None:
+    """Once its weights have loaded."""
     for module in model.modules():
         if isinstance(module, MoERunner):
             extend(module, _TraceableRunner)
-        if isinstance(method := getattr(module, "quant_method", None), HwExpertsMethod):
+            method = cast(HwExpertsMethod, module.routed_experts.quant_method)
+            method.route = routing.route_of(module.router, module.routed_experts)
             method.across_ranks = across_ranks
 
 

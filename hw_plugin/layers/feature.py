@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from hw_plugin.config.features import Feature, Rule, refuse, uses_hijack
+from hw_plugin.config.model_defaults import is_recurrent
 from hw_plugin.config.upstream import members
 from hw_plugin.native.library import FLOAT_TYPES
 from hw_plugin.native.ops import MAX_HEAD_SIZE
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-_OTHER_MODEL = "Choose a model with standard attention"
+_OTHER_MODEL = "Choose a family that docs/support.md lists"
 
 
 def dtype_rule(dtype: torch.dtype) -> Rule:
@@ -27,14 +28,14 @@ def dtype_rule(dtype: torch.dtype) -> Rule:
 
 def _model_rules(config: VllmConfig) -> Iterator[Rule]:
     model = config.model_config
+    yield model.is_diffusion, f"diffusion models ({model.architecture})", _OTHER_MODEL
     # vLLM does not know that a family is recurrent if it leaves that family to transformers.
-    recurrent = "linear_attention" in (getattr(model.hf_text_config, "layer_types", None) or ())
-    for hit, kind in (
-        (model.use_mla, "multi-head latent attention (MLA)"),
-        (model.is_hybrid or model.is_attention_free or recurrent, "state-space and hybrid models"),
-        (model.is_diffusion, "diffusion models"),
-    ):
-        yield hit, f"{kind} ({model.architecture})", _OTHER_MODEL
+    kinds = {*(getattr(model.hf_text_config, "layer_types", None) or ())}
+    yield (
+        model.using_transformers_backend() and kinds & {"linear_attention", "mamba", "conv"},
+        f"the recurrent layers of {model.hf_config.model_type} as transformers implements them",
+        "Drop --model-impl" if model.model_impl == "transformers" else _OTHER_MODEL,
+    )
     cache_dtype = config.cache_config.cache_dtype
     yield (
         cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")),
@@ -47,13 +48,22 @@ def _model_rules(config: VllmConfig) -> Iterator[Rule]:
 def _lora_rules(config: VllmConfig) -> Iterator[Rule]:
     has_experts = config.model_config and config.model_config.is_moe
     yield has_experts, "a mixture-of-experts model with --enable-lora", "Drop that flag"
+    # Its projection of keys and values is folded into others, where an adapter would be lost.
+    latent = config.model_config and config.model_config.use_mla
+    yield latent, "latent attention with --enable-lora", "Merge the adapter first"
     yield uses_hijack("LoRA", "lost_adapters")
     yield uses_hijack("LoRA", "lora_preload")
 
 
 def check_loaded(model: nn.Module, config: VllmConfig, has_tower: bool) -> None:
     """Refuses what shows only once the model has been built."""
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+    from hw_plugin.layers.recurrent import RecurrentLayer
+
     name = config.model_config.architecture
+    stateful = (module for module in model.modules() if isinstance(module, MambaBase))
+    unknown = {type(layer).__name__ for layer in stateful if not isinstance(layer, RecurrentLayer)}
     # These call vLLM's Triton kernel themselves.
     own_experts = {type(module).__name__ for module in model.modules()} & {"NomicMoE", "MiniCPMMoE"}
     # vLLM would look up the adapter of such an encoder's rows by the indices of the text's tokens.
@@ -62,6 +72,7 @@ def check_loaded(model: nn.Module, config: VllmConfig, has_tower: bool) -> None:
     )
     refuse(
         [
+            *((True, f"the recurrent layer {kind} of {name}", _OTHER_MODEL) for kind in unknown),
             (own_experts, f"the experts of {name}", "Choose a dense model of that family"),
             (config.lora_config and shares_indices, f"LoRA on {name}", "Merge the adapter first"),
         ]
@@ -77,12 +88,7 @@ def check_attention(layer: AttentionSelectorConfig) -> None:
         (layer.attn_type == "encoder", "a text encoder for cross-attention"),
         (layer.use_sparse or layer.use_rswa, "sparse attention"),
     )
-    refuse(
-        [
-            *((hit, name, _OTHER_MODEL) for hit, name in kinds),
-            (layer.use_mm_prefix, "bidirectional image attention", "Add --language-model-only"),
-        ]
-    )
+    refuse((hit, name, _OTHER_MODEL) for hit, name in kinds)
 
 
 MODELS = Feature("this model", lambda config: config.model_config, rules=_model_rules)
@@ -93,6 +99,23 @@ EXPERTS = Feature(
         "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner",
         "_forward_entry _forward_impl _sequence_parallel_context",
     ),
+)
+_MAMBA = "vllm.model_executor.layers.mamba"
+RECURRENT = Feature(
+    "recurrent layers",
+    lambda config: is_recurrent(config.model_config),
+    relies_on=[
+        *members(
+            f"{_MAMBA}.abstract:MambaBase", "get_attn_backend get_cache_checkpoint_alignment"
+        ),
+        f"{_MAMBA}.mamba_mixer2:MambaMixer2._project_in",
+    ],
+    rules=lambda config: [(config.cache_config.use_replayssm, "ReplaySSM", "Drop --use-replayssm")],
+)
+LATENT_ATTENTION = Feature(
+    "latent attention",
+    lambda config: config.model_config and config.model_config.use_mla,
+    relies_on=["hw_plugin.layers.latent_attention"],
 )
 LORA = Feature(
     "LoRA",

@@ -107,6 +107,16 @@ def stored_type(weight: Tensor, halve: bool) -> torch.dtype:
     return torch.float16 if 2**-8 <= max(-low, high) <= 65504 else weight.dtype
 
 
+def pack_stack(weights: Tensor, halve: bool, bits: int | None = None) -> Packed:
+    """Packs [count, outputs, inputs]: a matrix for each expert, or for each head."""
+    format = formats.choose(stored_type(weights, halve), bits)
+    shape, dtype = format.spec(*weights.shape[1:])
+    (stack,) = pages.allocate_all([((len(weights), *shape), dtype)])
+    for weight, target in zip(weights, stack, strict=True):
+        ops.pack(weight, Packed(target, format))
+    return Packed(stack, format)
+
+
 def pack_model(model: nn.Module, table_bits: int | None = None, halve: bool = False) -> None:
     """Packs every matrix, once however many layers share it, into one allocation.
 

@@ -1,7 +1,9 @@
 """The model's kernels as functions of tensors. kernels/ops/ says what each computes."""
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from hw_plugin.native import formats
 from hw_plugin.native.formats import Packed
 from hw_plugin.native.library import call
 
-MAX_HEAD_SIZE = 512
+MAX_HEAD_SIZE = 576
 # What `sample` gives in place of a token: every logit is -inf, or one is NaN or +inf.
 ALL_BANNED, NOT_FINITE = -1, -2
 
@@ -33,6 +35,17 @@ class Arithmetic(IntEnum):
     SUBTRACT = 1
     MULTIPLY = 2
     DIVIDE = 3
+
+
+class Gating(NamedTuple):
+    """An expert computes function(min(gate, limit)) * (clamp(up, -limit, limit) + offset)."""
+
+    function: Activation
+    gated: bool = True  # If not, there is no `up`.
+    limit: float = math.inf
+    offset: float = 0.0
+    sharpness: float = 1.0  # For SiLU alone: x * sigmoid(sharpness * x).
+    limit_after: bool = False  # The limit is on the function's result, and not on the gate.
 
 
 def _dense_rows(x: Tensor) -> Tensor:
@@ -101,8 +114,15 @@ def linear(
     return out
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    out = x.new_empty(x.shape)
+def linear_by_head(out: Tensor, x: Tensor, weights: Packed) -> None:
+    """On [tokens, heads, size], with a stack of one weight for each head."""
+    call("linear_by_head", out, x, *weights.arguments())
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None, epsilon: float, dtype: torch.dtype | None = None
+) -> Tensor:
+    out = x.new_empty(x.shape, dtype=dtype)
     call("norm", out, None, _dense_rows(x), None, weight, None, float(epsilon), False)
     return out
 
@@ -123,10 +143,12 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: f
     return out
 
 
-def rotary(x: Tensor, positions: Tensor, head_size: int, table: Tensor, neox: bool) -> Tensor:
-    heads = _dense_rows(x).reshape(positions.numel(), -1, head_size)
+def rotary(x: Tensor, positions: Tensor, head_size: int, table: Tensor, neox: bool, axes: Tensor | None = None) -> Tensor:
+    """With `axes`, as in MRoPE, frequency i follows row axes[i] of the positions."""
+    positions = positions.reshape(1, -1) if axes is None else positions
+    heads = _dense_rows(x).reshape(positions.shape[1], -1, head_size)
     out = x.new_empty(heads.shape)
-    call("rotary", out, heads, positions.reshape(-1), table, neox)
+    call("rotary", out, heads, positions, table, axes, neox)
     return out.view(x.shape)
 
 
@@ -162,9 +184,11 @@ def attention(
     slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     causal: bool = True,
+    visible: Tensor | None = None,
 ) -> None:
+    """`visible` is how many keys each token sees, where some see past their own position."""
     batch = query_starts, lengths, block_table
-    options = slopes, sinks, float(scale), float(soft_cap or 0), window or 0, causal
+    options = slopes, sinks, float(scale), float(soft_cap or 0), window or 0, causal, visible
     call("attention", out, _dense_rows(query), cache, *batch, *options)
 
 
@@ -196,11 +220,22 @@ def multiply_by_index(
     call("multiply_by_index", out, _dense_rows(x), weights, indices, float(scale), add)
 
 
-def route(logits: Tensor, count: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """The softmax weights and the ids of each token's `count` likeliest experts."""
+def route(
+    logits: Tensor,
+    count: int,
+    renormalize: bool,
+    *,
+    sigmoid: bool = False,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    kept_groups: int = 1,
+    scale: float = 1,
+) -> tuple[Tensor, Tensor]:
+    """The weights and the ids of each token's `count` best experts."""
     weights = logits.new_empty((len(logits), count), dtype=torch.float32)
     ids = logits.new_empty(weights.shape, dtype=torch.int32)
-    call("route", weights, ids, _dense_rows(logits), renormalize)
+    options = bias, sigmoid, groups, kept_groups, renormalize, float(scale)
+    call("route", weights, ids, _dense_rows(logits), *options)
     return weights, ids
 
 
@@ -211,16 +246,18 @@ def experts(
     inner: int,
     weights: Tensor,
     ids: Tensor,
-    function: Activation,
+    function: Activation | Gating,
     expert_map: Tensor | None = None,
+    biases: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
-    """`up` and `down` stack the local experts' weights.
+    """`up` and `down` stack the local experts' weights, and `biases` theirs.
 
     `expert_map` maps an expert's id to its index in them, or to -1 if another rank holds it.
     """
     out = x.new_empty(x.shape)
-    stacks = *up.arguments(), *down.arguments()
-    call("experts", out, _dense_rows(x), *stacks, inner, weights, ids, expert_map, function)
+    stacks = *up.arguments(), *down.arguments(), *biases
+    gating = function if isinstance(function, Gating) else Gating(function)
+    call("experts", out, _dense_rows(x), weights, ids, expert_map, *stacks, inner, *gating)
     return out
 
 

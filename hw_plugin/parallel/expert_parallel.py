@@ -7,29 +7,18 @@ from torch import Tensor
 from vllm.distributed import get_dp_group
 from vllm.forward_context import DPMetadata, get_forward_context
 
-from hw_plugin.native import formats, library, ops
-from hw_plugin.native.formats import Packed
+from hw_plugin.native import library
 
 
-def _experts(
-    x: Tensor,
-    up: Tensor,
-    up_tag: int,
-    down: Tensor,
-    down_tag: int,
-    inner: int,
-    weights: Tensor,
-    ids: Tensor,
-    function: int,
-    expert_map: Tensor | None,
-) -> Tensor:
+def _experts(x: Tensor, weights: Tensor, ids: Tensor, layer_name: str) -> Tensor:
     """A break in a graph, because its sizes depend on the other ranks' batches."""
     if library.is_diverted():
         return torch.empty_like(x)
-    group, counts = (
-        get_dp_group(),
-        cast(DPMetadata, get_forward_context().dp_metadata).num_tokens_across_dp_cpu,
-    )
+    group, context = get_dp_group(), get_forward_context()
+    layer = context.no_compile_layers[layer_name].routed_experts
+    counts = cast(DPMetadata, context.dp_metadata).num_tokens_across_dp_cpu
+    # Where the routing weights go on the input, a token has a row for each of its experts.
+    counts = counts * (layer.top_k // ids.shape[1])
     start = int(counts[: group.rank_in_group].sum())
     own, parts = slice(start, start + len(x)), (x, weights, ids)
     # A sum with the others' zeros gathers batches of any sizes. float32 holds all three exactly.
@@ -38,8 +27,7 @@ def _experts(
     torch.cat(parts, 1, out=mine[own])
     gathered = group.all_reduce(mine).split(widths, 1)
     x, weights, ids = (whole.to(part.dtype) for whole, part in zip(gathered, parts, strict=True))
-    stacks = Packed(up, formats.table()[up_tag]), Packed(down, formats.table()[down_tag])
-    partial = ops.experts(x, *stacks, inner, weights, ids, ops.Activation(function), expert_map)
+    partial = layer.quant_method.run_own_experts(layer, x, weights, ids)
     return group.all_reduce(partial)[own].clone()
 
 
@@ -47,7 +35,4 @@ _library = torch.library.Library("hw_plugin", "FRAGMENT")
 _library.define(f"lockstep_experts{torch.library.infer_schema(_experts, mutates_args=())}")
 _library.impl("lockstep_experts", _experts, "CPU")
 
-
-def experts(x: Tensor, up: Packed, down: Packed, *rest: object) -> Tensor:
-    """As ops.experts, for ranks that each hold some of the experts."""
-    return torch.ops.hw_plugin.lockstep_experts(x, *up.arguments(), *down.arguments(), *rest)
+experts = torch.ops.hw_plugin.lockstep_experts

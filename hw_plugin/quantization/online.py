@@ -44,6 +44,9 @@ class OnlineExpertsMethod(_Deferred, HwExpertsMethod):
 
 def method_for(layer: Any, bits: int) -> Any:
     method: OnlineExpertsMethod | OnlineLinearMethod
+    # Latent attention multiplies by the transpose of this one, across the groups that share scales.
+    if getattr(layer, "prefix", "").endswith(".kv_b_proj"):
+        return UnquantizedLinearMethod()
     if isinstance(layer, RoutedExperts):
         method = OnlineExpertsMethod(layer.moe_config)
     # Replicated layers are routers and heads: small, and easily swayed.

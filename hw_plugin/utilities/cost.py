@@ -26,6 +26,7 @@ class ModelCost(TypedDict):
     layer_flops: int  # For each token.
     head_flops: int  # For each token that is sampled from.
     weight_bytes: int  # Read in each step.
+    state_bytes: int  # Of one request's recurrent states, which each step reads.
     experts: list[ExpertsCost]
     attention: list[AttentionCost]
     uncounted: list[str]  # Matrices that are in no layer that we know.
@@ -76,7 +77,7 @@ def hfu_info(
         flops = size = 0
         for part in parts:
             flops += batch * ((end - start) * part["layer_flops"] + passes * part["head_flops"])
-            size += passes * part["weight_bytes"]
+            size += passes * (part["weight_bytes"] + batch * part["state_bytes"])
             for mixture in part["experts"]:
                 tokens = batch * (end - start)
                 flops += tokens * mixture["flops"]

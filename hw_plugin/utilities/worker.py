@@ -14,6 +14,7 @@ from vllm.model_executor.layers.attention import Attention
 
 from hw_plugin.host import Host
 from hw_plugin.layers import experts, linear
+from hw_plugin.layers.recurrent import RecurrentLayer
 from hw_plugin.native.machine import Limits, operand_type
 from hw_plugin.utilities.cost import AttentionCost, ExpertsCost, ModelCost
 from hw_plugin.utilities.steps import HISTORY
@@ -83,17 +84,20 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def _attention_cost(layer: Any) -> AttentionCost:
+    is_latent = hasattr(layer, "kv_lora_rank")
+    value = layer.kv_lora_rank if is_latent else layer.head_size_v
+    stored = layer.head_size if is_latent else layer.head_size + value
+    dtype = layer.kv_cache.dtype if is_latent else layer.kv_cache_torch_dtype
     return {
-        "flops": 4 * layer.num_heads * layer.head_size,
-        "bytes": 2 * layer.num_kv_heads * layer.head_size * layer.kv_cache_torch_dtype.itemsize,
+        "flops": 2 * layer.num_heads * (layer.head_size + value),
+        "bytes": layer.num_kv_heads * stored * dtype.itemsize,
         "window": layer.sliding_window,
     }
 
 
 def _experts_cost(layer: Any) -> ExpertsCost:
-    matrices = (
-        3 * layer.w2_weight.shape[0] * layer.hidden_size * layer.intermediate_size_per_partition
-    )
+    each = (2 + layer.activation.is_gated) * layer.hidden_size
+    matrices = layer.w2_weight.shape[0] * each * layer.intermediate_size_per_partition
     return {
         # Every data-parallel rank is taken to send as many tokens as this one has.
         "flops": 2 * matrices * layer.top_k * layer.moe_config.dp_size // layer.global_num_experts,
@@ -111,7 +115,9 @@ def get_hfu_info(worker: Worker) -> ModelCost:
         model = torch.nn.ModuleList([model.get_language_model(), *heads])
     layers: list[Any] = []
     tables: list[Any] = []
-    mixtures, uncounted = [], []
+    mixtures, uncounted, latent = [], [], []
+    states = [m for m in model.modules() if isinstance(m, RecurrentLayer)]
+    counted = {part for layer in states for part in (layer, layer.conv1d)}
     for name, module in model.named_modules():
         method = getattr(module, "quant_method", None)
         if isinstance(method, linear.PackedLinearMethod):
@@ -120,19 +126,25 @@ def get_hfu_info(worker: Worker) -> ModelCost:
             tables.append(module.weight)
         elif isinstance(method, experts.HwExpertsMethod):
             mixtures.append(_experts_cost(module))
-        elif not isinstance(module, torch.nn.Embedding):
+        elif hasattr(module, "absorbed"):  # Latent attention, whose module is slow to import.
+            latent.append(module)
+            layers += module.absorbed
+        elif not isinstance(module, torch.nn.Embedding) and module not in counted:
             uncounted += [name for p in module.parameters(recurse=False) if p.dim() > 1]
     # The LM head is the table with the whole vocabulary.
     samples = runner.is_last_pp_rank and not runner.is_pooling_model
     head = sorted(tables, key=torch.numel)[-1:] if samples else []
-    attention = worker.compilation_config.static_forward_context.values()
+    every_layer = worker.compilation_config.static_forward_context.values()
+    attention = [*latent, *(layer for layer in every_layer if isinstance(layer, Attention))]
     peak, read_rate = _limits(operand_type(runner.model_config))
     return {
-        "layer_flops": 2 * sum(weight.numel() for weight in layers),
+        "layer_flops": 2 * sum(weight.numel() for weight in layers)
+        + sum(layer.flops_per_token() for layer in states),
+        "state_bytes": sum(state[0].nbytes for layer in states for state in layer.kv_cache),
         "head_flops": 2 * sum(weight.numel() for weight in head),
         "weight_bytes": sum(map(_bytes, layers + head)),
         "experts": mixtures,
-        "attention": [_attention_cost(a) for a in attention if isinstance(a, Attention)],
+        "attention": [_attention_cost(a) for a in attention],
         "uncounted": uncounted,
         "peak_flops": peak,
         "peak_bytes_per_s": read_rate,

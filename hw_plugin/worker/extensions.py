@@ -20,8 +20,15 @@ def _add_quantization(module: ModuleType) -> None:
     online_config.register()
 
 
+def _add_models(module: ModuleType) -> None:
+    if "JambaForCausalLM" not in module.ModelRegistry.get_supported_archs():
+        path = "hw_plugin.models.jamba:JambaForCausalLM"
+        module.ModelRegistry.register_model("JambaForCausalLM", path)
+
+
 @functools.cache
 def register() -> None:
     # Plugins load while vLLM is still importing itself.
     wrapt.register_post_import_hook(_add_store, "vllm.distributed.ec_transfer.ec_connector.factory")
+    wrapt.register_post_import_hook(_add_models, "vllm.model_executor.models.registry")
     wrapt.register_post_import_hook(_add_quantization, "vllm.model_executor.layers.quantization")

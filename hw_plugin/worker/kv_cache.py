@@ -34,6 +34,9 @@ def _step_bytes(config: VllmConfig) -> int:
     activations = (
         scheduler.max_num_batched_tokens * (3 * inner + 8 * hidden) * dtype_of(model).itemsize
     )
+    if model.is_moe:  # Each choice of an expert has a row of results in float32.
+        chosen = model.model_arch_config.num_experts_per_token or 8
+        activations += scheduler.max_num_batched_tokens * chosen * hidden * 4
     # With log-probabilities, for a row of each request and a piece of one prompt, plus the
     # sampler's copy in float32.
     rows, per_logit = scheduler.max_num_seqs + prompt_logprobs.ROWS, prompt_logprobs.BYTES_PER_LOGIT

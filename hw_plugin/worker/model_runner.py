@@ -25,12 +25,12 @@ from hw_plugin.connectors.nixl.polling import PollingKVConnector
 from hw_plugin.graph.compiled import compiled_modules
 from hw_plugin.graph.eager import LoweredForward
 from hw_plugin.graph.runner import GraphRunner
-from hw_plugin.layers import dynamic_rope, experts, linear, lora, per_layer_embeddings, tower
+from hw_plugin.layers import dynamic_rope, experts, linear, lora, per_layer_embeddings, recurrent, tower
 from hw_plugin.parallel import expert_parallel
 from hw_plugin.quantization import ONLINE
 from hw_plugin.serving import bad_outputs
 from hw_plugin.serving.containment import ContainedRunner
-from hw_plugin.worker import support
+from hw_plugin.worker import support, unknown_layers
 from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs
 from hw_plugin.worker.sampler import HwSampler, HwStructuredOutputs
 
@@ -59,8 +59,14 @@ class HwModelRunner(ECConnectorMixin, ContainedRunner):
     _lmcache_keys: TaggedKeys | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
+        with unknown_layers.refused(self.vllm_config):
+            super().load_model(*args, **kwargs)
         support.check_loaded(self.model, self.vllm_config, self.supports_mm_inputs)
+        if self.model_config.use_mla:
+            from hw_plugin.layers import latent_attention
+
+            halve = default_dtype.halves_weights(self.model_config)
+            latent_attention.prepare_model(self.model, halve)
         self._pack_model()
         experts.prepare_model(self.model, expert_parallel.experts)
         lora.prepare_model(self.model)
@@ -93,6 +99,7 @@ class HwModelRunner(ECConnectorMixin, ContainedRunner):
         # Even under hw_int4, because the LM head's errors go straight into the logits.
         table_bits = 8 if self.model_config.quantization in ONLINE else None
         linear.pack_model(self.model, table_bits, default_dtype.halves_weights(self.model_config))
+        recurrent.prepare_model(self.model)
 
     def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:
         if self.vllm_config.ec_transfer_config:
@@ -100,9 +107,11 @@ class HwModelRunner(ECConnectorMixin, ContainedRunner):
                 "New weights would be served with the old ones' stored encoder outputs. "
                 "Restart with the new checkpoint, or drop --ec-transfer-config."
             )
-        if self.model_config.is_moe or self.model_config.quantization:
+        model = self.model_config
+        if model.is_moe or model.use_mla or model.quantization:
             raise Refusal(
-                "Experts and quantized weights cannot be reloaded. Restart with the new checkpoint."
+                "Experts, latent attention and quantized weights cannot be reloaded. "
+                "Restart with the new checkpoint."
             )
         if self.graphs:
             self.graphs.clear()
@@ -123,7 +132,8 @@ class HwModelRunner(ECConnectorMixin, ContainedRunner):
 
         vLLM's own warm-up runs the largest batch, which takes a CPU minutes.
         """
-        hidden_states, last = self._dummy_run(1)
+        with unknown_layers.refused(self.vllm_config):
+            hidden_states, last = self._dummy_run(1)
         if self.pooling_runner is not None:
             self._dummy_pooler_run(hidden_states)
         elif last is not None:

@@ -18,8 +18,10 @@ from hw_plugin.connectors.lmcache.feature import LMCACHE
 from hw_plugin.connectors.nixl.feature import NIXL
 from hw_plugin.layers.feature import (
     EXPERTS,
+    LATENT_ATTENTION,
     LORA,
     MODELS,
+    RECURRENT,
     check_attention,
     check_loaded,
     dtype_rule,
@@ -111,7 +113,8 @@ PLATFORM = Feature(
     rules=_unimplemented,
 )
 FEATURES = (
-    *(MODELS, EXPERTS, LORA, ON_LOADING, PUBLISHED, PLATFORM, RANKS, OVERLAP),
+    *(MODELS, EXPERTS, RECURRENT, LATENT_ATTENTION, LORA),
+    *(ON_LOADING, PUBLISHED, PLATFORM, RANKS, OVERLAP),
     *(KV_CONNECTORS, NIXL, LMCACHE, EC_CONNECTORS, ENCODER_ONLY),
 )
 

@@ -18,8 +18,9 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from hw_plugin.config import slow_paths
 from hw_plugin.config.features import refuse
+from hw_plugin.config.model_defaults import is_recurrent
 from hw_plugin.host import Host, Memory, placement
-from hw_plugin.layers import activation, embedding, experts
+from hw_plugin.layers import activation, embedding, experts, rotary
 from hw_plugin.native import library, machine
 from hw_plugin.parallel.watchdog import Watchdog
 from hw_plugin.worker import kv_cache, support
@@ -62,6 +63,9 @@ class HwWorker(Worker):
         activation.register()
         embedding.register()
         experts.register()
+        rotary.register()
+        if is_recurrent(self.model_config):
+            import hw_plugin.layers.mixers  # noqa: F401
         if quantization := self.model_config.quantization:
             current_platform.verify_quantization(quantization)  # Which registers our kernels.
         if self.parallel_config.nnodes > 1:

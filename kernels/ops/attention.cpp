@@ -13,9 +13,9 @@ namespace {
 void write_kv(const Tensor& cache, const Tensor& key, const Tensor& value, const Tensor& slots) {
   check_ints(slots, "slots", {kAny});
   check_floats(key, "key", {slots.shape[0], kAny, kAny});
-  check_floats_like(value, "value", key);
+  check_floats(value, "value", {key.shape[0], key.shape[1], kAny});
   const i64 tokens = key.shape[0], heads = key.shape[1], size = key.shape[2];
-  check_floats(cache, "cache", {kAny, heads, kAny, 2 * size});
+  check_floats(cache, "cache", {kAny, heads, kAny, size + value.cols()});
   require(key.type == cache.type && value.type == cache.type,
           "key, value and cache must have one type");
   const i64 block_size = cache.shape[2], element = size_of(cache.type), bytes = size * element;
@@ -23,7 +23,7 @@ void write_kv(const Tensor& cache, const Tensor& key, const Tensor& value, const
     if (slots.index(t) >= 0) in_range(slots.index(t), cache.shape[0] * block_size, "slot");
   }
   if (bytes == 0) return;
-  parallel_rows(tokens, 2 * heads * size, [&](i64 first, i64 last) {
+  parallel_rows(tokens, heads * cache.cols(), [&](i64 first, i64 last) {
     for (i64 t = first; t < last; ++t) {
       const i64 slot = slots.index(t);
       if (slot < 0) continue;
@@ -31,7 +31,7 @@ void write_kv(const Tensor& cache, const Tensor& key, const Tensor& value, const
       for (i64 h = 0; h < heads; ++h) {
         char* to = cache.data + (offset + h * cache.stride[1]) * element;
         std::memcpy(to, key.row(t * heads + h), bytes);
-        std::memcpy(to + bytes, value.row(t * heads + h), bytes);
+        std::memcpy(to + bytes, value.row(t * heads + h), value.cols() * element);
       }
     }
   });
@@ -46,27 +46,31 @@ void check_blocks(const Attention& a, i64 request) {
   }
 }
 
-void check_starts(const Tensor& starts, const char* name, i64 requests, i64 tokens) {
-  check_ints(starts, name, {requests + 1});
-  if (requests < 0 || starts.index(0) != 0 || starts.index(requests) != tokens) {
-    reject(name, "must run from 0 to the number of tokens");
-  }
-  for (i64 r = 0; r < requests; ++r) {
-    if (starts.index(r + 1) < starts.index(r)) reject(name, "must not decrease");
-  }
-}
-
 void check_tensors(const Attention& a) {
   check_floats(a.query, "query", {kAny, kAny, kAny});
-  check_floats_like(a.out, "out", a.query);
+  check_floats(a.out, "out", {a.query.shape[0], a.query.shape[1], kAny});
   const i64 heads = a.query.shape[1], size = a.query.shape[2];
-  require(size >= 1 && size <= kMaxHeadSize, "the head size must be from 1 to 512");
-  check_floats(a.cache, "cache", {a.block_table ? kAny : 1, kAny, kAny, 2 * size});
+  require(std::min(size, a.out.cols()) >= 1 && std::max(size, a.out.cols()) <= kMaxHeadSize,
+          "the head size must be from 1 to 576");
+  const bool latent = a.cache.cols() == size && a.out.cols() < size;
+  check_floats(a.cache, "cache",
+               {a.block_table ? kAny : 1, kAny, kAny, latent ? size : size + a.out.cols()});
   require(heads > 0 && a.cache.shape[1] > 0 && heads % a.cache.shape[1] == 0,
           "the query heads must be a multiple of the KV heads");
   if (a.slopes) check_float32(*a.slopes, "slopes", {heads});
   if (a.sinks) check_floats(*a.sinks, "sinks", {heads});
   require(a.soft_cap >= 0 && a.window >= 0, "soft_cap and window must not be negative");
+}
+
+// A token sees at least itself and what the token before it sees.
+void check_visible(const Attention& a, i64 request) {
+  const i64 first = a.query_starts.index(request), length = a.length(request);
+  for (i64 t = 0, least = 0; t < a.queries(request); ++t) {
+    least = std::max(least, length - a.queries(request) + t + 1);
+    const i64 seen = a.visible->index(first + t);
+    require(seen >= least && seen <= length, "visible must rise from a token to its request's end");
+    least = seen;
+  }
 }
 
 void attend(const Attention& a) {
@@ -77,6 +81,7 @@ void attend(const Attention& a) {
     // The kernels hold positions in floats.
     require(a.length(r) <= 1 << 24, "a request is longer than 2^24 tokens");
     if (a.block_table) check_blocks(a, r);
+    if (a.visible) check_visible(a, r);
   }
   kernels().attention(a);
 }
@@ -85,9 +90,11 @@ void attend(const Attention& a) {
 void attention(const Tensor& out, const Tensor& query, const Tensor& cache,
                const Tensor& query_starts, const Tensor& lengths, const Tensor& block_table,
                const MaybeTensor& slopes, const MaybeTensor& sinks, double scale, double soft_cap,
-               i64 window, i64 causal) {
-  const Attention a{out,    query, cache,        query_starts,    lengths, block_table,
-                    slopes, sinks, float(scale), float(soft_cap), window,  causal != 0};
+               i64 window, i64 causal, const MaybeTensor& visible) {
+  const Attention a{out,         query,       cache,  query_starts, lengths,
+                    block_table, slopes,      sinks,  float(scale), float(soft_cap),
+                    window,      causal != 0, visible};
+  if (visible) check_ints(*visible, "visible", {query.shape[0]});
   check_tensors(a);
   require(cache.shape[2] > 0, "the block size must be positive");
   check_ints(lengths, "lengths", {kAny});
@@ -102,7 +109,7 @@ void packed_attention(const Tensor& out, const Tensor& query, const Tensor& bloc
                       const Tensor& query_starts, const Tensor& key_starts, double scale,
                       i64 window) {
   const Attention a{out, query,        block, query_starts, key_starts, {}, {},
-                    {},  float(scale), 0,     window,       false};
+                    {},  float(scale), 0,     window,       false,      {}};
   check_tensors(a);
   check_starts(query_starts, "query_starts", a.requests(), query.shape[0]);
   check_starts(key_starts, "key_starts", a.requests(), block.shape[2]);

@@ -24,6 +24,8 @@ inline i64 in_range(i64 index, i64 size, const char* name) {
   return index;
 }
 
+inline bool empty(const Tensor& t) { return t.rows() * t.cols() == 0; }
+
 constexpr i64 kAny = -1;
 
 inline void check_shape(const Tensor& t, const char* name, const i64* shape, int dims) {
@@ -50,8 +52,6 @@ inline void check_dense_rows(const Tensor& t, const char* name) {
   }
 }
 
-inline bool is_float(DType type) { return type <= DType::f16; }
-
 inline void check_floats(const Tensor& t, const char* name) {
   if (!is_float(t.type)) reject(name, "must be float32, bfloat16 or float16");
   check_dense_rows(t, name);
@@ -75,6 +75,17 @@ inline void check_float32(const Tensor& t, const char* name, std::initializer_li
 inline void check_ints(const Tensor& t, const char* name, std::initializer_list<i64> shape) {
   if (t.type != DType::i32 && t.type != DType::i64) reject(name, "must be int32 or int64");
   check_shape(t, name, shape);
+}
+
+// Where each of `requests` sequences starts among `tokens` that lie end to end, and then the end.
+inline void check_starts(const Tensor& starts, const char* name, i64 requests, i64 tokens) {
+  check_ints(starts, name, {requests + 1});
+  if (requests < 0 || starts.index(0) != 0 || starts.index(requests) != tokens) {
+    reject(name, "must run from 0 to the number of tokens");
+  }
+  for (i64 r = 0; r < requests; ++r) {
+    if (starts.index(r + 1) < starts.index(r)) reject(name, "must not decrease");
+  }
 }
 
 // An int32 or int64 vector or matrix whose every access is checked.

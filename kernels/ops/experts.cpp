@@ -1,137 +1,155 @@
-// Mixture of experts: choosing each token's, and running only those chosen.
-#include <cmath>
+// Runs the experts that each token has chosen, all of a layer's at once.
+//
+// Each choice of a local expert is a row, and the rows are sorted by expert. A task takes a run of
+// one expert's rows through both of its products, on one thread and with no barrier. Where such
+// tasks would be too few for the threads, each product is a pass of its own, cut by its outputs.
 #include <cstring>
-#include <numeric>
 #include <vector>
 
 #include "isa.h"
 #include "ops/packed.h"
 #include "ops/registry.h"
+#include "ops/scratch.h"
 #include "pool.h"
 
 namespace hw {
 namespace {
 
-// A matrix in memory that is kept from call to call. Calls never run at the same time.
-class Scratch {
- public:
-  Tensor matrix(DType type, i64 rows, i64 cols) {
-    const size_t bytes = rows * cols * size_of(type);
-    if (bytes > memory_.size()) memory_.resize(bytes);
-    return {memory_.data(), type, 2, {rows, cols}, {cols, 1}};
-  }
+// As many rows as the products take against one reading of a weight.
+constexpr i64 kRunRows = 192;
 
- private:
-  std::vector<char> memory_;
+// Tasks of uneven size, on threads of uneven speed, need about this many each to end together.
+constexpr i64 kTasksPerThread = 8;
+
+struct Run {
+  i64 expert, first, rows;
 };
 
-// Softmax, then each token's likeliest experts. Of equals, the lower id wins.
-void route(const Tensor& weights, const Tensor& ids, const Tensor& logits, i64 renormalize) {
-  check_floats(logits, "logits", {kAny, kAny});
-  const i64 tokens = logits.shape[0], all = logits.cols(), chosen = weights.cols();
-  check_float32(weights, "weights", {tokens, kAny});
-  check_ints(ids, "ids", {tokens, chosen});
-  require(chosen >= 1 && chosen <= all, "the experts chosen must number from 1 to all of them");
-  static Scratch scratch;
-  const Tensor scores = scratch.matrix(DType::f32, tokens, all);
-  kernels().convert(scores, logits);
-  const Ints out(ids, "ids", 2);
-  parallel_rows(tokens, 16 * all, [&](i64 first, i64 last) {
-    std::vector<i64> order(all);
-    for (i64 t = first; t < last; ++t) {
-      float* score = scores.at<float>(t);
-      // NaN has no order, and sorting needs one.
-      for (i64 e = 0; e < all; ++e) score[e] = std::isnan(score[e]) ? -INFINITY : score[e];
-      std::iota(order.begin(), order.end(), 0);
-      std::partial_sort(order.begin(), order.begin() + chosen, order.end(), [&](i64 a, i64 b) {
-        return score[a] > score[b] || (score[a] == score[b] && a < b);
-      });
-      const auto weight = [&](i64 place) {
-        return std::exp(score[order[place]] - score[order[0]]);
-      };
-      float total = 0;
-      for (i64 i = 0; i < (renormalize ? chosen : all); ++i) total += weight(i);
-      for (i64 i = 0; i < chosen; ++i) {
-        *weights.at<float>(t, i) = weight(i) / total;
-        out.set(t, i, order[i]);
-      }
-    }
-  });
-}
-HW_OPERATOR(route);
-
-Tensor expert_slice(const Tensor& s, i64 expert) {
-  return {s.data + expert * s.stride[0] * size_of(s.type),
-          s.type,
-          3,
-          {s.shape[1], s.shape[2], s.shape[3]},
-          {s.stride[1], s.stride[2], s.stride[3]}};
-}
-
-struct RoutedTokens {
-  std::vector<i64> tokens;
-  std::vector<float> weights;
+struct SortedChoices {
+  std::vector<i64> token_of_row;
+  std::vector<i64> row_of_choice;  // [tokens, choices]. -1 if another rank holds the expert.
+  std::vector<Run> runs;
 };
 
-// Each local expert's tokens. `expert_map` maps an id to a local expert, or to -1 on another rank.
-std::vector<RoutedTokens> tokens_by_expert(const Tensor& weights, const Ints& ids,
-                                           const MaybeTensor& expert_map, i64 count) {
-  std::vector<RoutedTokens> routed(count);
+// `expert_map` maps an id to a local expert, or to -1 on another rank.
+SortedChoices sort_by_expert(const Ints& ids, const MaybeTensor& expert_map, i64 experts) {
+  SortedChoices sorted;
+  std::vector<i64> next(experts);
   for (i64 t = 0; t < ids.size(); ++t) {
     for (i64 i = 0; i < ids.cols(); ++i) {
       const i64 expert = expert_map ? Ints(*expert_map, "expert_map")(ids(t, i)) : ids(t, i);
-      if (expert_map && expert < 0) continue;
-      RoutedTokens& own = routed[in_range(expert, count, "expert")];
-      require(own.tokens.empty() || own.tokens.back() != t, "a token chose an expert twice");
-      own.tokens.push_back(t);
-      own.weights.push_back(*weights.at<float>(t, i));
+      if (!expert_map || expert >= 0) ++next[in_range(expert, experts, "expert")];
+      sorted.row_of_choice.push_back(expert);
     }
   }
-  return routed;
+  i64 total = 0;
+  for (i64 expert = 0; expert < experts; ++expert) {
+    const i64 rows = std::exchange(next[expert], total), runs = ceil_div(rows, kRunRows);
+    for (i64 i = 0; i < runs; ++i) {
+      sorted.runs.push_back(
+          {expert, total + rows * i / runs, rows * (i + 1) / runs - rows * i / runs});
+    }
+    total += rows;
+  }
+  sorted.token_of_row.resize(total);
+  for (size_t choice = 0; choice < sorted.row_of_choice.size(); ++choice) {
+    i64& row = sorted.row_of_choice[choice];
+    if (row >= 0) sorted.token_of_row[row = next[row]++] = choice / ids.cols();
+  }
+  return sorted;
 }
 
-// out[t] = the weighted sum, over t's experts, of down @ (function(gate @ x) * (up @ x)).
-// `ups` holds each expert's gate and then its up projection, each of `inner` outputs.
-void experts(const Tensor& out, const Tensor& x, const Tensor& ups, i64 up_tag, const Tensor& downs,
-             i64 down_tag, i64 inner, const Tensor& weights, const Tensor& ids,
-             const MaybeTensor& expert_map, i64 function) {
+// One of the two products, for every expert.
+struct Projection {
+  Projection(const Tensor& weights, i64 tag, const MaybeTensor& biases, i64 outputs, i64 inputs,
+             DType type)
+      : weights(weights),
+        biases(biases),
+        format(check_packed(weights.select(0, 0), tag, outputs, inputs, type)) {
+    if (biases) check_floats(*biases, "biases", {weights.shape[0], outputs});
+  }
+
+  // Piece `piece` of `pieces` of the outputs.
+  void apply(const Tensor& out, const Tensor& x, i64 expert, i64 piece, i64 pieces) const {
+    // In whole tiles of either kind.
+    const i64 step = round_up(ceil_div(out.cols(), pieces), 4 * kPanel), first = piece * step;
+    const i64 count = std::min(step, out.cols() - first);
+    if (count <= 0) return;
+    const Tensor panels =
+        weights.select(0, expert).slice(0, first / kPanel, ceil_div(count, kPanel));
+    MaybeTensor bias;
+    if (biases) bias = biases->select(0, expert).slice(0, first, count);
+    format.linear({out.slice(1, first, count), x, panels, bias});
+  }
+
+  const Tensor& weights;
+  const MaybeTensor& biases;
+  const Format& format;
+};
+
+// out[t] = the weighted sum, over t's experts, of down @ gating(up @ x), with Gating as in isa.h.
+// `ups` holds each expert's gate and then, if it is gated, its up projection, of `inner` each.
+void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& ids,
+             const MaybeTensor& expert_map, const Tensor& ups, i64 up_tag, const Tensor& downs,
+             i64 down_tag, const MaybeTensor& up_biases, const MaybeTensor& down_biases, i64 inner,
+             i64 function, i64 gated, double limit, double offset, double sharpness,
+             i64 limit_after) {
   check_floats(x, "x", {kAny, kAny});
   check_floats_like(out, "out", x);
-  const i64 tokens = x.shape[0], width = x.cols(), element = size_of(x.type);
+  const i64 tokens = x.shape[0], width = x.cols(), wide = gated ? 2 * inner : inner;
   check_shape(ups, "ups", {kAny, kAny, kAny, kAny});
   check_shape(downs, "downs", {ups.shape[0], kAny, kAny, kAny});
-  const Format& down_format = check_packed(expert_slice(downs, 0), down_tag, width, inner, x.type);
-  const Format& up_format = check_packed(expert_slice(ups, 0), up_tag, 2 * inner, width, x.type);
+  const Projection down(downs, down_tag, down_biases, width, inner, x.type);
+  const Projection up(ups, up_tag, up_biases, wide, width, x.type);
   check_float32(weights, "weights", {tokens, kAny});
   check_ints(ids, "ids", {tokens, weights.cols()});
-  in_range(function, i64(Activation::end), "activation");
-  const std::vector<RoutedTokens> routed =
-      tokens_by_expert(weights, Ints(ids, "ids", 2), expert_map, ups.shape[0]);
-  if (tokens == 0) return;
-  static Scratch inputs, doubled, hidden, outputs, totals;
-  const Tensor total = totals.matrix(DType::f32, tokens, width);
-  std::fill_n(total.at<float>(0), tokens * width, 0.0f);
-  for (i64 expert = 0; expert < ups.shape[0]; ++expert) {
-    const RoutedTokens& own = routed[expert];
-    const i64 rows = own.tokens.size();
-    if (rows == 0) continue;
-    const Tensor in = inputs.matrix(x.type, rows, width);
-    parallel_rows(rows, width, [&](i64 first, i64 last) {
-      for (i64 r = first; r < last; ++r)
-        std::memcpy(in.row(r), x.row(own.tokens[r]), width * element);
+  const Gating gating{Activation(in_range(function, i64(Activation::end), "activation")),
+                      gated != 0,
+                      float(limit),
+                      float(offset),
+                      float(sharpness),
+                      limit_after != 0};
+  const SortedChoices sorted = sort_by_expert(Ints(ids, "ids", 2), expert_map, ups.shape[0]);
+  const i64 rows = sorted.token_of_row.size(), runs = sorted.runs.size();
+  const i64 wanted = thread_count() == 1 ? 1 : kTasksPerThread * thread_count();
+  const i64 pieces = ceil_div(wanted, std::max<i64>(runs, 1));
+
+  static ScratchMatrix all_results, all_gates;
+  const Tensor results = all_results.get(DType::f32, rows, width);
+  const auto run_up = [&](const Tensor& gates, const Run& run, i64 piece) {
+    thread_local ScratchMatrix gathered;
+    const Tensor in = gathered.get(x.type, run.rows, width);
+    for (i64 r = 0; r < run.rows; ++r) {
+      std::memcpy(in.row(r), x.row(sorted.token_of_row[run.first + r]), width * size_of(x.type));
+    }
+    up.apply(gates, in, run.expert, piece, pieces);
+  };
+  const auto run_down = [&](const Tensor& gates, const Run& run, i64 piece) {
+    thread_local ScratchMatrix activated;
+    const Tensor in = activated.get(x.type, run.rows, inner);
+    kernels().gate(in, gates, gating);
+    down.apply(results.slice(0, run.first, run.rows), in, run.expert, piece, pieces);
+  };
+  if (pieces == 1) {
+    parallel_for(runs, [&](i64 task) {
+      thread_local ScratchMatrix own_gates;
+      const Run& run = sorted.runs[task];
+      const Tensor gates = own_gates.get(DType::f32, run.rows, wide);
+      run_up(gates, run, 0);
+      run_down(gates, run, 0);
     });
-    Tensor gate = doubled.matrix(DType::f32, rows, 2 * inner);
-    up_format.linear({gate, in, expert_slice(ups, expert), {}});
-    gate.shape[1] = inner;
-    Tensor up = gate;
-    up.data += inner * sizeof(float);
-    const Tensor activated = hidden.matrix(x.type, rows, inner);
-    kernels().activation(activated, gate, up, Activation(function));
-    const Tensor result = outputs.matrix(DType::f32, rows, width);
-    down_format.linear({result, activated, expert_slice(downs, expert), {}});
-    kernels().add_scaled(total, result, own.tokens.data(), own.weights.data());
+  } else {
+    const Tensor gates = all_gates.get(DType::f32, rows, wide);
+    const auto pass = [&](const auto& product) {
+      parallel_for(runs * pieces, [&](i64 task) {
+        const Run& run = sorted.runs[task / pieces];
+        product(gates.slice(0, run.first, run.rows), run, task % pieces);
+      });
+    };
+    pass(run_up);
+    pass(run_down);
   }
-  kernels().convert(out, total);
+  kernels().weighted_sum(out, results, sorted.row_of_choice.data(), weights);
 }
 HW_OPERATOR(experts);
 

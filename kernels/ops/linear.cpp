@@ -81,5 +81,23 @@ void linear(const Tensor& out, const Tensor& x, const Tensor& packed, i64 tag,
 }
 HW_OPERATOR(linear);
 
+// out[:, h] = x[:, h] @ weights[h].T, where `packed` stacks one weight for each head.
+void linear_by_head(const Tensor& out, const Tensor& x, const Tensor& packed, i64 tag) {
+  check_floats(x, "x", {kAny, kAny, kAny});
+  check_floats(out, "out", {x.shape[0], x.shape[1], kAny});
+  check_shape(packed, "packed", {x.shape[1], kAny, kAny, kAny});
+  const Format& format = check_packed(packed.select(0, 0), tag, out.cols(), x.cols(), x.type);
+  constexpr i64 kTaskTokens = 192;
+  const i64 pieces = ceil_div(x.shape[0], kTaskTokens);
+  parallel_for(x.shape[1] * pieces, [&](i64 task) {
+    const i64 head = task / pieces, first = task % pieces * kTaskTokens;
+    const auto part = [&](const Tensor& t) {
+      return t.select(1, head).slice(0, first, std::min(kTaskTokens, x.shape[0] - first));
+    };
+    format.linear({part(out), part(x), packed.select(0, head), {}});
+  });
+}
+HW_OPERATOR(linear_by_head);
+
 }  // namespace
 }  // namespace hw

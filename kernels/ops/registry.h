@@ -24,7 +24,9 @@ std::vector<Operator>& operators();
 
 template <class T>
 T unpack(const Value& value, size_t position) {
-  if constexpr (std::is_same_v<T, MaybeTensor>) {
+  if constexpr (std::is_same_v<T, Value>) {
+    return value;
+  } else if constexpr (std::is_same_v<T, MaybeTensor>) {
     if (std::holds_alternative<std::monostate>(value)) return std::nullopt;
     return unpack<Tensor>(value, position);
   } else {

@@ -9,8 +9,6 @@
 namespace hw {
 namespace {
 
-bool empty(const Tensor& t) { return t.rows() * t.cols() == 0; }
-
 // residual_out = x + residual, then out = normalised(that sum, or x alone) * weight + bias.
 void norm(const Tensor& out, const MaybeTensor& residual_out, const Tensor& x,
           const MaybeTensor& residual, const MaybeTensor& weight, const MaybeTensor& bias,
@@ -30,16 +28,23 @@ void norm(const Tensor& out, const MaybeTensor& residual_out, const Tensor& x,
 HW_OPERATOR(norm);
 
 // A row of `table` is cosines, then sines. Elements of a head beyond them pass through.
+// `positions` is [axes, tokens]. With several, as in MRoPE, frequency i follows axis axes[i].
 void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& table,
-            i64 neox) {
-  check_ints(positions, "positions", {kAny});
-  check_floats(x, "x", {positions.shape[0], kAny, kAny});
+            const MaybeTensor& axes, i64 neox) {
+  check_ints(positions, "positions", {axes ? kAny : 1, kAny});
+  check_floats(x, "x", {positions.shape[1], kAny, kAny});
   check_floats_like(out, "out", x);
   check_floats(table, "table", {kAny, kAny});
   require(table.cols() > 0 && table.cols() % 2 == 0 && table.cols() <= x.cols(),
           "the rotary size must be even, and at most the head size");
-  for (i64 t = 0; t < x.shape[0]; ++t) in_range(positions.index(t), table.shape[0], "position");
-  if (!empty(x)) kernels().rotary(out, x, positions, table, neox != 0);
+  if (axes) check_ints(*axes, "axes", {table.cols() / 2});
+  for (i64 i = 0; axes && i < axes->cols(); ++i)
+    in_range(axes->index(i), positions.shape[0], "axis");
+  for (i64 axis = 0; axis < positions.shape[0]; ++axis) {
+    for (i64 t = 0; t < x.shape[0]; ++t)
+      in_range(positions.index(axis, t), table.shape[0], "position");
+  }
+  if (!empty(x)) kernels().rotary(out, x, positions, table, axes, neox != 0);
 }
 HW_OPERATOR(rotary);
 
@@ -113,8 +118,10 @@ HW_OPERATOR(copy);
 // out[i] = table[ids[i]]
 void gather_rows(const Tensor& out, const Tensor& table, const Tensor& ids) {
   check_ints(ids, "ids", {kAny});
-  check_floats(table, "table", {kAny, kAny});
-  check_floats(out, "out", {ids.shape[0], table.cols()});
+  check_shape(table, "table", {kAny, kAny});
+  check_shape(out, "out", {ids.shape[0], table.cols()});
+  check_dense_rows(table, "table");
+  check_dense_rows(out, "out");
   require(out.type == table.type, "out and table must have one type");
   for (i64 i = 0; i < ids.shape[0]; ++i) in_range(ids.index(i), table.shape[0], "id");
   if (empty(out)) return;

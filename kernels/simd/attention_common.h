@@ -56,7 +56,9 @@ struct Batch : Attention {
   explicit Batch(const Attention& a)
       : Attention(a),
         size(query.shape[2]),
-        padded(round_up(size, kLanes)),
+        value_size(out.shape[2]),
+        value_offset(cache.cols() == size ? 0 : size),
+        padded(round_up(value_size, kLanes)),
         group(query.shape[1] / cache.shape[1]) {}
 
   i64 position(i64 request, i64 row) const {
@@ -66,6 +68,8 @@ struct Batch : Attention {
   // A query at `position` sees the keys from the first to just before the last.
   i64 first_key(i64 position) const { return window ? std::max<i64>(0, position + 1 - window) : 0; }
   i64 last_key(i64 request, i64 position) const {
+    if (visible)
+      return visible->index(query_starts.index(request + 1) - length(request) + position);
     if (causal) return position + 1;
     return window ? std::min(length(request), position + window) : length(request);
   }
@@ -116,7 +120,9 @@ struct Batch : Attention {
     return fused(score, slope, distance);
   }
 
-  const i64 size, padded, group;
+  const i64 size, value_size, value_offset;  // Of a key, of a value, and the value's place.
+  const i64 padded;                          // A value's size in whole vectors.
+  const i64 group;
   float* results = nullptr;
 };
 

@@ -15,7 +15,8 @@ static_assert(kBlock % kScored == 0);
 
 // One head's result is its weighted values, then a cache line that holds the highest score and
 // the sum of the weights.
-inline i64 result_stride(const Batch& b) { return round_up(b.size, 16) + 16; }
+inline i64 result_stride(const Batch& b) { return round_up(b.value_size, 16) + 16; }
+inline i64 query_stride(const Batch& b) { return round_up(b.size, 16); }
 
 // Prefetches the next block at the rate at which this one is used. The pages of the cache are too
 // short for the hardware to do it.
@@ -137,10 +138,10 @@ inline void block_softmax(const Batch& b, float* scores, float* result, i64 coun
 template <class T, int Heads>
 void attend_block(const Batch& b, const Task& task, i64 row, const float* q, float* results,
                   const T* const* tokens, i64 first, i64 count, Prefetcher<T>& ahead) {
-  const i64 stride = result_stride(b), size = b.size;
+  const i64 stride = result_stride(b), size = b.value_size, at = b.value_offset;
   alignas(64) float scores[Heads * kBlock];
   for (i64 t = 0; t < count; t += kScored) {
-    score<T, Heads>(scores + t, q, b.padded, tokens + t, size, ahead);
+    score<T, Heads>(scores + t, q, query_stride(b), tokens + t, b.size, ahead);
   }
   for (int h = 0; h < Heads; ++h) {
     block_softmax(b, scores + h * kBlock, results + h * stride, count,
@@ -148,14 +149,13 @@ void attend_block(const Batch& b, const Task& task, i64 row, const float* q, flo
   }
   i64 d = 0;
   for (; d + 4 * kLanes <= size; d += 4 * kLanes) {
-    weigh_values<T, Heads, 4>(results + d, stride, scores, tokens, count, size + d, ahead);
+    weigh_values<T, Heads, 4>(results + d, stride, scores, tokens, count, at + d, ahead);
   }
   for (; d + kLanes <= size; d += kLanes) {
-    weigh_values<T, Heads, 1>(results + d, stride, scores, tokens, count, size + d, ahead);
+    weigh_values<T, Heads, 1>(results + d, stride, scores, tokens, count, at + d, ahead);
   }
   if (d < size) {
-    weigh_values<T, Heads, 0>(results + d, stride, scores, tokens, count, size + d, ahead,
-                              size - d);
+    weigh_values<T, Heads, 0>(results + d, stride, scores, tokens, count, at + d, ahead, size - d);
   }
 }
 
@@ -188,7 +188,7 @@ class Totals {
       float* out = totals_ + h * stride_;
       const float inverse = 1 / out[b_.padded + 1];
       for (i64 d = 0; d < b_.padded; d += kLanes) store(out + d, load(out + d) * inverse);
-      narrow(b_.row_of(b_.out, task_, task_.first_row + h), b_.out.type, out, b_.size);
+      narrow(b_.row_of(b_.out, task_, task_.first_row + h), b_.out.type, out, b_.value_size);
     }
   }
 
@@ -203,13 +203,14 @@ class Totals {
 template <class T>
 void attend(const Batch& b, const Task& task, const Task* next) {
   const i64 stride = result_stride(b), block_floats = task.rows * stride, blocks = task.blocks();
-  float* q = thread_scratch(3 * block_floats);
+  float* own = thread_scratch(2 * block_floats + task.rows * query_stride(b));
+  float* q = own + 2 * block_floats;
   for (i64 h = 0; h < task.rows; ++h) {
-    float* row = q + h * b.padded;
+    float* row = q + h * query_stride(b);
     widen(row, b.row_of(b.query, task, task.first_row + h), b.query.type, b.size);
-    for (i64 d = 0; d < b.padded; d += kLanes) store(row + d, load(row + d) * b.scale);
+    for (i64 d = 0; d < b.size; d += kLanes) store(row + d, load(row + d) * b.scale);
   }
-  const Totals totals(b, task, q + block_floats);
+  const Totals totals(b, task, own);
   const T* tokens[2][kBlock];
   const auto locate = [&](const T** found, const Task& owner, i64 block) {
     const i64 first = owner.block_start(block), count = owner.block_start(block + 1) - first;
@@ -223,14 +224,14 @@ void attend(const Batch& b, const Task& task, const Task* next) {
     const i64 later_count = i + 1 < blocks ? locate(later, task, i + 1)
                             : next         ? locate(later, *next, 0)
                                            : 0;
-    const i64 work =
-        ceil_div(task.rows, kHeads) * 2 * b.size * count / std::max<i64>(later_count, 1);
-    Prefetcher<T> ahead(later, later_count, 2 * b.size * sizeof(T), work);
+    const i64 work = ceil_div(task.rows, kHeads) * (b.size + b.value_size) * count /
+                     std::max<i64>(later_count, 1);
+    Prefetcher<T> ahead(later, later_count, b.cache.cols() * sizeof(T), work);
     float* results =
-        task.result < 0 ? q + 2 * block_floats : b.results + task.result + i * block_floats;
+        task.result < 0 ? own + block_floats : b.results + task.result + i * block_floats;
     for (i64 h = 0; h < task.rows; h += kHeads) {
       with_count<kHeads>(task.rows - h, [&](auto heads) {
-        attend_block<T, heads()>(b, task, task.first_row + h, q + h * b.padded,
+        attend_block<T, heads()>(b, task, task.first_row + h, q + h * query_stride(b),
                                  results + h * stride, tokens[i % 2], task.block_start(i), count,
                                  ahead);
       });

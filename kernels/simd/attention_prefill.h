@@ -48,10 +48,10 @@ HW_INLINE void product(float* out, const Rescale* rescale, i64 rows, const float
 }
 
 struct Strip {
-  float *q, *out;  // [head size, kStrip]
+  float *q, *out;  // [key size, kStrip] and [value size, kStrip]
   i64 first_position, last_position;
   i64 shared_last_key;  // Every query of the strip sees up to just before it.
-  alignas(64) float position[kStrip], slope[kStrip], top[kStrip], total[kStrip];
+  alignas(64) float position[kStrip], last_key[kStrip], slope[kStrip], top[kStrip], total[kStrip];
 };
 
 inline void begin(const Batch& b, const Task& task, i64 first, Strip& strip) {
@@ -65,10 +65,11 @@ inline void begin(const Batch& b, const Task& task, i64 first, Strip& strip) {
     widen(row, b.row_of(b.query, task, r), b.query.type, b.size);
     for (i64 d = 0; d < b.size; ++d) strip.q[d * kStrip + lane] = row[d] * b.scale;
     strip.position[lane] = float(b.position(task.request, r));
+    strip.last_key[lane] = float(b.last_key(task.request, b.position(task.request, r)));
     strip.slope[lane] = b.slope(head);
     b.begin_softmax(head, strip.top[lane], strip.total[lane]);
   }
-  std::fill_n(strip.out, b.size * kStrip, 0.0f);
+  std::fill_n(strip.out, b.value_size * kStrip, 0.0f);
 }
 
 // Turns the scores of keys [first, first + count) into weights, for half a strip, and takes
@@ -77,7 +78,7 @@ inline Rescale block_softmax(const Batch& b, Strip& strip, int lane, float* scor
                              i64 count) {
   const V position = load(strip.position + lane), slope = load(strip.slope + lane);
   const float reach = b.window ? -float(b.window) : -INFINITY;
-  const float ahead = b.causal ? 0.0f : -reach - 1;
+  const V ahead = load(strip.last_key + lane) - 1 - position;
   // Keys that every query of the strip sees, and whose scores stand as they are.
   const i64 plain_first = b.first_key(strip.last_position);
   const i64 plain_last = b.slopes || b.soft_cap > 0 ? -1 : strip.shared_last_key - 1;
@@ -112,16 +113,16 @@ inline Rescale block_softmax(const Batch& b, Strip& strip, int lane, float* scor
 inline bool end(const Batch& b, const Task& task, i64 first, const Strip& strip) {
   const V inverse[2] = {1 / load(strip.total), 1 / load(strip.total + kLanes)};
   V zeros{};
-  for (i64 i = 0; i < 2 * b.size; ++i) {
+  for (i64 i = 0; i < 2 * b.value_size; ++i) {
     const V output = load(strip.out + i * kLanes) * inverse[i % 2];
     store(strip.out + i * kLanes, output);
     zeros += 0 * output;
   }
   alignas(64) float row[kMaxHeadSize];
-  std::fill(row + b.size, row + b.padded, 0.0f);
+  std::fill(row + b.value_size, row + b.padded, 0.0f);
   for (int lane = 0; lane < kStrip && first + lane < task.first_row + task.rows; ++lane) {
-    for (i64 d = 0; d < b.size; ++d) row[d] = strip.out[d * kStrip + lane];
-    narrow(b.row_of(b.out, task, first + lane), b.out.type, row, b.size);
+    for (i64 d = 0; d < b.value_size; ++d) row[d] = strip.out[d * kStrip + lane];
+    narrow(b.row_of(b.out, task, first + lane), b.out.type, row, b.value_size);
   }
   return sum_of(zeros) == 0;
 }
@@ -129,22 +130,23 @@ inline bool end(const Batch& b, const Task& task, i64 first, const Strip& strip)
 // Returns whether every output is finite.
 template <class T>
 bool attend(const Batch& b, const Task& task) {
-  const i64 strip_count = ceil_div(task.rows, kStrip), strip_floats = b.size * kStrip;
+  const i64 strip_count = ceil_div(task.rows, kStrip),
+            strip_floats = (b.size + b.value_size) * kStrip;
   // An odd number of cache lines between tokens, so that a column of them spans all of L1's sets.
-  const i64 stride = round_up(2 * b.size, 32) + 16;
-  float* scores = thread_scratch(kBlock * (kStrip + stride) + 2 * strip_count * strip_floats);
+  const i64 stride = round_up(b.cache.cols(), 32) + 16;
+  float* scores = thread_scratch(kBlock * (kStrip + stride) + strip_count * strip_floats);
   float* kv = scores + kBlock * kStrip;
   Strip strips[kTaskRows / kStrip];
   for (i64 s = 0; s < strip_count; ++s) {
-    strips[s].q = kv + kBlock * stride + 2 * s * strip_floats;
-    strips[s].out = strips[s].q + strip_floats;
+    strips[s].q = kv + kBlock * stride + s * strip_floats;
+    strips[s].out = strips[s].q + b.size * kStrip;
     begin(b, task, task.first_row + s * kStrip, strips[s]);
   }
   for (i64 block = 0; block < task.blocks(); ++block) {
     const T* tokens[kBlock];
     const i64 first = task.block_start(block), count = task.block_start(block + 1) - first;
     b.locate(tokens, task, first, count);
-    for (i64 t = 0; t < count; ++t) widen(kv + t * stride, tokens[t], b.cache.type, 2 * b.size);
+    for (i64 t = 0; t < count; ++t) widen(kv + t * stride, tokens[t], b.cache.type, b.cache.cols());
     for (i64 s = 0; s < strip_count; ++s) {
       Strip& strip = strips[s];
       const i64 from = std::max(first, b.first_key(strip.first_position));
@@ -155,7 +157,7 @@ bool attend(const Batch& b, const Task& task) {
       product(scores, nullptr, keys, key, stride, 1, strip.q, b.size);
       const Rescale rescale[2] = {block_softmax(b, strip, 0, scores, from, keys),
                                   block_softmax(b, strip, kLanes, scores, from, keys)};
-      product(strip.out, rescale, b.size, key + b.size, 1, stride, scores, keys);
+      product(strip.out, rescale, b.value_size, key + b.value_offset, 1, stride, scores, keys);
     }
   }
   bool finite = true;

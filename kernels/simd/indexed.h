@@ -52,13 +52,20 @@ inline void multiply(const Tensor& out, const Tensor& x, const Tensor& weights,
       });
 }
 
-inline void add_scaled(const Tensor& out, const Tensor& x, const i64* places,
-                       const float* factors) {
-  rows::each_row(x, [&](i64 row, float* total, float* part) {
-    rows::read(total, out, places[row]);
-    rows::read(part, x, row);
-    rows::update(total, part, x.cols(), [f = factors[row]](V a, V b) { return a + b * f; });
-    rows::write(out, places[row], total);
+inline void weighted_sum(const Tensor& out, const Tensor& x, const i64* places,
+                         const Tensor& weights) {
+  rows::each_row(out, [&](i64 row, float* total, float*) {
+    rows::fill(total, 0, out.cols());
+    for (i64 i = 0; i < weights.cols(); ++i) {
+      const i64 place = places[row * weights.cols() + i], cols = out.cols();
+      if (place < 0) continue;
+      const float* part = x.at<float>(place);
+      const V weight = splat(*weights.at<float>(row, i));
+      for (i64 c = 0; c < cols; c += kLanes) {
+        store(total + c, fused(load(total + c), load(part + c, cols - c), weight));
+      }
+    }
+    rows::write(out, row, total);
   });
 }
 

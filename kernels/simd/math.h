@@ -74,6 +74,8 @@ HW_INLINE V tanh(V x) {
   return x2 < 0.02f ? near : far;
 }
 
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+
 // The standard normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erf.
 HW_INLINE V normal_cdf(V x) {
   const V z = minus_abs(x) * -0.70710678f, t = 1.0f / (1.0f + 0.3275911f * z);

@@ -94,12 +94,18 @@ HW_INLINE void turn_halves(float* x, const float* cos, const float* sin, i64 hal
 }
 
 inline void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& table,
-                   bool neox) {
+                   const MaybeTensor& axes, bool neox) {
   const i64 heads = x.shape[1], half = table.cols() / 2, padded = round_up(x.cols(), 16);
   parallel_rows(x.shape[0], heads * x.cols(), [&](i64 first, i64 last) {
     float *head = thread_scratch(2 * padded), *cos = head + padded, *sin = cos + half;
     for (i64 token = first; token < last; ++token) {
-      read(cos, table, positions.index(token));
+      read(cos, table, positions.index(0, token));
+      for (i64 axis = 1; axis < positions.shape[0]; ++axis) {
+        read(head, table, positions.index(axis, token));
+        for (i64 i = 0; i < half; ++i) {
+          if (axes->index(i) == axis) cos[i] = head[i], sin[i] = head[half + i];
+        }
+      }
       for (i64 h = 0; h < heads; ++h) {
         read(head, x, token * heads + h);
         if (neox) turn_halves(head, cos, sin, half);
@@ -184,6 +190,26 @@ inline void activation(const Tensor& out, const Tensor& x, const MaybeTensor& ga
     read(a, x, row);
     activate(a, x.cols(), function);
     if (gated) combine(a, spare, *gated, row, Arithmetic::multiply);
+    write(out, row, a);
+  });
+}
+
+inline void gate(const Tensor& out, const Tensor& x, const Gating& g) {
+  const i64 count = out.cols();
+  const auto below_limit = [limit = splat(g.limit)](V v) { return v > limit ? limit : v; };
+  each_row(out, [&](i64 row, float* a, float* up) {
+    widen(a, x.row(row), x.type, count);
+    if (!g.limit_after) update(a, count, below_limit);
+    if (g.function == Activation::silu) {
+      update(a, count, [&](V v) { return v * sigmoid(g.sharpness * v); });
+    } else {
+      activate(a, count, g.function);
+    }
+    if (g.limit_after) update(a, count, below_limit);
+    if (g.gated) {
+      widen(up, x.row(row) + count * size_of(x.type), x.type, count);
+      update(a, up, count, [&](V v, V u) { return v * (g.offset - below_limit(-below_limit(u))); });
+    }
     write(out, row, a);
   });
 }

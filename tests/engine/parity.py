@@ -9,7 +9,7 @@ import random
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM
+import transformers as hf
 from vllm import LLM, SamplingParams
 
 from hw_plugin.config import default_dtype
@@ -53,26 +53,45 @@ def graph_steps(llm):
 @functools.lru_cache(1)
 def _reference(model):
     # Only the eager implementation applies soft caps.
-    return AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    has_tower = hasattr(hf.AutoConfig.from_pretrained(model), "vision_config")
+    kind = hf.AutoModelForImageTextToText if has_tower else hf.AutoModelForCausalLM
+    return kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def _image_inputs(model, prompt, tokens):
+    processor = hf.AutoProcessor.from_pretrained(model)
+    picture = prompt["multi_modal_data"]["image"]
+    given = dict(processor(text=prompt["prompt"], images=picture, return_tensors="pt"))
+    (start,) = given.pop("input_ids").tolist()
+    assert tokens[: len(start)] == start
+    del given["attention_mask"]
+    for name in given:
+        if name.endswith("token_type_ids"):
+            given[name] = torch.nn.functional.pad(given[name], (0, len(tokens) - len(start)))
+    return given
 
 
 @torch.no_grad()
-def reference_logprobs(model, tokens, last=0):
+def reference_logprobs(model, tokens, last=0, prompt=()):
     """Row i predicts token i + 1. With `last`, only that many rows from the end."""
-    logits = _reference(str(model))(torch.tensor([tokens]), logits_to_keep=last).logits
+    media = _image_inputs(model, prompt, tokens) if "multi_modal_data" in prompt else {}
+    reference = _reference(str(model))
+    logits = reference(torch.tensor([tokens]), logits_to_keep=last, use_cache=False, **media).logits
     return logits[0, -last:].log_softmax(-1)
 
 
-def assert_parity(llm, outputs, dequantized=None):
-    """Of the chosen tokens, and of the prompts' where they were asked for."""
+def assert_parity(llm, outputs, dequantized=None, prompts=None):
+    """Of the chosen tokens, and of the prompts' where they were asked for.
+
+    `prompts` are needed only for their images.
+    """
     differences = []
-    for output in outputs:
+    for output, prompt in zip(outputs, prompts or [()] * len(outputs), strict=True):
         (answer,) = output.outputs
         tokens = [*output.prompt_token_ids, *answer.token_ids]
         ours = [*(output.prompt_logprobs or [None])[1:], *answer.logprobs]
-        theirs = reference_logprobs(dequantized or llm.model_config.model, tokens[:-1], len(ours))
+        model = dequantized or llm.model_config.model
+        theirs = reference_logprobs(model, tokens[:-1], len(ours), prompt)
         rows = zip(tokens[-len(ours) :], ours, theirs, strict=True)
         gaps = [abs(found[token].logprob - expected[token]) for token, found, expected in rows]
         if llm.model_config.model == LARGE and len(ours) == len(tokens) - 1:

@@ -100,7 +100,8 @@ def test_an_image_that_the_tower_cannot_encode(tmp_path):
         return {"prompt": tiny_media.QWEN_IMAGE + "What?", "multi_modal_data": media}
 
     healthy, options = ["Only text.", pictured(0)], {"limit_mm_per_prompt": {"video": 0}}
-    with engine(tiny_media.qwen3_vl(tmp_path), **tiny_media.OPTIONS | options) as llm:
+    folder = tiny_media.vision_family(tmp_path, "qwen3_vl")
+    with engine(folder, **tiny_media.OPTIONS | options) as llm:
         llm.collective_rpc(plant)
         failed, *others = llm.generate([pictured(1, 96), *healthy], scored(4), use_tqdm=False)
         assert failed.outputs[0].finish_reason == "error"

@@ -55,8 +55,8 @@ def test_with_every_hijack_off():
     assert "block_tables applied: False" in done.stdout
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_families(family, tmp_path):
+@pytest.mark.parametrize("family", ["gemma2", "bloom", "gpt_neox", "cohere"])
+def test_steps_of_every_shape(family, tmp_path):
     """Prompts in chunks beside decodes, requests joining and leaving, up to the full length."""
     lengths = [1, 31, 32, 33, 100, 5, 64, 7, 2, 90, tiny.LENGTH - 1, 17]
     counts = [40, 3, 33, 9, tiny.LENGTH - 100, 1, 2, 70, 5, 6, 1, 20]

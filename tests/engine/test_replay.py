@@ -87,7 +87,7 @@ def test_clip_embeds_images_and_text_as_transformers_does(tmp_path):
 
 
 def test_an_image_leaves_nothing_behind_in_qwen3_vl(tmp_path):
-    folder = tiny_media.qwen3_vl(tmp_path)
+    folder = tiny_media.vision_family(tmp_path, "qwen3_vl", num_hidden_layers=3)
     text, pictured = "Some plain words, and no picture at all.", tiny_media.QWEN_IMAGE + "What?"
     prompts = [
         text,
@@ -128,13 +128,6 @@ def test_an_encoder_decoder():
     start = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
     with engine("openai/whisper-tiny", max_num_seqs=4) as llm:
         check_generation(llm, [with_media(start, audio=audio(n, n + 1)) for n in range(3)])
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.MIXTURES])
-def test_text_families(tmp_path, family):
-    with tiny.start(tiny.save(tmp_path, family), dtype="bfloat16") as llm:
-        check_generation(llm, random_prompts([1, 70, 9, 33]), prompt_logprobs=1)
 
 
 @pytest.mark.parametrize("fast", [pytest.param(False, marks=pytest.mark.full), True])

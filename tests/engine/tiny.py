@@ -1,10 +1,13 @@
 """Tiny models with random weights, one for each thing that an architecture can do differently."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from vllm import envs
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
+from tests.engine.families import FAMILIES
 from tests.engine.parity import engine
 
 LENGTH = 160
@@ -29,27 +32,7 @@ _SIZES = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
-_GROUPED = {"num_key_value_heads": 2}
-FAMILIES = {
-    "llama": _GROUPED,
-    "qwen2": _GROUPED,  # Biases.
-    "qwen3": _GROUPED | {"head_dim": 20},  # Norms on each head.
-    "mistral": _GROUPED | {"sliding_window": 24},
-    # Soft caps, and a sliding and a full layer in two KV groups.
-    "gemma2": _GROUPED | {"head_dim": 16, "sliding_window": 24, "attn_logit_softcapping": 1.0},
-    "bloom": {},  # ALiBi.
-    "gpt_neox": {"rotary_pct": 0.5},  # Partial rotary embedding, and parallel blocks.
-    "cohere": _GROUPED,  # Interleaved rotary embedding, and a norm in plain torch.
-}
-_ROUTED = _GROUPED | {"num_experts_per_tok": 2}
-_NARROW = _ROUTED | {"num_experts": 6, "moe_intermediate_size": 24}
-MIXTURES = {
-    "granitemoe": _ROUTED | {"num_local_experts": 6},
-    "mixtral": _ROUTED | {"num_local_experts": 4},
-    # A shared expert, and weights that are not renormalised.
-    "qwen2_moe": _NARROW | {"shared_expert_intermediate_size": 40},
-    "qwen3_moe": _NARROW | {"norm_topk_prob": True},
-}
+
 # Sizes that two ranks can split into groups of 64.
 WHOLE_GROUPS = {
     "hidden_size": 128,
@@ -59,17 +42,26 @@ WHOLE_GROUPS = {
 }
 
 
+@torch.no_grad()
+def randomize(model):
+    """Norms start at 1, and biases and the like at 0, which would hide a lot."""
+    saved = model.state_dict(keep_vars=True)
+    for name, tensor in saved.items():
+        if tensor.is_floating_point() and (tensor.dim() == 1 or not tensor.any()):
+            tensor += torch.randn_like(tensor) * 0.1
+        # A state that fades within a token or two would hide a lost one.
+        if name.endswith("A_log"):
+            tensor.uniform_(-4, 0)
+        if name.endswith(("dt_bias", "dt_proj.bias")):
+            tensor.uniform_(-3, 0)
+    return model
+
+
 def save(folder, family, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(
-        family, **_SIZES | (FAMILIES | MIXTURES).get(family, {}) | changes
-    )
-    model = AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # Norms start at 1 and biases at 0, which would hide a lot.
-                parameter += torch.randn_like(parameter) * 0.1
-    model.save_pretrained(folder)
+    own = FAMILIES[family].config if family in FAMILIES else {}
+    config = AutoConfig.for_model(family.partition("-")[0], **copy.deepcopy(_SIZES | own | changes))
+    randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return folder
 
 

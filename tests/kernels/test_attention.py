@@ -78,6 +78,39 @@ def test_long_requests_are_split_and_merged(rng, dtype):
     check(rng, dtype, [(150, 400), (0, 9), (1, 700)], 8, 1, window=250)
 
 
+def one_request(query, cache, value_size, **options):
+    out = query.new_empty(*query.shape[:2], value_size)
+    batch = torch.tensor([0, len(query)]), torch.tensor([cache.shape[2]]), torch.tensor([[0]])
+    ops.attention(out, query, cache, *batch, scale=0.1, **options)
+    return out
+
+
+@pytest.mark.parametrize(("size", "value_size", "latent"), [(576, 512, True), (13, 9, True), (7, 20, False)])
+def test_values_of_another_size_than_keys(rng, dtype, size, value_size, latent):
+    query, key = strided(rng, 9, 5, size, dtype=dtype), strided(rng, 100, 1, size, dtype=dtype)
+    value = key[..., :value_size] if latent else strided(rng, 100, 1, value_size, dtype=dtype)
+    halves = (value, key[..., value_size:]) if latent else (key, value)
+    cache = key.new_empty(1, 1, 100, sum(half.shape[-1] for half in halves))
+    ops.write_kv(cache, *halves, torch.arange(100))
+    out = one_request(query, cache, value_size)
+    assert_close(out, reference(query, key, value, 0.1), 1e-5)
+    assert torch.equal(one_request(query[-1:], cache, value_size), out[-1:])
+
+
+@pytest.mark.parametrize("queries", [3, 150])
+def test_the_tokens_of_an_image_see_one_another(rng, dtype, queries):
+    place = torch.arange(200)
+    visible = place + 1
+    visible[60:130], visible[190:199] = 130, 199
+    query, cache = strided(rng, queries, 1, 8, dtype=dtype), strided(rng, 1, 1, 200, 16, dtype=dtype)
+    mask = (place < visible[:, None]) & (place > place[:, None] - 50)
+    parts = query.transpose(0, 1), *cache[0].chunk(2, -1)
+    expected = sdpa(*(x.double() for x in parts), mask[-queries:], scale=0.1).transpose(0, 1)
+    assert_close(one_request(query, cache, 8, window=50, visible=visible[-queries:]), expected, 1e-5)
+    with pytest.raises(KernelError, match="visible must rise"):
+        one_request(query, cache, 8, visible=visible[-queries:] + 1)
+
+
 def test_cross_attention_sees_every_key_of_the_cache(rng, dtype):
     check(rng, dtype, [(1, 300), (40, 7), (3, 1), (20, 130)], 24, 2, causal=False)
 

@@ -1,9 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from hw_plugin.native import ops
 from hw_plugin.native.library import KernelError
-from hw_plugin.native.ops import Activation
+from hw_plugin.native.ops import Activation, Gating
 from tests.kernels.values import assert_close, stack, strided
 
 
@@ -37,6 +38,57 @@ def test_routing(rng, dtype, renormalize):
     assert ops.route(torch.full((1, 40), torch.nan), 2, renormalize)[1].tolist() == [[0, 1]]
 
 
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize("biased", [False, True])
+def test_routing_within_the_best_groups(rng, sigmoid, biased):
+    logits, bias = torch.randn(50, 24), torch.randn(24) / 8 if biased else None
+    scores = logits.double().sigmoid() if sigmoid else logits.double().softmax(-1)
+    merit = (scores + bias if biased else scores).view(50, 4, 6)
+    worst = merit.topk(1 + biased).values.sum(-1).topk(2, largest=False).indices
+    ids = merit.scatter(1, worst[..., None].expand(-1, -1, 6), -9).flatten(1).topk(5).indices
+    options = {"sigmoid": sigmoid, "bias": bias, "groups": 4, "kept_groups": 2, "scale": 2.5}
+    weights, found = ops.route(logits, 5, sigmoid, **options)
+    assert torch.equal(found.long(), ids)
+    best = scores.gather(1, ids)
+    assert_close(weights, 2.5 * (best / best.sum(-1, True) if sigmoid else best), 1e-5)
+
+
+GATINGS = {
+    Gating(Activation.RELU2, gated=False): lambda g: g.relu() ** 2,
+    Gating(Activation.GELU_TANH): lambda g, u: F.gelu(g, approximate="tanh") * u,
+    Gating(Activation.SILU, limit=0.5, limit_after=True): (
+        lambda g, u: F.silu(g).clamp(max=0.5) * u.clamp(-0.5, 0.5)
+    ),
+    Gating(Activation.SILU, limit=0.7, offset=1.0, sharpness=1.7): (
+        lambda g, u: F.silu(1.7 * g.clamp(max=0.7)) / 1.7 * (u.clamp(-0.7, 0.7) + 1)
+    ),
+}
+
+
+@pytest.mark.parametrize(("tokens", "count"), [(2, 3), (300, 2), (60, 30)])
+def test_biases_and_activations_in_one_pass_or_two(rng, tokens, count):
+    width, inner = 70, 45
+    x = strided(rng, tokens, width, dtype=torch.float32)
+    weights, ids = ops.route(torch.randn(tokens, count), 2, True)
+    for gating, function in GATINGS.items():
+        wide = inner * (1 + gating.gated)
+        ups, downs = torch.randn(count, wide, width) / 8, torch.randn(count, width, inner) / 8
+        biases = torch.randn(count, wide), torch.randn(count, width)
+        gates = torch.einsum("eoi,ti->teo", ups.double(), x.double()) + biases[0]
+        results = torch.einsum("eoi,tei->teo", downs.double(), function(*gates.split(inner, -1)))
+        chosen = (results + biases[1])[torch.arange(tokens)[:, None], ids]
+        found = ops.experts(x, stack(ups), stack(downs), inner, weights, ids, gating, None, biases)
+        assert_close(found, (chosen * weights[..., None]).sum(1), 2e-5)
+
+
+def test_each_head_is_multiplied_by_its_own_weight(rng, dtype):
+    for tokens in (1, 200):
+        x, weights = strided(rng, tokens, 3, 21, dtype=dtype), strided(rng, 3, 37, 21, dtype=dtype)
+        out = strided(rng, tokens, 3, 37, dtype=dtype)
+        ops.linear_by_head(out, x, stack(weights))
+        assert_close(out, torch.einsum("hoi,thi->tho", weights.double(), x.double()), 1e-5)
+
+
 def test_only_the_chosen_local_experts_count(rng, dtype):
     for tokens, expert_map in ((1, None), (23, None), (9, torch.tensor([-1, 0, 3, -1, 1, 2]))):
         width, inner = rng.randint(1, 50), rng.randint(1, 40)
@@ -61,7 +113,7 @@ def test_only_the_chosen_local_experts_count(rng, dtype):
 
 @pytest.mark.parametrize(
     ("ids", "inner", "message"),
-    [([0, 2], 4, "expert 2 is outside"), ([1, 1], 4, "twice"), ([0, 1], 9, "packed has shape")],
+    [([0, 2], 4, "expert 2 is outside"), ([0, 1], 9, "packed has shape")],
 )
 def test_bad_experts_raise(ids, inner, message):
     stacks = stack(torch.ones(2, 8, 3)), stack(torch.ones(2, 3, 4))

@@ -7,6 +7,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from hw_plugin.graph.eager import Lowered
+from hw_plugin.layers import rotary
 
 SIZE, BASE = 16, 10000.0
 FREQUENCIES = BASE ** -(torch.arange(0, SIZE, 2).double() / SIZE)
@@ -24,6 +25,7 @@ def check(layer, positions, angles, scale=1.0):
 
 
 def test_mrope_turns_each_section_by_its_own_axis(rng):
+    rotary.register()
     positions = torch.randint(60, (3, 11))
     for interleaved, axes in (
         (False, [0] * 4 + [1] * 2 + [2] * 2),

@@ -63,16 +63,21 @@ NATIVE = {
     "activations": lambda x: F.gelu(x).tanh().sigmoid().cos() + F.silu(x).relu().sin(),
     "layer norm": lambda x: F.layer_norm(x + x * x, (8,), WEIGHT, WEIGHT),
     "linear": lambda x: F.linear(x + 1, MATRIX, WEIGHT),
-}
-BROKEN = {
     "matmul": lambda x: (x + 1) @ MATRIX * 2,
     "index that a kernel computes": lambda x: MATRIX[(x.sigmoid() * 7).long()].sum(1),
-    "function that we lack": lambda x: F.softplus(x[:, 1:]) + x[:, :7].abs().pow(x[:, 1:].tanh()),
-    "two results": lambda x: torch.add(*x.sort(-1)),
+    "powers": lambda x: F.softplus(x[:, 1:]) + x[:, :7].abs().pow(x[:, 1:].tanh()),
     "sized by tokens": lambda x: x + torch.arange(len(x))[:, None] + torch.zeros(len(x), 8),
-    "in place on torch": lambda x: (x * 2).clamp_(0, 1).masked_fill_(x > 1, 5) + 1,
+    "masked in place": lambda x: (x * 2).clamp_(0, 1).masked_fill_(x > 1, 5) + 1,
     "transposed": lambda x: (x.T * 2).contiguous().T.softmax(-1),
     "integer index": lambda x: TABLE[(x[:, 0] > 0).long()],
+    "routing": lambda x: x.softmax(-1).gather(1, x.topk(2).indices) * F.one_hot(x.argmax(1), 8)[:, :2],
+    "norm": lambda x: (x - x.mean(-1, True)) * (x.pow(2).mean(-1, True) + 1).rsqrt(),
+    "pairs": lambda x: torch.stack([-x[:, 1::2], x[:, ::2]], -1).flatten(1),
+}
+BROKEN = {
+    "two results": lambda x: torch.add(*x.sort(-1)),
+    "function that we lack": lambda x: F.mish(x[:, 1:]) + x[:, :7].atan2(x[:, 1:].tanh()),
+    "in place on torch": lambda x: (x * 2).atan_().cumsum_(1) + 1,
 }
 
 
@@ -165,7 +170,7 @@ def test_tracing_reads_no_unwritten_memory_and_changes_no_lasting_memory():
         return x.clone()
 
     def function(x):
-        lasting.clamp_(max=0)
+        lasting.clamp_(max=0).atan_()
         return look(x + 1)
 
     for _ in range(5):

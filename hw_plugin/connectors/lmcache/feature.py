@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule, needs_hijack
+from hw_plugin.config.model_defaults import is_recurrent
 from hw_plugin.connectors.feature import LMCACHE_CONNECTOR, kv_connector
 
 if TYPE_CHECKING:
@@ -65,6 +66,16 @@ def _rules(config: VllmConfig) -> Iterator[Rule]:
     # A later stage would store what it computed from an earlier stage's failed load.
     stages = config.parallel_config.pipeline_parallel_size
     yield stages > 1, "LMCache with pipeline parallelism", "Drop --pipeline-parallel-size"
+    if model := config.model_config:
+        arch = model.model_arch_config
+        sizes = {arch[i].head_size for i in range(arch.total_num_hidden_layers)}
+        # It stores a key and a value for each token, of one size in every layer.
+        for hit, kind in (
+            (is_recurrent(model), "recurrent layers"),
+            (model.use_mla, "latent attention"),
+            (len(sizes) > 1, "layers of several head sizes"),
+        ):
+            yield hit, f"LMCache with {kind}", "Drop --kv-transfer-config: vLLM caches prefixes too"
     if transfer and not (missing or without_hijack[0]):
         # Here as well as in the worker, where LMCache would log the error and serve with no cache.
         check(_lmcache_config(config))

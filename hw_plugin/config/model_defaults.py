@@ -1,0 +1,39 @@
+"""Settings that a kind of model needs here, in place of those that vLLM chose for a GPU."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+
+def is_recurrent(model: ModelConfig | None) -> bool:
+    return bool(model and (model.is_hybrid or model.is_attention_free))
+
+
+def _keep_states_exact(config: VllmConfig) -> None:
+    """A state that was rounded between steps would make an answer depend on its chunks."""
+    from vllm.logger import init_logger
+
+    cache = config.cache_config
+    if {cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype} - {"auto", "float32"}:
+        init_logger("vllm.hw_plugin").warning_once(
+            "A narrower type for the recurrent state is ignored: it is always kept in float32."
+        )
+    cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype = "auto", "float32"
+
+
+def apply(config: VllmConfig) -> None:
+    model, attention = config.model_config, config.attention_config
+    if model is None:
+        return
+    if is_recurrent(model):
+        _keep_states_exact(config)
+    if model.is_mm_prefix_lm and model.is_multimodal_model:
+        # An image's tokens see one another, so they must all be in one step.
+        config.scheduler_config.disable_chunked_mm_input = True
+    # vLLM picks this for Gemma 4, whose two head sizes its other GPU backends cannot mix.
+    picked = attention.backend and attention.backend.name == "TRITON_ATTN"
+    if picked and "gemma" in model.hf_text_config.model_type:
+        attention.backend = None

@@ -1,0 +1,58 @@
+"""Chooses each token's experts: with one kernel, or by the model's own routing function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from hw_plugin.config.features import refuse
+from hw_plugin.native import ops
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+    from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
+
+# From the tokens and their logits to the float32 weights and the int32 ids of their experts.
+Route = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+# vLLM's own routers, which call CUDA kernels. Each lacks the options that it does not use.
+_STANDARD = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
+
+
+def _standard(router: Any) -> Route:
+    bias = getattr(router, "e_score_correction_bias", None)
+    options = {
+        "sigmoid": router.scoring_func == "sigmoid",
+        "bias": None if bias is None else bias.data.float(),
+        "groups": getattr(router, "num_expert_group", 1),
+        "kept_groups": getattr(router, "topk_group", 1),
+        "scale": getattr(router, "routed_scaling_factor", 1),
+    }
+    return lambda x, logits: ops.route(logits, router.top_k, router.renormalize, **options)
+
+
+def _own(router: FusedMoERouter) -> Route:
+    """It is plain torch, which the graph lowers to kernels."""
+
+    def route(x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        weights, ids = router.select_experts(x, logits, torch.int32)
+        return weights.float().contiguous(), ids
+
+    return route
+
+
+def route_of(router: FusedMoERouter, layer: RoutedExperts) -> Route:
+    """Once the weights have loaded."""
+    kind = type(router).__name__
+    scores = getattr(router, "scoring_func", "softmax")
+    lacking = (
+        (kind in _STANDARD and scores not in ("softmax", "sigmoid"), f"{scores} scores"),
+        (layer.hash_indices_table is not None, "routing by token id"),
+        (kind == "ZeroExpertRouter", "identity experts among them"),
+    )
+    remedy = "Choose a family that docs/support.md lists"
+    refuse((hit, f"experts with {what}", remedy) for hit, what in lacking)
+    return _standard(router) if kind in _STANDARD else _own(router)

@@ -1,0 +1,1 @@
+"""Model families that vLLM does not have."""

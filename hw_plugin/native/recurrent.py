@@ -1,0 +1,52 @@
+"""The kernels of layers that carry a state from token to token. kernels/isa.h has the equations."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hw_plugin.native.library import call
+
+
+class Rule(IntEnum):
+    DELTA = 0
+    MAMBA2 = 1
+    MAMBA1 = 2
+
+
+class Sequences(NamedTuple):
+    """A step's requests. One that has no earlier tokens starts from a state of zeros."""
+
+    starts: Tensor  # [requests + 1], among the step's tokens.
+    lengths: Tensor  # [requests], with the tokens of earlier steps.
+    blocks: Tensor  # [requests, 1]: which of the layer's states is each one's.
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, sequences: Sequences, silu: bool
+) -> Tensor:
+    """Causal, along the tokens, into float32. `weight` is [taps, channels]."""
+    out = x.new_empty(x.shape, dtype=torch.float32)
+    call("convolve", out, x, weight, bias, state, *sequences, silu)
+    return out
+
+
+def scan(
+    rule: Rule,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    time: Tensor,
+    time_bias: Tensor,
+    rate: Tensor,
+    extra: Tensor,
+    state: Tensor,
+    sequences: Sequences,
+) -> Tensor:
+    """In float32. `state` is [blocks, heads, ...], in an order that only the kernel knows."""
+    out = value.new_empty(value.shape, dtype=torch.float32)
+    parameters = time, time_bias, rate, extra
+    call("scan", out, rule, query, key, value, *parameters, state.flatten(2), *sequences)
+    return out
