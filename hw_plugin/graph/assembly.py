@@ -98,7 +98,9 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
         return NotImplemented
     dim = len(skipped)
     out = _index_select(x, dim, torch.where(ids < 0, ids + x.shape[dim], ids))
-    return out if out is NotImplemented else out.view(*x.shape[:dim], *ids.shape, *x.shape[dim + 1 :])
+    return (
+        out if out is NotImplemented else out.view(*x.shape[:dim], *ids.shape, *x.shape[dim + 1 :])
+    )
 
 
 # By the operator's name, for all of its overloads.

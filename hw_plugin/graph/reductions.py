@@ -103,7 +103,9 @@ def _extreme(largest: bool, x: Tensor, dim: int, keepdim: bool = False) -> Any:
     return found if keepdim or found is NotImplemented else tuple(y.squeeze(dim) for y in found)
 
 
-def _place_of_extreme(largest: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def _place_of_extreme(
+    largest: bool, x: Tensor, dim: int | None = None, keepdim: bool = False
+) -> Any:
     found = NotImplemented if dim is None else _extreme(largest, x, dim, keepdim)
     return found if found is NotImplemented else found[1]
 

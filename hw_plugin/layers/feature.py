@@ -105,9 +105,7 @@ RECURRENT = Feature(
     "recurrent layers",
     lambda config: is_recurrent(config.model_config),
     relies_on=[
-        *members(
-            f"{_MAMBA}.abstract:MambaBase", "get_attn_backend get_cache_checkpoint_alignment"
-        ),
+        *members(f"{_MAMBA}.abstract:MambaBase", "get_attn_backend get_cache_checkpoint_alignment"),
         f"{_MAMBA}.mamba_mixer2:MambaMixer2._project_in",
     ],
     rules=lambda config: [(config.cache_config.use_replayssm, "ReplaySSM", "Drop --use-replayssm")],

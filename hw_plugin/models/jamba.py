@@ -40,8 +40,13 @@ class _Attention(nn.Module):
         width, heads = hf.hidden_size, hf.num_attention_heads
         size = width // heads
         self.qkv_proj = QKVParallelLinear(
-            width, size, heads, hf.num_key_value_heads, False,
-            quant_config=quant, prefix=f"{prefix}.qkv_proj",
+            width,
+            size,
+            heads,
+            hf.num_key_value_heads,
+            False,
+            quant_config=quant,
+            prefix=f"{prefix}.qkv_proj",
         )
         self.o_proj = RowParallelLinear(
             width, width, False, quant_config=quant, prefix=f"{prefix}.o_proj"
@@ -49,8 +54,13 @@ class _Attention(nn.Module):
         heads, kv_heads = self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads
         self._sizes = [heads * size, kv_heads * size, kv_heads * size]
         self.attn = Attention(
-            heads, size, size**-0.5, kv_heads,
-            cache_config=config.cache_config, quant_config=quant, prefix=f"{prefix}.attn",
+            heads,
+            size,
+            size**-0.5,
+            kv_heads,
+            cache_config=config.cache_config,
+            quant_config=quant,
+            prefix=f"{prefix}.attn",
         )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -23,7 +23,9 @@ MAX_DIMS = 4
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 TYPE_CODES = {
     dtype: code
-    for code, dtype in enumerate((*FLOAT_TYPES, torch.int32, torch.int64, torch.uint8, torch.bool), 8)
+    for code, dtype in enumerate(
+        (*FLOAT_TYPES, torch.int32, torch.int64, torch.uint8, torch.bool), 8
+    )
 }
 
 

@@ -143,7 +143,14 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: f
     return out
 
 
-def rotary(x: Tensor, positions: Tensor, head_size: int, table: Tensor, neox: bool, axes: Tensor | None = None) -> Tensor:
+def rotary(
+    x: Tensor,
+    positions: Tensor,
+    head_size: int,
+    table: Tensor,
+    neox: bool,
+    axes: Tensor | None = None,
+) -> Tensor:
     """With `axes`, as in MRoPE, frequency i follows row axes[i] of the positions."""
     positions = positions.reshape(1, -1) if axes is None else positions
     heads = _dense_rows(x).reshape(positions.shape[1], -1, head_size)

@@ -25,7 +25,15 @@ from hw_plugin.connectors.nixl.polling import PollingKVConnector
 from hw_plugin.graph.compiled import compiled_modules
 from hw_plugin.graph.eager import LoweredForward
 from hw_plugin.graph.runner import GraphRunner
-from hw_plugin.layers import dynamic_rope, experts, linear, lora, per_layer_embeddings, recurrent, tower
+from hw_plugin.layers import (
+    dynamic_rope,
+    experts,
+    linear,
+    lora,
+    per_layer_embeddings,
+    recurrent,
+    tower,
+)
 from hw_plugin.parallel import expert_parallel
 from hw_plugin.quantization import ONLINE
 from hw_plugin.serving import bad_outputs

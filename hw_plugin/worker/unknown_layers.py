@@ -23,7 +23,9 @@ def _failed_layer(error: Exception) -> str | None:
     """The innermost module that was being built or run, as against being given its weights."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     owners = (
-        frame.f_locals.get("self") for frame in frames if frame.f_code.co_name in ("__init__", "forward")
+        frame.f_locals.get("self")
+        for frame in frames
+        if frame.f_code.co_name in ("__init__", "forward")
     )
     layers = [type(owner).__name__ for owner in owners if isinstance(owner, nn.Module)]
     return layers[-1] if layers else None

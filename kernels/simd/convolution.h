@@ -40,8 +40,7 @@ inline void run_task(const Convolution& c, i64 request, i64 first, i64 count) {
     if (c.silu) rows::activate(sum, count, Activation::silu);
     narrow(part(c.out, start + t), c.out.type, sum, count);
   }
-  for (i64 row = 0; row + 1 < taps; ++row)
-    elementwise::write(state, row, input(tokens + row), sum);
+  for (i64 row = 0; row + 1 < taps; ++row) elementwise::write(state, row, input(tokens + row), sum);
 }
 
 inline void run(const Convolution& c) {

@@ -45,7 +45,11 @@ DELTA = HEADS | {
     "linear_num_value_heads": 4,
 }
 MAMBA2 = GROUPED | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 32}
-CONV = GROUPED | {"conv_dim": 72, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+CONV = GROUPED | {
+    "conv_dim": 72,
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", "full_attention", "conv"],
+}
 LATENT = GROUPS | {
     "kv_lora_rank": 32,
     "q_lora_rank": 32,
@@ -53,7 +57,9 @@ LATENT = GROUPS | {
     "qk_rope_head_dim": 8,
     "v_head_dim": 16,
 }
-YARN = rope("yarn", factor=4.0, original_max_position_embeddings=100, mscale=1.0, mscale_all_dim=1.0)
+YARN = rope(
+    "yarn", factor=4.0, original_max_position_embeddings=100, mscale=1.0, mscale_all_dim=1.0
+)
 GEMMA4 = WINDOW | {"global_head_dim": 32, "hidden_size_per_layer_input": 0}
 MROPE = rope(mrope_section=[4, 2, 2], mrope_interleaved=True, partial_rotary_factor=1.0)
 MROPE_OF_HALF = rope(mrope_section=[2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.5)
@@ -107,12 +113,17 @@ FAMILIES = {
         | {"moe_intermediate_size": 24, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
     "deepseek_v2": Family(
-        "latent attention", LATENT | YARN | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}
+        "latent attention",
+        LATENT | YARN | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     ),
     "deepseek_v3": Family(
-        "latent attention", LATENT | YARN | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}, True
+        "latent attention",
+        LATENT | YARN | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+        True,
     ),
-    "glm4_moe_lite": Family("latent attention", LATENT | {"n_group": 1, "topk_group": 1, "v_head_dim": 24}),
+    "glm4_moe_lite": Family(
+        "latent attention", LATENT | {"n_group": 1, "topk_group": 1, "v_head_dim": 24}
+    ),
     "qwen3_next": Family("gated delta net", DELTA | SHARED),
     "qwen3_5_text": Family("gated delta net", DELTA | MROPE_OF_HALF, True),
     "qwen3_5_moe_text": Family("gated delta net", DELTA | SHARED | MROPE_OF_HALF),
@@ -128,7 +139,10 @@ FAMILIES = {
     "nemotron_h": Family(
         "Mamba-2",
         HEADS
-        | {"num_hidden_layers": 5, "layers_block_type": ["mamba", "moe", "attention", "mamba", "mlp"]}
+        | {
+            "num_hidden_layers": 5,
+            "layers_block_type": ["mamba", "moe", "attention", "mamba", "mlp"],
+        }
         | {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8}
         | {"n_routed_experts": 6, "moe_intermediate_size": 24, "chunk_size": 32}
         | {"moe_shared_expert_intermediate_size": 40, "routed_scaling_factor": 1.5},
@@ -138,7 +152,8 @@ FAMILIES = {
         "Mamba-2", MAMBA2 | {"mamba_d_ssm": 64, "ssm_multipliers": [0.9, 1.1, 0.8, 1.2, 0.7]}
     ),
     "mamba2": Family(
-        "Mamba-2", {"num_heads": 4, "head_dim": 36, "state_size": 8, "n_groups": 1, "chunk_size": 32}
+        "Mamba-2",
+        {"num_heads": 4, "head_dim": 36, "state_size": 8, "n_groups": 1, "chunk_size": 32},
     ),
     "jamba": Family(
         "Mamba-1",

@@ -1,12 +1,16 @@
 """Every family of families.py: right, replayed with no break, and the same to the bit in any batch."""
 
 import random
+import re
 
 import pytest
-from vllm import ModelRegistry
-from vllm.transformers_utils.config import get_config
+import torch
+from safetensors.torch import load_file, save_file
+from vllm.config import KVTransferConfig
+from vllm.utils.network_utils import get_open_port
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from hw_plugin.layers.linear import PackedWeight
 from hw_plugin.native import library
 from hw_plugin.quantization import ONLINE
 from tests.engine import tiny, tiny_media
@@ -20,6 +24,8 @@ OPTIONS = {
     "kv_cache_memory_bytes": 1 << 24,
     "enable_prefix_caching": True,
     "disable_log_stats": False,
+    # vLLM otherwise turns this on only for a Llama 4 of over 32,768 tokens. transformers has it on.
+    "override_generation_config": {"attn_temperature_tuning": True},
     "scheduler_cls": "tests.engine.test_families.Crowding",
 }
 
@@ -66,10 +72,6 @@ def run(llm, requests):
 
 
 def start(name, folder, **options):
-    # vLLM would spend longer than the test on importing the class in a process of its own.
-    architecture = get_config(folder, False).architectures[0]
-    if lazy := ModelRegistry.models.get(architecture):
-        ModelRegistry.register_model(architecture, lazy.load_model_cls())
     if FAMILIES[name].kind == "vision":
         options |= {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"video": 0, "audio": 0}}
     return tiny.start(folder, **OPTIONS | options)
@@ -115,3 +117,91 @@ def check(llm, name, dequantized=None):
 def test_a_family(tmp_path, name, dtype):
     with start(name, save(name, tmp_path), dtype=dtype) as llm:
         check(llm, name)
+
+
+KINDS = [name for name, family in FAMILIES.items() if family.stands_for_kind]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", KINDS)
+def test_on_two_ranks(tmp_path, name):
+    with start(name, save(name, tmp_path), tensor_parallel_size=2) as llm:
+        check(llm, name)
+
+
+def keep_only_signs(folder):
+    """Every format holds such matrices exactly, however vLLM fuses, splits or transposes them."""
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        if weight.dim() > 1 and not re.search(r"A_log|(gate|router)\.(layer\.)?weight", name):
+            weights[name] = torch.where(weight < 0, -1, 1) * weight.std()
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def formats_in_use(runner):
+    weights = [w for w in runner.model.parameters() if isinstance(w, PackedWeight)]
+    return {weight.packed.format.name for weight in weights}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("method", ONLINE)
+@pytest.mark.parametrize("name", KINDS)
+def test_quantized(tmp_path, name, method):
+    folder = keep_only_signs(save(name, tmp_path))
+    with start(name, folder, quantization=method) as llm:
+        assert f"int{ONLINE[method]}" in on_runner(llm, formats_in_use)
+        check(llm, name, folder)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("jamba", {"pipeline_parallel_size": 2}),
+        ("nemotron_h", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        (
+            "qwen3_5_text",
+            {"tensor_parallel_size": 2, "enable_dbo": True, "dbo_prefill_token_threshold": 8},
+        ),
+        ("qwen3_next", {"enable_prefix_caching": False}),
+    ],
+    ids=["pipeline", "expert-parallel", "overlap", "no-prefix-cache"],
+)
+def test_hybrids_with_other_features(tmp_path, name, options):
+    requests = requests_for(name)
+    with start(name, save(name, tmp_path), **options) as llm:
+        assert_parity(llm, run(llm, requests))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_text", "granitemoehybrid", "lfm2", "jamba", "deepseek_v3"]
+)
+def test_prefill_and_decode_on_two_engines(tmp_path, monkeypatch, name):
+    folder, prompt = save(name, tmp_path), requests_for(name)[3][0]
+
+    def instance():
+        monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(get_open_port()))
+        transfer = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
+        return start(name, folder, kv_transfer_config=transfer)
+
+    with instance() as prefiller, instance() as decoder:
+        hand_over = {"kv_transfer_params": {"do_remote_decode": True}}
+        (first,) = run(prefiller, [(prompt, scored(1, extra_args=hand_over))])
+        received = {"kv_transfer_params": first.kv_transfer_params}
+        (moved,) = run(decoder, [(prompt, scored(extra_args=received))])
+        assert moved.num_cached_tokens >= len(moved.prompt_token_ids) - 1
+        assert_parity(decoder, [moved])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
+def test_a_hybrid_takes_new_weights(tmp_path, name):
+    second = save(name, tmp_path / "second", initializer_range=0.1)
+    with start(name, save(name, tmp_path / "first")) as llm:
+        run(llm, requests_for(name)[1:2])  # Fills the prefix cache.
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+        outputs = run(llm, requests_for(name))
+        llm.model_config.model = str(second)
+        assert_parity(llm, outputs)

@@ -15,7 +15,7 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 ADAPTERS = [
     (8, [*ATTENTION, "gate_proj", "up_proj", "down_proj", "embed_tokens"]),
     (4, ["q_proj", "embed_tokens", "lm_head"]),
-    (3, ["v_proj", "down_proj"]),
+    (3, ["v_proj", "down_proj", "in_proj_qkv", "in_proj_z", "out_proj"]),  # With a delta net's.
 ]
 LORA = {
     "enable_lora": True,
@@ -60,6 +60,7 @@ def assert_matches(reference, output):
     ("family", "options"),
     [
         ("llama", {}),
+        pytest.param("qwen3_5_text", {}, marks=pytest.mark.full),
         pytest.param("qwen2", {"tensor_parallel_size": 2}, marks=pytest.mark.full),
     ],
 )

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from hw_plugin.native import ops
 from hw_plugin.quantization import ONLINE
 from tests.engine import tiny
+from tests.engine.families import FAMILIES
 from tests.engine.parity import (
     SMOL,
     TEXTS,
@@ -46,6 +47,11 @@ def round_trip(source, folder, bits):
     return folder
 
 
+# transformers holds these families' matrices as vLLM does, so round_trip gives the same codes.
+ROUNDED = (
+    *("llama", "qwen2", "qwen3", "mistral", "gemma2", "bloom", "gpt_neox", "cohere"),
+    *("granitemoe", "mixtral", "qwen2_moe", "qwen3_moe"),
+)
 QUICK = {("qwen2", "hw_int4"), ("granitemoe", "hw_int8")}
 
 
@@ -53,13 +59,13 @@ QUICK = {("qwen2", "hw_int4"), ("granitemoe", "hw_int8")}
     ("family", "method"),
     [
         pytest.param(family, method, marks=() if (family, method) in QUICK else full)
-        for family in (*tiny.FAMILIES, *tiny.MIXTURES)
+        for family in ROUNDED
         for method in ONLINE
     ],
 )
 def test_as_it_loads(tmp_path, family, method):
     # Rounded activations can tip a router's near-tie, so every expert is chosen here.
-    sizes = tiny.MIXTURES.get(family, {})
+    sizes = FAMILIES[family].config
     experts = sizes.get("num_experts") or sizes.get("num_local_experts")
     changes = {"num_experts_per_tok": experts} if experts else {}
     model = tiny.save(tmp_path / "model", family, **changes)

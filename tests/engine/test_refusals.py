@@ -52,17 +52,20 @@ def test_options_that_we_cannot_run(options, message):
     assert_refused(message, SMOL, **options)
 
 
+def test_a_recurrent_model_that_vllm_leaves_to_transformers(tmp_path):
+    AutoConfig.for_model("mamba", architectures=["MambaForCausalLM"]).save_pretrained(tmp_path)
+    assert_refused("recurrent layers of mamba", tmp_path, max_model_len=64)
+
+
 @pytest.mark.parametrize(
-    ("family", "architecture", "message"),
-    [
-        ("deepseek_v2", "DeepseekV2ForCausalLM", "latent attention"),
-        ("mamba2", "Mamba2ForCausalLM", "state-space and hybrid"),
-        ("mamba", "MambaForCausalLM", "state-space and hybrid"),
-    ],
+    ("family", "message"),
+    [("lfm2", "recurrent"), ("deepseek_v3", "latent"), ("gemma4_text", "several head sizes")],
 )
-def test_models_that_we_cannot_run(tmp_path, family, architecture, message):
-    AutoConfig.for_model(family, architectures=[architecture]).save_pretrained(tmp_path)
-    assert_refused(message, tmp_path, max_model_len=64)
+def test_what_lmcache_cannot_store(tmp_path, family, message):
+    transfer = KVTransferConfig(kv_connector="LMCacheConnectorV1", kv_role="kv_both")
+    model = tiny.save(tmp_path, family)
+    tiny.import_architecture(model)
+    assert_refused(f"LMCache with.*{message}", model, kv_transfer_config=transfer)
 
 
 def test_gguf(tmp_path):

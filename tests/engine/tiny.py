@@ -1,10 +1,12 @@
 """Tiny models with random weights, one for each thing that an architecture can do differently."""
 
 import copy
+import json
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
-from vllm import envs
+from vllm import ModelRegistry, envs
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
 from tests.engine.families import FAMILIES
@@ -65,7 +67,15 @@ def save(folder, family, **changes):
     return folder
 
 
+def import_architecture(folder):
+    """vLLM would spend longer than the test on importing the class in a process of its own."""
+    (name,) = json.loads((Path(folder) / "config.json").read_text())["architectures"]
+    if hasattr(lazy := ModelRegistry.models.get(name), "module_name"):
+        ModelRegistry.register_model(name, lazy.load_model_cls())
+
+
 def start(folder, **options):
+    import_architecture(folder)
     return engine(folder, **OPTIONS | options)
 
 

@@ -61,7 +61,9 @@ def tokenizer(*special, ends_text=False, **named):
             single="$A </s>", special_tokens=[("</s>", 257)]
         )
     ends = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, **ends, extra_special_tokens=named or None)
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, **ends, extra_special_tokens=named or None
+    )
 
 
 def _save(folder, model_class, config, processor):
@@ -119,7 +121,10 @@ _GEMMA_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
 
 def _qwen3(width, **tower):
     tower |= {"out_hidden_size": width, "num_position_embeddings": 64, "initializer_range": 0.12}
-    images, videos = hf.Qwen2VLImageProcessor(**_QWEN_SIZES), hf.Qwen3VLVideoProcessor(**_QWEN_SIZES)
+    images, videos = (
+        hf.Qwen2VLImageProcessor(**_QWEN_SIZES),
+        hf.Qwen3VLVideoProcessor(**_QWEN_SIZES),
+    )
     processor = hf.Qwen3VLProcessor(images, tokenizer(*_QWEN_TOKENS), videos)
     return _QWEN_IDS | {"vision_config": _QWEN_TOWER | tower}, processor
 
@@ -127,7 +132,10 @@ def _qwen3(width, **tower):
 def _qwen2_5(width):
     tower = {"out_hidden_size": width, "patch_size": 16, "window_size": 64}
     tower |= {"fullatt_block_indexes": [1], "initializer_range": 0.12}
-    images, videos = hf.Qwen2VLImageProcessor(**_QWEN_SIZES), hf.Qwen2VLVideoProcessor(**_QWEN_SIZES)
+    images, videos = (
+        hf.Qwen2VLImageProcessor(**_QWEN_SIZES),
+        hf.Qwen2VLVideoProcessor(**_QWEN_SIZES),
+    )
     processor = hf.Qwen2_5_VLProcessor(images, tokenizer(*_QWEN_TOKENS), videos)
     return _QWEN_IDS | {"vision_config": _QWEN_TOWER | tower}, processor
 
@@ -174,7 +182,10 @@ def vision_family(folder, name, **changes):
 def with_image(name, text, seed):
     """The image comes early enough for a prefix that is shared to hold it."""
     picture = image(seed, 64 + seed % 3 * 32, 96)
-    return {"prompt": text[:20] + _TOWERS[name][1] + text[20:], "multi_modal_data": {"image": picture}}
+    return {
+        "prompt": text[:20] + _TOWERS[name][1] + text[20:],
+        "multi_modal_data": {"image": picture},
+    }
 
 
 QWEN_AUDIO = "<|audio_bos|><|AUDIO|><|audio_eos|>"

@@ -85,7 +85,9 @@ def one_request(query, cache, value_size, **options):
     return out
 
 
-@pytest.mark.parametrize(("size", "value_size", "latent"), [(576, 512, True), (13, 9, True), (7, 20, False)])
+@pytest.mark.parametrize(
+    ("size", "value_size", "latent"), [(576, 512, True), (13, 9, True), (7, 20, False)]
+)
 def test_values_of_another_size_than_keys(rng, dtype, size, value_size, latent):
     query, key = strided(rng, 9, 5, size, dtype=dtype), strided(rng, 100, 1, size, dtype=dtype)
     value = key[..., :value_size] if latent else strided(rng, 100, 1, value_size, dtype=dtype)
@@ -102,11 +104,16 @@ def test_the_tokens_of_an_image_see_one_another(rng, dtype, queries):
     place = torch.arange(200)
     visible = place + 1
     visible[60:130], visible[190:199] = 130, 199
-    query, cache = strided(rng, queries, 1, 8, dtype=dtype), strided(rng, 1, 1, 200, 16, dtype=dtype)
+    query, cache = (
+        strided(rng, queries, 1, 8, dtype=dtype),
+        strided(rng, 1, 1, 200, 16, dtype=dtype),
+    )
     mask = (place < visible[:, None]) & (place > place[:, None] - 50)
     parts = query.transpose(0, 1), *cache[0].chunk(2, -1)
     expected = sdpa(*(x.double() for x in parts), mask[-queries:], scale=0.1).transpose(0, 1)
-    assert_close(one_request(query, cache, 8, window=50, visible=visible[-queries:]), expected, 1e-5)
+    assert_close(
+        one_request(query, cache, 8, window=50, visible=visible[-queries:]), expected, 1e-5
+    )
     with pytest.raises(KernelError, match="visible must rise"):
         one_request(query, cache, 8, visible=visible[-queries:] + 1)
 

@@ -9,13 +9,23 @@ from hw_plugin.native.library import KernelError
 
 CASES = {
     "powers": lambda x, n: (x**2, x**3, x.abs() ** x.abs().sqrt(), 2**x, (x * x + 1).rsqrt()),
-    "logarithms": lambda x, n: (x.exp(), x.abs().log(), x.abs().log1p(), F.softplus(x * 9), x.erf()),
+    "logarithms": lambda x, n: (
+        x.exp(),
+        x.abs().log(),
+        x.abs().log1p(),
+        F.softplus(x * 9),
+        x.erf(),
+    ),
     "expm1": lambda x, n: (x.expm1(), (x / 1024).expm1()),
     "rounding": lambda x, n: (x.floor(), x % -0.75, x // 0.25, (x * 4).long(), 1 - x, 1 / x),
     "tests": lambda x, n: (x > 0.5, x <= x[:1], x != x[..., :1], (x >= 0) & ~(n == 2) | (n < 0)),
     "choices": lambda x, n: (torch.where(n > 0, x, 2.0), x.masked_fill(x > 0, -torch.inf)),
     "bounds": lambda x, n: (x.clamp(-0.5, 1), x.clamp(min=x[:1]), torch.min(x, x[..., :1])),
-    "in place": lambda x, n: (x.clone().clamp_(0, 1), x.clone().zero_(), n.clone().add_(n, alpha=2)),
+    "in place": lambda x, n: (
+        x.clone().clamp_(0, 1),
+        x.clone().zero_(),
+        n.clone().add_(n, alpha=2),
+    ),
     "activations": lambda x, n: (x.sigmoid(), F.gelu(x, approximate="tanh"), x.relu(), n.cos()),
     "integers": lambda x, n: (n * (2**40 + 1) + 1, n % 3, n // -2, n.abs(), -n, n.int(), n / 2),
     "mixed types": lambda x, n: (n * x, n + 0.5, (n > 0) * x, x.bool(), n.to(x.dtype)),
@@ -29,7 +39,12 @@ CASES = {
     "index": lambda x, n: (x[0, 0][n], x[:, n[0, 0] % 2], n.index_select(2, n[0, 0].abs())),
     "joins": lambda x, n: (torch.stack([x, x * 2], -1), torch.cat([x, n], 1), x.repeat(2, 1, 1, 3)),
     "pad": lambda x, n: (F.pad(x, (1, 2, 0, 1), value=3), x.repeat_interleave(2, -1)),
-    "new": lambda x, n: (torch.arange(3, 9, 2), torch.zeros(3), x.new_full((2,), 5), torch.ones_like(n)),
+    "new": lambda x, n: (
+        torch.arange(3, 9, 2),
+        torch.zeros(3),
+        x.new_full((2,), 5),
+        torch.ones_like(n),
+    ),
     "shallow product": lambda x, n: (x[..., :2] @ x[:, :2],),
 }
 
@@ -59,7 +74,9 @@ def test_against_torch(rng, dtype, layout):
         for ours, theirs in zip(found, expected, strict=True):
             limit = tolerance if theirs.is_floating_point() else 0
             absolute = limit * (1e-3 if name == "expm1" else 1)
-            torch.testing.assert_close(ours, theirs, rtol=limit, atol=absolute, msg=f"{name}: {{}}".format)
+            torch.testing.assert_close(
+                ours, theirs, rtol=limit, atol=absolute, msg=f"{name}: {{}}".format
+            )
 
 
 def test_nan_spreads_and_a_bad_index_raises():

@@ -47,9 +47,13 @@ def test_convolution(rng, dtype, set_threads, taps, channels):
     x, weight = strided(rng, sum(LENGTHS), channels, dtype=dtype), torch.randn(taps, channels)
     silu, bias = taps != 3, strided(rng, channels, dtype=dtype) if taps != 3 else None
     # vLLM stores the channels first where a connector needs that.
-    state = torch.empty(4, channels, taps - 1).mT if taps == 3 else x.new_empty(4, taps - 1, channels)
+    state = (
+        torch.empty(4, channels, taps - 1).mT if taps == 3 else x.new_empty(4, taps - 1, channels)
+    )
     padded = (F.pad(part.double().T, (taps - 1, 0)) for part in x.split(LENGTHS))
-    expected = torch.cat([F.conv1d(p, weight.double().T[:, None], groups=channels).T for p in padded])
+    expected = torch.cat(
+        [F.conv1d(p, weight.double().T[:, None], groups=channels).T for p in padded]
+    )
     expected = F.silu(expected + bias) if silu else expected
 
     def run(rows, sequences):
@@ -72,7 +76,10 @@ def reference(rule, query, key, value, time, time_bias, rate, extra):
             if rule == Rule.MAMBA1:
                 state, added = state * (step[t] * rate).exp(), step[t] * v[t]
             else:
-                state, added = state * (step[t] * rate).exp()[:, None, None], step[t, :, None] * v[t]
+                state, added = (
+                    state * (step[t] * rate).exp()[:, None, None],
+                    step[t, :, None] * v[t],
+                )
             if rule == Rule.DELTA:
                 beta = extra[t].double().sigmoid()[:, None]
                 added = beta * (v[t] - torch.einsum("hk,hkv->hv", k[t], state))
@@ -88,7 +95,10 @@ def test_scans(rng, dtype, set_threads, rule, size, width):
     tokens, (heads, groups) = sum(LENGTHS), (1, 1) if rule == Rule.MAMBA1 else (4, 2)
     steps = width if rule == Rule.MAMBA1 else heads
     query, key = (strided(rng, tokens, groups, size, dtype=dtype) for _ in range(2))
-    value, time = strided(rng, tokens, heads, width, dtype=dtype), strided(rng, tokens, steps, dtype=dtype)
+    value, time = (
+        strided(rng, tokens, heads, width, dtype=dtype),
+        strided(rng, tokens, steps, dtype=dtype),
+    )
     fixed = {
         "time_bias": torch.randn(steps) - 1,
         "rate": -torch.rand((size, steps) if rule == Rule.MAMBA1 else steps),
@@ -108,4 +118,6 @@ def test_scans(rng, dtype, set_threads, rule, size, width):
 def test_a_state_that_is_not_there():
     sequences = Sequences(torch.tensor([0, 2]), torch.tensor([2]), torch.tensor([[4]]))
     with pytest.raises(KernelError, match="block 4 is outside"):
-        recurrent.convolve(torch.ones(2, 3), torch.ones(2, 3), None, torch.ones(4, 1, 3), sequences, False)
+        recurrent.convolve(
+            torch.ones(2, 3), torch.ones(2, 3), None, torch.ones(4, 1, 3), sequences, False
+        )

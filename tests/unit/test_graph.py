@@ -70,7 +70,9 @@ NATIVE = {
     "masked in place": lambda x: (x * 2).clamp_(0, 1).masked_fill_(x > 1, 5) + 1,
     "transposed": lambda x: (x.T * 2).contiguous().T.softmax(-1),
     "integer index": lambda x: TABLE[(x[:, 0] > 0).long()],
-    "routing": lambda x: x.softmax(-1).gather(1, x.topk(2).indices) * F.one_hot(x.argmax(1), 8)[:, :2],
+    "routing": lambda x: (
+        x.softmax(-1).gather(1, x.topk(2).indices) * F.one_hot(x.argmax(1), 8)[:, :2]
+    ),
     "norm": lambda x: (x - x.mean(-1, True)) * (x.pow(2).mean(-1, True) + 1).rsqrt(),
     "pairs": lambda x: torch.stack([-x[:, 1::2], x[:, ::2]], -1).flatten(1),
 }

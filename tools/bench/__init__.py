@@ -23,6 +23,7 @@ SUITES = {
     "serving": "decoding through vllm serve, against offline",
     "switches": "decoding with the hijacks on, against off",
     "footprint": "start-up time and resident memory",
+    "growth": "the cache that a request holds at 2,000 and at 20,000 tokens",
     "encoder": "a vision model's encoder on its own instance, against one instance for all",
     "overlap": "two-batch overlap, across a slow link and on one host (needs root)",
     "all_reduce": "the shared-memory all-reduce, against gloo on loopback",
