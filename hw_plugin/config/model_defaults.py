@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -24,10 +24,25 @@ def _keep_states_exact(config: VllmConfig) -> None:
     cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype = "auto", "float32"
 
 
+def _implied_settings(text: Any) -> dict[str, object]:
+    """vLLM needs these in config.json. transformers builds them in, and does not save them."""
+    if text.model_type in ("deepseek_v3", "glm4_moe_lite"):
+        return {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    if text.model_type == "minimax_m2":
+        rotary = int(text.head_dim * text.rope_parameters.get("partial_rotary_factor", 1))
+        return {"use_routing_bias": True, "scoring_func": "sigmoid", "rotary_dim": rotary}
+    if text.model_type in ("lfm2", "lfm2_moe"):
+        return dict.fromkeys(("block_dim", "conv_dim"), text.hidden_size)
+    return {}
+
+
 def apply(config: VllmConfig) -> None:
     model, attention = config.model_config, config.attention_config
     if model is None:
         return
+    for name, value in _implied_settings(model.hf_text_config).items():
+        if not hasattr(model.hf_text_config, name):
+            setattr(model.hf_text_config, name, value)
     if is_recurrent(model):
         _keep_states_exact(config)
     if model.is_mm_prefix_lm and model.is_multimodal_model:

@@ -7,6 +7,12 @@ import wrapt
 
 from hw_plugin.connectors.encoder.options import CONNECTOR
 
+_MODELS = {
+    "JambaForCausalLM": "hw_plugin.models.jamba:JambaForCausalLM",
+    # vLLM knows Phi-MoE only by its publisher's spelling, and transformers saves it under this one.
+    "PhimoeForCausalLM": "vllm.model_executor.models.phimoe:PhiMoEForCausalLM",
+}
+
 
 def _add_store(module: ModuleType) -> None:
     module.ECConnectorFactory.register_connector(
@@ -21,9 +27,8 @@ def _add_quantization(module: ModuleType) -> None:
 
 
 def _add_models(module: ModuleType) -> None:
-    if "JambaForCausalLM" not in module.ModelRegistry.get_supported_archs():
-        path = "hw_plugin.models.jamba:JambaForCausalLM"
-        module.ModelRegistry.register_model("JambaForCausalLM", path)
+    for name in _MODELS.keys() - module.ModelRegistry.get_supported_archs():
+        module.ModelRegistry.register_model(name, _MODELS[name])
 
 
 @functools.cache

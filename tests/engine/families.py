@@ -46,11 +46,11 @@ DELTA = HEADS | {
 }
 MAMBA2 = GROUPED | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 32}
 CONV = GROUPED | {
-    "conv_dim": 72,
     "num_hidden_layers": 3,
     "layer_types": ["conv", "full_attention", "conv"],
 }
 LATENT = GROUPS | {
+    "num_key_value_heads": 6,
     "kv_lora_rank": 32,
     "q_lora_rank": 32,
     "qk_nope_head_dim": 16,
@@ -74,6 +74,8 @@ FAMILIES = {
     "bloom": Family("dense", {}),  # ALiBi.
     "gpt_neox": Family("dense", {"rotary_pct": 0.5}),  # Partial rotary, and parallel blocks.
     "cohere": Family("dense", GROUPED),  # Interleaved rotary, and a norm in plain torch.
+    # vLLM's window is one token longer than transformers', so here it holds the whole text.
+    "cohere2": Family("dense", WINDOW | {"head_dim": 12, "sliding_window": 399}),
     "phi": Family("dense", GROUPED),
     "ernie4_5": Family("dense", HEADS),
     "apertus": Family("dense", GROUPED | rope()),  # The activation xIELU.
@@ -96,7 +98,7 @@ FAMILIES = {
     "ernie4_5_moe": Family(
         "experts", GROUPED | {"moe_k": 2, "moe_num_experts": 6, "moe_intermediate_size": 24}
     ),
-    "minimax_m2": Family("experts", HEADS | ROUTED | {"num_local_experts": 6, "rotary_dim": 16}),
+    "minimax_m2": Family("experts", HEADS | ROUTED | {"num_local_experts": 6}),
     # Weights on the input, chunked local attention, and queries that are scaled by position.
     "llama4_text": Family(
         "own routing",
@@ -105,7 +107,10 @@ FAMILIES = {
         | {"attention_chunk_size": 64, "floor_scale": 32},
         True,
     ),
-    "phimoe": Family("own routing", ROUTED | {"num_local_experts": 6}),
+    "phimoe": Family(
+        "own routing",
+        ROUTED | {"num_local_experts": 6, "attention_bias": True, "lm_head_bias": True},
+    ),
     "gemma4_text-moe": Family(
         "own routing",
         GEMMA4
@@ -118,7 +123,7 @@ FAMILIES = {
     ),
     "deepseek_v3": Family(
         "latent attention",
-        LATENT | YARN | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+        LATENT | YARN,
         True,
     ),
     "glm4_moe_lite": Family(
@@ -153,7 +158,14 @@ FAMILIES = {
     ),
     "mamba2": Family(
         "Mamba-2",
-        {"num_heads": 4, "head_dim": 36, "state_size": 8, "n_groups": 1, "chunk_size": 32},
+        {
+            "intermediate_size": 144,
+            "num_heads": 4,
+            "head_dim": 36,
+            "state_size": 8,
+            "n_groups": 1,
+            "chunk_size": 32,
+        },
     ),
     "jamba": Family(
         "Mamba-1",

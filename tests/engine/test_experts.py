@@ -13,7 +13,7 @@ from tests.engine.parity import (
     assert_parity,
     check_texts,
     engine,
-    on_runner,
+    graph_breaks,
     random_prompts,
     reference_logprobs,
     scored,
@@ -37,7 +37,7 @@ def test_tiny_mixtures(tmp_path, family, options):
     with tiny.start(tiny.save(tmp_path, family), **options) as llm:
         outputs = llm.generate(random_prompts([1, 9, 100]), scored(8, prompt_logprobs=0))
         assert_parity(llm, outputs)
-        assert on_runner(llm, lambda runner: runner.graphs.all()[0].slow_breaks) == []
+        assert graph_breaks(llm) == []
 
 
 @full

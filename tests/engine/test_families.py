@@ -1,4 +1,4 @@
-"""Every family of families.py: right, replayed with no break, and the same to the bit in any batch."""
+"""Every row of families.py: right, replayed with no break, and bit-identical in any batch."""
 
 import random
 import re
@@ -15,7 +15,7 @@ from hw_plugin.native import library
 from hw_plugin.quantization import ONLINE
 from tests.engine import tiny, tiny_media
 from tests.engine.families import FAMILIES
-from tests.engine.parity import assert_parity, bits, graph_steps, on_runner, scored
+from tests.engine.parity import assert_parity, bits, graph_breaks, graph_steps, on_runner, scored
 
 LENGTH = 400
 OPTIONS = {
@@ -59,9 +59,11 @@ def requests_for(name):
             prompts.append({"prompt": prompt})
         else:
             prompts.append(tiny_media.with_image(name, prompt, start or more))
+    # transformers takes an image's token in an answer for one more image.
+    drawn = {"temperature": 1, "logprobs": 2, "allowed_token_ids": [*range(250)]}
     # A prompt that is scored takes nothing from the prefix cache, so only some are.
     params = [
-        scored(count, temperature=1, seed=count, logprobs=2, prompt_logprobs=None if n % 3 else 0)
+        scored(count, seed=count, prompt_logprobs=None if n % 3 else 0, **drawn)
         for n, count in enumerate((30, 9, 20, 3, 12, 1))
     ]
     return list(zip(prompts, params, strict=True))
@@ -82,13 +84,26 @@ def save(name, folder, **changes):
     return make(folder, name, max_position_embeddings=LENGTH, **changes)
 
 
+def rewrite(folder, change):
+    file = folder / "model.safetensors"
+    save_file({name: change(name, weight) for name, weight in load_file(file).items()}, file)
+
+
+def weaken_experts(name, weight):
+    """Rounding tips a router's near-ties, in any engine, and here one expert is half of a layer.
+
+    In a real model it is a small part. The float32 test keeps the experts whole.
+    """
+    return weight / 4 if re.search(r"\.experts\..*(down|w2)|moe.output_linear", name) else weight
+
+
 def check(llm, name, dequantized=None):
     requests, alone = requests_for(name), []
     for request in requests:
         alone += run(llm, [request])
         assert llm.reset_prefix_cache()
     assert_parity(llm, alone, dequantized, [prompt for prompt, _ in requests])
-    assert on_runner(llm, lambda runner: [b for g in runner.graphs.all() for b in g.breaks]) == []
+    assert graph_breaks(llm) == []
     assert graph_steps(llm)["eager"] == 1  # The warm-up.
     expected = [*map(bits, alone)]
     for threads in (3, 1):
@@ -115,7 +130,10 @@ def check(llm, name, dequantized=None):
     ],
 )
 def test_a_family(tmp_path, name, dtype):
-    with start(name, save(name, tmp_path), dtype=dtype) as llm:
+    folder = save(name, tmp_path)
+    if dtype == "bfloat16":
+        rewrite(folder, weaken_experts)
+    with start(name, folder, dtype=dtype) as llm:
         check(llm, name)
 
 
@@ -129,14 +147,11 @@ def test_on_two_ranks(tmp_path, name):
         check(llm, name)
 
 
-def keep_only_signs(folder):
+def keep_only_signs(name, weight):
     """Every format holds such matrices exactly, however vLLM fuses, splits or transposes them."""
-    weights = load_file(folder / "model.safetensors")
-    for name, weight in weights.items():
-        if weight.dim() > 1 and not re.search(r"A_log|(gate|router)\.(layer\.)?weight", name):
-            weights[name] = torch.where(weight < 0, -1, 1) * weight.std()
-    save_file(weights, folder / "model.safetensors")
-    return folder
+    if weight.dim() < 2 or re.search(r"A_log|(gate|router)\.(layer\.)?weight", name):
+        return weight
+    return torch.where(weight < 0, -1, 1) * weight.std()
 
 
 def formats_in_use(runner):
@@ -148,7 +163,9 @@ def formats_in_use(runner):
 @pytest.mark.parametrize("method", ONLINE)
 @pytest.mark.parametrize("name", KINDS)
 def test_quantized(tmp_path, name, method):
-    folder = keep_only_signs(save(name, tmp_path))
+    folder = save(name, tmp_path)
+    rewrite(folder, weaken_experts)
+    rewrite(folder, keep_only_signs)
     with start(name, folder, quantization=method) as llm:
         assert f"int{ONLINE[method]}" in on_runner(llm, formats_in_use)
         check(llm, name, folder)

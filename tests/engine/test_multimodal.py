@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from tests import support
-from tests.engine.parity import engine, graph_steps, scored
+from tests.engine.parity import engine, graph_breaks, graph_steps, scored
 
 
 @pytest.mark.full
@@ -20,4 +20,5 @@ def test_a_vision_model_sees_its_image_and_the_encoder_is_timed():
         ) * 2
         assert client.get_hfu_info(1, 8, 2)["decode"]["flops"] == pytest.approx(2 * 135e6, rel=0.01)
         assert graph_steps(llm)["replayed"] == 20
+        assert graph_breaks(llm) == []
     support.matched(llm.llm_engine.vllm_config)

@@ -12,6 +12,7 @@ from tests.engine.parity import (
     assert_parity,
     check_texts,
     engine,
+    graph_breaks,
     graph_steps,
     on_runner,
     random_prompts,
@@ -36,7 +37,7 @@ def test_real_models(model, options):
     with engine(model, max_model_len=512, **options) as llm:
         check_texts(llm)
         if not options.get("enforce_eager"):
-            assert on_runner(llm, lambda runner: runner.graphs.all()[0].breaks) == []
+            assert graph_breaks(llm) == []
 
 
 @pytest.mark.full

@@ -10,7 +10,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from hw_plugin.native import library
 from tests import support
-from tests.engine.parity import TEXTS, engine, graph_steps
+from tests.engine.parity import TEXTS, engine, graph_breaks, graph_steps
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 
@@ -43,6 +43,7 @@ def test_embeddings_of_mixed_lengths(dtype):
     with engine(EMBEDDER, dtype=dtype) as llm:
         found = torch.tensor([output.outputs.embedding for output in llm.embed(texts)])
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
+        assert graph_breaks(llm) == []
     # A distance, unlike a cosine, also sees a missing normalisation. 0.045 is a cosine of 0.999.
     distance = (found - torch.nn.functional.normalize(expected)).norm(dim=1).max()
     assert distance <= (0.045 if dtype == "bfloat16" else 0.01)
@@ -59,5 +60,6 @@ def test_a_cross_encoder_scores_pairs():
     with engine(RERANKER) as llm:
         found = torch.tensor([output.outputs.score for output in llm.score(query, passages)])
         assert graph_steps(llm)["eager"] == 1
+        assert graph_breaks(llm) == []
     torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
     support.matched(llm.llm_engine.vllm_config)

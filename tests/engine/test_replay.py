@@ -12,6 +12,7 @@ from tests.engine.parity import (
     assert_parity,
     bits,
     engine,
+    graph_breaks,
     graph_steps,
     on_runner,
     random_prompts,
@@ -134,6 +135,7 @@ def test_an_encoder_decoder():
 def test_gemma_3n_whose_later_layers_may_skip_the_prompt(tmp_path, fast):
     folder = tiny.save(tmp_path, "gemma3n_text", **GEMMA_3N)
     with tiny.start(folder, kv_sharing_fast_prefill=fast) as llm:
+        assert graph_breaks(llm) == []
         assert_parity(llm, check_generation(llm, random_prompts([1, 70, 9, 33])))
 
 

@@ -11,7 +11,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from hw_plugin_tools.bench.server import launch
 from tests import support
-from tests.engine.parity import LIMITS, engine, graph_steps, on_runner, scored
+from tests.engine.parity import LIMITS, engine, graph_breaks, graph_steps, scored
 
 MODEL, RATE = "openai/whisper-tiny", 16_000
 PROMPT = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
@@ -31,7 +31,7 @@ def test_parity_as_requests_join_and_leave():
         prompts = [{"prompt": PROMPT, "multi_modal_data": {"audio": (s, RATE)}} for s in sounds]
         outputs = llm.generate(prompts, [scored(n) for n in (4, 14, 8)], use_tqdm=False)
         assert graph_steps(llm)["replayed"] >= 10
-        assert on_runner(llm, lambda runner: runner.graphs.all()[0].slow_breaks) == []
+        assert graph_breaks(llm) == []
     for audio, output in zip(sounds, outputs, strict=True):
         tokens, ours = output.outputs[0].token_ids, output.outputs[0].logprobs
         features = processor(audio, sampling_rate=RATE, return_tensors="pt").input_features

@@ -71,6 +71,13 @@ def test_without_block_tables(llama):
         assert on_runner(llm, lambda runner: runner.calls.count("slot_mapping")) == 7
 
 
+@full
+def test_without_ungated_experts(tmp_path, capfd):
+    with pytest.raises(RuntimeError), tiny.start(tiny.save(tmp_path, "nemotron_h")):
+        pass
+    assert "is_act_and_mul=False is supported only" in "".join(capfd.readouterr())
+
+
 def test_without_default_dtype(llama):
     assert config_of(llama, dtype="auto", runner="pooling").model_config.dtype == torch.float16
 

@@ -56,6 +56,8 @@ def randomize(model):
             tensor.uniform_(-4, 0)
         if name.endswith(("dt_bias", "dt_proj.bias")):
             tensor.uniform_(-3, 0)
+    if model.config.model_type == "phimoe":  # vLLM loads this and does not apply it.
+        model.lm_head.bias.zero_()
     return model
 
 

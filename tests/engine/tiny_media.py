@@ -73,6 +73,13 @@ def _save(folder, model_class, config, processor):
     return folder
 
 
+def _as_published(folder):
+    """With the tower's names in published checkpoints, which transformers no longer writes."""
+    file, old = folder / "model.safetensors", ("vision_tower.", "vision_tower.vision_model.")
+    save_file({name.replace(*old): x for name, x in load_file(file).items()}, file)
+    return folder
+
+
 def _clip_images():
     return hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
 
@@ -97,11 +104,7 @@ def llava(folder, *more_tokens):
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
     )
-    file = _save(folder, hf.LlavaForConditionalGeneration, config, processor) / "model.safetensors"
-    # The names of published checkpoints, which transformers no longer writes.
-    old = "vision_tower.", "vision_tower.vision_model."
-    save_file({name.replace(*old): x for name, x in load_file(file).items()}, file)
-    return folder
+    return _as_published(_save(folder, hf.LlavaForConditionalGeneration, config, processor))
 
 
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -176,7 +179,8 @@ def vision_family(folder, name, **changes):
     text = copy.deepcopy(TEXT | {"num_hidden_layers": 2} | FAMILIES[name].config | changes)
     rest, processor = _TOWERS[name][0](text["hidden_size"])
     config = hf.AutoConfig.for_model(name, text_config=text, **rest)
-    return _save(folder, hf.AutoModelForImageTextToText.from_config, config, processor)
+    _save(folder, hf.AutoModelForImageTextToText.from_config, config, processor)
+    return _as_published(folder) if name == "gemma3" else folder
 
 
 def with_image(name, text, seed):

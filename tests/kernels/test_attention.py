@@ -176,7 +176,7 @@ def test_the_cache_holds_each_token_as_key_then_value(rng, dtype):
         ("cache has shape", {"cache": torch.zeros(3, 2, 4, 8)}),
         ("out has shape", {"out": torch.zeros(1, 4, 8)}),
         ("slopes has shape", {"slopes": torch.zeros(3)}),
-        ("from 1 to 512", {"query": torch.zeros(2, 4, 513), "out": torch.zeros(2, 4, 513)}),
+        ("from 1 to 576", {"query": torch.zeros(2, 4, 577), "cache": torch.zeros(3, 2, 4, 585)}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

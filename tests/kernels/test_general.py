@@ -37,7 +37,7 @@ CASES = {
     "gather": lambda x, n: (x.gather(2, n.abs()), x.scatter(2, n.abs()[..., :1], 7.0)),
     "one hot": lambda x, n: (F.one_hot(n.abs(), 6),),
     "index": lambda x, n: (x[0, 0][n], x[:, n[0, 0] % 2], n.index_select(2, n[0, 0].abs())),
-    "joins": lambda x, n: (torch.stack([x, x * 2], -1), torch.cat([x, n], 1), x.repeat(2, 1, 1, 3)),
+    "joins": lambda x, n: (torch.stack([x, x * 2], -1), torch.cat([x, n], 1), x.repeat(2, 1, 3)),
     "pad": lambda x, n: (F.pad(x, (1, 2, 0, 1), value=3), x.repeat_interleave(2, -1)),
     "new": lambda x, n: (
         torch.arange(3, 9, 2),

@@ -100,7 +100,7 @@ def test_no_private_method_is_overridden_undeclared():
                     n for n in vars(cls) if is_private(n) and any(n in vars(b) for b in theirs)
                 }
     assert "_dummy_run" in found
-    assert found - {"_abc_impl"} <= declared
+    assert found - {"_abc_impl", "_is_protocol"} <= declared
 
 
 @contextlib.contextmanager
