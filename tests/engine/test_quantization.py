@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from hw_plugin.native import ops
@@ -127,3 +128,14 @@ def test_published(published, name, options):
         )
     expected = AutoModelForCausalLM.from_pretrained(plain).model.layers[1].mlp.down_proj.weight
     assert torch.equal(torch.tensor(held), expected[:, : len(held[0])].half().float())
+
+
+@full
+def test_a_weight_that_never_came_is_not_quantized_in_silence(tmp_path, capfd):
+    file = tiny.save(tmp_path, "llama") / "model.safetensors"
+    save_file({name: x for name, x in load_file(file).items() if "o_proj" not in name}, file)
+    with pytest.raises(RuntimeError), tiny.start(tmp_path, quantization="hw_int8"):
+        pass
+    assert "that no weight was loaded into" in "".join(capfd.readouterr())
+    with tiny.start(tmp_path, quantization="hw_int8", load_format="dummy") as llm:
+        assert llm.generate(random_prompts([3]), scored(2))[0].outputs[0].finish_reason == "length"
