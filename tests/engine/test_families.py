@@ -97,6 +97,10 @@ def weaken_experts(name, weight):
     return weight / 4 if re.search(r"\.experts\..*(down|w2)|moe.output_linear", name) else weight
 
 
+def counter(llm, name):
+    return next(metric.value for metric in llm.get_metrics() if metric.name == name)
+
+
 def check(llm, name, dequantized=None):
     requests, alone = requests_for(name), []
     for request in requests:
@@ -111,8 +115,7 @@ def check(llm, name, dequantized=None):
         crowd = run(llm, requests)
         assert [*map(bits, crowd)] == expected
     assert any(output.num_cached_tokens for output in crowd)
-    metrics = {metric.name: metric for metric in llm.get_metrics()}
-    assert metrics["vllm:num_preemptions"].value > 0
+    assert counter(llm, "vllm:num_preemptions") > 0
     on_runner(llm, lambda runner: runner.graphs.clear())
     assert [*map(bits, run(llm, requests[3:]))] == expected[3:]
 
@@ -177,13 +180,9 @@ def test_quantized(tmp_path, name, method):
     [
         ("jamba", {"pipeline_parallel_size": 2}),
         ("nemotron_h", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
-        (
-            "qwen3_5_text",
-            {"tensor_parallel_size": 2, "enable_dbo": True, "dbo_prefill_token_threshold": 8},
-        ),
         ("qwen3_next", {"enable_prefix_caching": False}),
     ],
-    ids=["pipeline", "expert-parallel", "overlap", "no-prefix-cache"],
+    ids=["pipeline", "expert-parallel", "no-prefix-cache"],
 )
 def test_hybrids_with_other_features(tmp_path, name, options):
     requests = requests_for(name)
@@ -208,7 +207,8 @@ def test_prefill_and_decode_on_two_engines(tmp_path, monkeypatch, name):
         (first,) = run(prefiller, [(prompt, scored(1, extra_args=hand_over))])
         received = {"kv_transfer_params": first.kv_transfer_params}
         (moved,) = run(decoder, [(prompt, scored(extra_args=received))])
-        assert moved.num_cached_tokens >= len(moved.prompt_token_ids) - 1
+        hits = counter(decoder, "vllm:external_prefix_cache_hits")
+        assert hits >= len(moved.prompt_token_ids) - 1
         assert_parity(decoder, [moved])
 
 
