@@ -22,7 +22,8 @@ constexpr int kTilePanels = kLanes == 16 ? 2 : 1;
 constexpr int kStreams = std::min(4, kRegisters / 2 / kVectorsPerPanel);
 
 // Bytes ahead in each stream: the streams together cover a memory latency at one core's rate.
-constexpr i64 kReadAhead = 1024;
+// Zen 4 reads a fifth slower when it is asked for more than about 24 cache lines at a time.
+inline i64 read_ahead() { return is_zen4() ? 256 : 1024; }
 
 // A task's rows and columns. Its part of x (for one pass) and its sums fit a 512 KB L2.
 constexpr i64 kTaskRows = 192, kTaskCols = 128;
@@ -128,7 +129,7 @@ class Product : Operands {
   // Task i takes panel i of each of kStreams stretches, so task i + 1 continues every stream.
   void stream() const {
     const i64 tasks = ceil_div(panels_, kStreams);
-    const Prefetch prefetching{kReadAhead, F::kStepBytes, non_temporal_pays()};
+    const Prefetch prefetching{read_ahead(), F::kStepBytes, non_temporal_pays()};
     parallel_for(tasks, [&](i64 task) {
       alignas(64) float sums[kStreamRows * kStreams * kPanel];
       for (i64 pass = 0; pass < passes_; ++pass) {

@@ -284,4 +284,13 @@ inline bool non_temporal_pays() {
 #endif
 }
 
+// Of its family, it alone has AVX-512.
+inline bool is_zen4() {
+#if defined(HW_AVX512)
+  return __builtin_cpu_is("amdfam19h");
+#else
+  return false;
+#endif
+}
+
 }  // namespace hw::HW_ISA
