@@ -126,3 +126,10 @@ def test_a_scheme_in_a_file_of_its_own(tmp_path):
     scheme = {"bits": 4, "group_size": 32, "sym": True, "desc_act": True}
     (tiny.save(tmp_path, "llama") / "quantize_config.json").write_text(json.dumps(scheme))
     assert_refused("desc_act", tmp_path, dtype="float16", quantization="gptq")
+
+
+@pytest.mark.full
+def test_a_layer_that_needs_a_gpu_is_named(tmp_path, capfd):
+    with pytest.raises(RuntimeError), tiny.start(tiny.save(tmp_path, "deepseek_v4")):
+        pass
+    assert "vllm-hw-plugin cannot run the layer DeepseekV4" in "".join(capfd.readouterr())
