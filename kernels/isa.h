@@ -39,10 +39,14 @@ struct Norm {
   bool center;  // Layer norm, as against RMS norm.
 };
 
+// What follows the codes of each key and each value in an 8-bit cache. See simd/quantized_kv.h.
+constexpr i64 kKvScaleBytes = 2;
+
 struct Attention {
   Tensor out, query;  // [tokens, heads, value size] and [tokens, heads, key size]
   // [blocks, KV heads, block size, width]. A token holds its key and then its value. If the width
-  // is just the key size, as in latent attention, the value is the start of the key.
+  // is just the key size, as in latent attention, the value is the start of the key. A cache of
+  // bytes is quantized.
   Tensor cache;
   Tensor query_starts;
   // Each request's number of keys. Or, with no block table, where its keys start in block 0.
@@ -75,12 +79,15 @@ struct Gating {
 struct Sequences {
   Tensor starts;   // [requests + 1], among the step's tokens.
   Tensor lengths;  // [requests], with the tokens of earlier steps.
-  Tensor blocks;   // [requests]: which of the layer's states is each one's.
+  Tensor blocks;   // [requests, columns]. The first says which of the layer's states is each one's.
 
   i64 size() const { return lengths.shape[0]; }
   i64 count(i64 r) const { return starts.index(r + 1) - starts.index(r); }
   // If not, its state holds rubbish, and counts as zeros.
   bool resumes(i64 r) const { return lengths.index(r) > count(r); }
+  // If so, column i gets the state after i tokens, for each i short of them all. Drafts may then be
+  // taken back.
+  bool keeps_every_state(i64 r) const { return count(r) <= blocks.cols(); }
 };
 
 // A convolution along the tokens, of each channel by itself.
@@ -173,6 +180,7 @@ struct Draw {
 
 struct Kernels {
   void (*attention)(const Attention&);
+  void (*quantize_kv)(char* to, const char* from, DType, i64 size);
   void (*norm)(const Norm&);
   void (*rotary)(const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& table,
                  const MaybeTensor& axes, bool neox);
@@ -212,9 +220,13 @@ struct Format {
   i64 step_inputs, step_elements;
   bool (*takes)(DType x);  // Whether it multiplies inputs of that type.
   void (*linear)(const Linear&);
-  void (*pack_panel)(const Tensor& packed, const Tensor& weight, i64 panel);
+  // Returns false if the panel needs a longer header than `packed` has room for.
+  bool (*pack_panel)(const Tensor& packed, const Tensor& weight, i64 panel);
   void (*pack_quantized_panel)(const Tensor& packed, const Quantized&, i64 panel);  // May be null.
   void (*unpack_row)(char* to, DType type, i64 inputs, const Tensor& packed, i64 row);
+  // Null unless each panel starts with a header, whose size depends on the weight's values. Gives
+  // the steps that this panel's header needs. Such a format takes only whole steps of inputs.
+  i64 (*header_steps)(const Tensor& weight, i64 panel) = nullptr;
 };
 
 // The matrix products are apart from the other kernels, because they alone gain from the

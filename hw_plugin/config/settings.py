@@ -15,6 +15,7 @@ NAMES = (
     "HW_PLUGIN_HIJACKS",
     "HW_PLUGIN_ISA",
     "HW_PLUGIN_THREADS",
+    "HW_PLUGIN_PACK_BF16",
     "HW_PLUGIN_PROFILE_DIR",
 )
 MAX_THREADS = 1024
@@ -43,13 +44,21 @@ def hijack_is_on(name: str) -> bool:
     return switch(HIJACK_PREFIX + name.upper(), switch("HW_PLUGIN_HIJACKS", True))
 
 
-def mode() -> Literal["auto", "on", "off"]:
-    value = _read("HW_PLUGIN")
+def _auto_switch(name: str) -> Literal["auto", "on", "off"]:
+    value = _read(name)
     if value in ("", "auto"):
         return "auto"
     if value not in _ON + _OFF:
-        raise _invalid("HW_PLUGIN", "auto, on or off")
+        raise _invalid(name, "auto, on or off")
     return "on" if value in _ON else "off"
+
+
+def mode() -> Literal["auto", "on", "off"]:
+    return _auto_switch("HW_PLUGIN")
+
+
+def pack_bf16() -> Literal["auto", "on", "off"]:
+    return _auto_switch("HW_PLUGIN_PACK_BF16")
 
 
 def threads() -> int | None:
@@ -86,6 +95,7 @@ def check() -> None:
     """Raises for a bad value or a misspelt name. The registry checks the hijacks' own switches."""
     mode()
     threads()
+    pack_bf16()
     switch("HW_PLUGIN_HIJACKS", True)
     suffixes = [name.removeprefix("HW_PLUGIN") for name in NAMES[1:]]
     for name in os.environ:

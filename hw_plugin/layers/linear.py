@@ -16,8 +16,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from hw_plugin.config import slow_paths
 from hw_plugin.config.subclassing import extend
-from hw_plugin.native import formats, ops, pages
-from hw_plugin.native.formats import Packed
+from hw_plugin.native import compression, formats, ops, pages
+from hw_plugin.native.formats import Format, Packed
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
@@ -107,9 +107,14 @@ def stored_type(weight: Tensor, halve: bool) -> torch.dtype:
     return torch.float16 if 2**-8 <= max(-low, high) <= 65504 else weight.dtype
 
 
+def _format_for(weights: Tensor, halve: bool, bits: int | None, decodes: bool = True) -> Format:
+    plain = formats.choose(stored_type(weights, halve), bits)
+    return compression.smallest_format(weights, plain) if compression.is_wanted(decodes) else plain
+
+
 def pack_stack(weights: Tensor, halve: bool, bits: int | None = None) -> Packed:
     """Packs [count, outputs, inputs]: a matrix for each expert, or for each head."""
-    format = formats.choose(stored_type(weights, halve), bits)
+    format = _format_for(weights, halve, bits)
     shape, dtype = format.spec(*weights.shape[1:])
     (stack,) = pages.allocate_all([((len(weights), *shape), dtype)])
     for weight, target in zip(weights, stack, strict=True):
@@ -117,7 +122,9 @@ def pack_stack(weights: Tensor, halve: bool, bits: int | None = None) -> Packed:
     return Packed(stack, format)
 
 
-def pack_model(model: nn.Module, table_bits: int | None = None, halve: bool = False) -> None:
+def pack_model(
+    model: nn.Module, table_bits: int | None = None, halve: bool = False, decodes: bool = True
+) -> None:
     """Packs every matrix, once however many layers share it, into one allocation.
 
     With `table_bits`, the embeddings and the LM head are quantized as they are packed.
@@ -135,7 +142,7 @@ def pack_model(model: nn.Module, table_bits: int | None = None, halve: bool = Fa
     chosen = {
         w: w.packed.format
         if isinstance(w, PackedWeight)
-        else formats.choose(stored_type(w, halve), n)
+        else _format_for(w.data, halve, n, decodes)
         for w, n in bits.items()
     }
     specs = [format.spec(*weight.shape) for weight, format in chosen.items()]

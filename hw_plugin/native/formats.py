@@ -1,6 +1,7 @@
 """The formats of packed weights, read from the kernels' table in kernels/simd/products.cpp."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,11 +17,15 @@ class Format(NamedTuple):
     step_inputs: int
     step_elements: int
     panel_outputs: int
+    header_steps: int = 0  # In each panel. It depends on the weight, so the table leaves it out.
 
     def spec(self, outputs: int, inputs: int) -> tuple[tuple[int, int, int], torch.dtype]:
         """The shape and the type of the tensor that holds such a weight."""
         panels, steps = -(-outputs // self.panel_outputs), -(-inputs // self.step_inputs)
-        return (panels, steps, self.step_elements), self.dtype
+        return (panels, self.header_steps + steps, self.step_elements), self.dtype
+
+    def panel_bytes(self, inputs: int) -> int:
+        return math.prod(self.spec(1, inputs)[0]) * self.dtype.itemsize
 
 
 class Packed(NamedTuple):

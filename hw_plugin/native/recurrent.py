@@ -20,7 +20,9 @@ class Sequences(NamedTuple):
 
     starts: Tensor  # [requests + 1], among the step's tokens.
     lengths: Tensor  # [requests], with the tokens of earlier steps.
-    blocks: Tensor  # [requests, 1]: which of the layer's states is each one's.
+    # [requests, columns]. The first says which of the layer's states is each one's. If a request
+    # has no more tokens than there are columns, column i gets its state after i of them.
+    blocks: Tensor
 
 
 def convolve(

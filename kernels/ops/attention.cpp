@@ -9,15 +9,24 @@
 namespace hw {
 namespace {
 
+// Returns what a key or a value takes there beyond its size.
+i64 check_cache(const Tensor& cache, i64 blocks, i64 heads, i64 width) {
+  const i64 extra = cache.type == DType::u8 ? kKvScaleBytes : 0;
+  extra ? check_dense_rows(cache, "cache") : check_floats(cache, "cache");
+  check_shape(cache, "cache", {blocks, heads, kAny, width + 2 * extra});
+  return extra;
+}
+
 // Stores each token's key and value at its slot. A negative slot marks padding.
 void write_kv(const Tensor& cache, const Tensor& key, const Tensor& value, const Tensor& slots) {
   check_ints(slots, "slots", {kAny});
   check_floats(key, "key", {slots.shape[0], kAny, kAny});
   check_floats(value, "value", {key.shape[0], key.shape[1], kAny});
   const i64 tokens = key.shape[0], heads = key.shape[1], size = key.shape[2];
-  check_floats(cache, "cache", {kAny, heads, kAny, size + value.cols()});
-  require(key.type == cache.type && value.type == cache.type,
+  const i64 extra = check_cache(cache, kAny, heads, size + value.cols());
+  require(extra || (key.type == cache.type && value.type == cache.type),
           "key, value and cache must have one type");
+  require(!extra || std::max(size, value.cols()) <= kMaxHeadSize, "the head size is over 576");
   const i64 block_size = cache.shape[2], element = size_of(cache.type), bytes = size * element;
   for (i64 t = 0; t < tokens; ++t) {
     if (slots.index(t) >= 0) in_range(slots.index(t), cache.shape[0] * block_size, "slot");
@@ -30,8 +39,15 @@ void write_kv(const Tensor& cache, const Tensor& key, const Tensor& value, const
       const i64 offset = slot / block_size * cache.stride[0] + slot % block_size * cache.stride[2];
       for (i64 h = 0; h < heads; ++h) {
         char* to = cache.data + (offset + h * cache.stride[1]) * element;
-        std::memcpy(to, key.row(t * heads + h), bytes);
-        std::memcpy(to + bytes, value.row(t * heads + h), value.cols() * element);
+        for (const Tensor* half : {&key, &value}) {
+          const char* from = half->row(t * heads + h);
+          if (extra) {
+            kernels().quantize_kv(to, from, half->type, half->cols());
+          } else {
+            std::memcpy(to, from, half->cols() * element);
+          }
+          to += bytes + extra;
+        }
       }
     }
   });
@@ -53,8 +69,7 @@ void check_tensors(const Attention& a) {
   require(std::min(size, a.out.cols()) >= 1 && std::max(size, a.out.cols()) <= kMaxHeadSize,
           "the head size must be from 1 to 576");
   const bool latent = a.cache.cols() == size && a.out.cols() < size;
-  check_floats(a.cache, "cache",
-               {a.block_table ? kAny : 1, kAny, kAny, latent ? size : size + a.out.cols()});
+  check_cache(a.cache, a.block_table ? kAny : 1, kAny, latent ? size : size + a.out.cols());
   require(heads > 0 && a.cache.shape[1] > 0 && heads % a.cache.shape[1] == 0,
           "the query heads must be a multiple of the KV heads");
   if (a.slopes) check_float32(*a.slopes, "slopes", {heads});

@@ -37,11 +37,13 @@ void finish_copies() {
 // heads * head size].
 void copy_kv(const Tensor& cache, const Tensor& chunk, i64 layer, const Tensor& slots,
              i64 into_cache) {
-  check_floats(cache, "cache", {kAny, kAny, kAny, kAny});
+  check_shape(cache, "cache", {kAny, kAny, kAny, kAny});
+  check_dense_rows(cache, "cache");
   check_ints(slots, "slots", {kAny});
   const i64 tokens = slots.shape[0], heads = cache.shape[1], size = cache.shape[3] / 2;
   require(cache.shape[3] == 2 * size, "the cache must hold a key and a value for each token");
-  check_floats(chunk, "chunk", {2, kAny, tokens, heads * size});
+  check_shape(chunk, "chunk", {2, kAny, tokens, heads * size});
+  check_dense_rows(chunk, "chunk");
   require(chunk.type == cache.type, "chunk and cache must have one type");
   in_range(layer, chunk.shape[1], "layer");
   const i64 block_size = cache.shape[2], element = size_of(cache.type), bytes = size * element;

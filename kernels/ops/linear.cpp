@@ -1,4 +1,5 @@
 // Packed weights: making them, multiplying by them, and looking rows up in them.
+#include <atomic>
 #include <cstring>
 
 #include "isa.h"
@@ -13,9 +14,26 @@ namespace {
 void pack(const Tensor& packed, i64 tag, const Tensor& weight) {
   check_floats(weight, "weight", {kAny, kAny});
   const Format& format = check_packed(packed, tag, weight.shape[0], weight.cols(), weight.type);
-  parallel_for(packed.shape[0], [&](i64 panel) { format.pack_panel(packed, weight, panel); });
+  std::atomic<bool> fits{true};
+  parallel_for(packed.shape[0], [&](i64 panel) {
+    if (!format.pack_panel(packed, weight, panel)) fits = false;
+  });
+  require(fits, "packed has no room for its headers");
 }
 HW_OPERATOR(pack);
+
+// out[i] = the steps that panel i of the weight needs for its header, in a format that has one.
+void header_steps(const Tensor& out, i64 tag, const Tensor& weight) {
+  check_floats(weight, "weight", {kAny, kAny});
+  check_ints(out, "out", {ceil_div(weight.shape[0], kPanel)});
+  require(out.type == DType::i64, "out must be int64");
+  const Format& format = products().formats[in_range(tag, products().format_count, "format")];
+  require(format.header_steps, "this format has no headers");
+  require(format.takes(weight.type), "packed and its operand must have one type");
+  parallel_for(out.shape[0],
+               [&](i64 panel) { *out.at<i64>(panel) = format.header_steps(weight, panel); });
+}
+HW_OPERATOR(header_steps);
 
 // Keeps the codes, scales and zeros that a checkpoint has. Quantized, in isa.h, describes them.
 void pack_quantized(const Tensor& packed, i64 tag, const Tensor& codes, const Tensor& scales,

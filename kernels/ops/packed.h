@@ -12,9 +12,14 @@ inline const Format& check_packed(const Tensor& packed, i64 tag, i64 outputs, i6
   const Format& format = products().formats[in_range(tag, products().format_count, "format")];
   require(outputs > 0 && inputs > 0, "the weight is empty");
   require(packed.type == format.type, "packed does not have its format's type");
+  const i64 steps = ceil_div(inputs, format.step_inputs);
   check_shape(
       packed, "packed",
-      {ceil_div(outputs, kPanel), ceil_div(inputs, format.step_inputs), format.step_elements});
+      {ceil_div(outputs, kPanel), format.header_steps ? kAny : steps, format.step_elements});
+  if (format.header_steps) {
+    require(inputs % format.step_inputs == 0, "this format takes only whole steps of inputs");
+    require(packed.shape[1] > steps, "packed has no room for its headers");
+  }
   check_dense_rows(packed, "packed");
   require(format.takes(type), "packed and its operand must have one type");
   require(packed.shape[1] == 1 || packed.stride[1] == packed.cols(),

@@ -6,13 +6,15 @@
 namespace hw {
 namespace {
 
-// `blocks` is a block table of one column.
 Sequences check_sequences(const Tensor& starts, const Tensor& lengths, const Tensor& blocks,
                           i64 tokens, const Tensor& state) {
   check_ints(lengths, "lengths", {kAny});
   check_starts(starts, "starts", lengths.shape[0], tokens);
-  check_ints(blocks, "blocks", {lengths.shape[0], 1});
-  for (i64 r = 0; r < lengths.shape[0]; ++r) in_range(blocks.index(r), state.shape[0], "block");
+  check_ints(blocks, "blocks", {lengths.shape[0], kAny});
+  require(blocks.cols() > 0, "blocks has no columns");
+  for (i64 r = 0; r < lengths.shape[0]; ++r) {
+    for (i64 c = 0; c < blocks.cols(); ++c) in_range(blocks.index(r, c), state.shape[0], "block");
+  }
   return {starts, lengths, blocks};
 }
 

@@ -9,7 +9,7 @@
 
 namespace hw::HW_ISA::attention {
 
-// A request goes token by token if it is decoding, or would leave half a strip empty.
+// A request goes to the decode kernel if it has one token, or would leave half a strip empty.
 inline bool decodes(const Batch& b, i64 request) {
   return b.queries(request) == 1 || b.queries(request) * b.group < kLanes;
 }
@@ -19,7 +19,7 @@ inline i64 blocks_per_task(const Batch& b) {
   i64 blocks = 0;
   for (i64 r = 0; r < b.requests(); ++r) {
     if (!decodes(b, r) || b.queries(r) == 0) continue;
-    blocks += b.queries(r) * b.cache.shape[1] * b.task(r, 0, 0, b.group).blocks();
+    blocks += b.cache.shape[1] * b.task(r, 0, 0, b.queries(r) * b.group).blocks();
   }
   return std::max<i64>(1, ceil_div(blocks, 4 * thread_count()));
 }
@@ -39,10 +39,11 @@ void prefill_or_redo(const Batch& b, const Task& task) {
 inline void run(const Attention& arguments) {
   Batch b(arguments);
   std::vector<Task> tasks, shared;  // The keys of each of `shared` are cut into several tasks.
-  const i64 most_blocks = blocks_per_task(b), result_floats = b.group * decode::result_stride(b);
+  const i64 most_blocks = blocks_per_task(b);
   i64 results = 0;
   for (i64 r = 0; r < b.requests(); ++r) {
-    const i64 rows = b.queries(r) * b.group, step = decodes(b, r) ? b.group : prefill::kTaskRows;
+    const i64 rows = b.queries(r) * b.group, step = decodes(b, r) ? rows : prefill::kTaskRows;
+    const i64 result_floats = rows * decode::result_stride(b);
     for (i64 kv_head = 0; kv_head < b.cache.shape[1]; ++kv_head) {
       for (i64 row = 0; row < rows; row += step) {
         Task whole = b.task(r, kv_head, row, std::min(step, rows - row));
@@ -64,13 +65,15 @@ inline void run(const Attention& arguments) {
     }
   }
   b.results = shared_scratch(results);
-  with_type(b.cache.type, [&](auto* tag) {
+  const auto run_tasks = [&](auto* tag) {
     using T = std::remove_pointer_t<decltype(tag)>;
     parallel_for(tasks.size(), [&](i64 i) {
       if (!decodes(b, tasks[i].request)) return prefill_or_redo<T>(b, tasks[i]);
       decode::attend<T>(b, tasks[i], i + 1 < i64(tasks.size()) ? &tasks[i + 1] : nullptr);
     });
-  });
+  };
+  b.cache.type == DType::u8 ? run_tasks(static_cast<Code*>(nullptr))
+                            : with_type(b.cache.type, run_tasks);
   parallel_rows(shared.size(), results / std::max<i64>(shared.size(), 1), [&](i64 first, i64 last) {
     for (i64 i = first; i < last; ++i) decode::merge(b, shared[i]);
   });

@@ -7,10 +7,13 @@
 //  3. A block's weights are taken against that block's own highest score. They are summed in four
 //     interleaved chains, and the weighted values in one chain, in the order of the keys.
 //  4. The blocks' results are merged in order, by merge_softmax.
+// In an 8-bit cache the chains run on the codes. A key's scale multiplies its score, and a value's
+// multiplies its weight, once the weights have been summed.
 // A key or a whole block that the query must not see adds exact zeros, and so changes nothing.
 #pragma once
 
 #include "simd/math.h"
+#include "simd/quantized_kv.h"
 
 namespace hw::HW_ISA::attention {
 
@@ -52,12 +55,18 @@ struct Task {
   }
 };
 
+// Those of one block's tokens, in an 8-bit cache.
+struct Scales {
+  // With room for a vector that starts at the last token.
+  float key[kBlock + kLanes], value[kBlock + kLanes];
+};
+
 struct Batch : Attention {
   explicit Batch(const Attention& a)
       : Attention(a),
         size(query.shape[2]),
         value_size(out.shape[2]),
-        value_offset(cache.cols() == size ? 0 : size),
+        value_offset(cache.cols() == size ? 0 : size + (cache.type == DType::u8) * kKvScaleBytes),
         padded(round_up(value_size, kLanes)),
         group(query.shape[1] / cache.shape[1]) {}
 
@@ -111,6 +120,18 @@ struct Batch : Attention {
       for (; offset < block_size && i < count; ++offset)
         tokens[i++] = base + offset * cache.stride[2];
       offset = 0;
+    }
+  }
+
+  template <class T>
+  void read_scales(Scales& scales, const T* const* tokens, i64 count) const {
+    if constexpr (kQuantized<T>) {
+      for (i64 t = 0; t < count; ++t) {
+        scales.key[t] = scale_at(tokens[t] + size);
+        scales.value[t] = scale_at(tokens[t] + value_offset + value_size);
+      }
+      store(scales.key + count, V{});
+      store(scales.value + count, V{});
     }
   }
 

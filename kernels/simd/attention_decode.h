@@ -1,5 +1,6 @@
-// Attention for one token. It is bound by reading the cache, so it reads each token once for all
-// the heads that share it. Scores have keys in the lanes, and outputs have the head dimension.
+// Attention for one token, or for it and a few drafts. It is bound by reading the cache, so it
+// reads each key once for all the rows that share it. Scores have keys in the lanes, and outputs
+// have the head dimension.
 #pragma once
 
 #include "simd/attention_common.h"
@@ -39,13 +40,14 @@ class Prefetcher {
   i64 done_ = 0;
 };
 
-// The element `half` of each lane's 32-bit word.
+// Element `index` of each lane's 32-bit word.
 template <class T>
-HW_INLINE V element_of(U words, int half) {
+HW_INLINE V element_of(U words, int index) {
   if constexpr (std::is_same_v<T, float>) return V(words);
+  if constexpr (kQuantized<T>) return to_floats(I(words << (24 - 8 * index)) >> 24);
   if constexpr (std::is_same_v<T, F16>)
-    return from_f16(truncate(half ? words >> 16 : words & 0xffff));
-  return half ? second_of_pairs(words) : first_of_pairs(words);
+    return from_f16(truncate(index ? words >> 16 : words & 0xffff));
+  return index ? second_of_pairs(words) : first_of_pairs(words);
 }
 
 template <class T, int Heads>
@@ -134,6 +136,10 @@ inline void block_softmax(const Batch& b, float* scores, float* result, i64 coun
   result[b.padded + 1] = (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+inline void apply_scales(float* scores, const float* scales, i64 count) {
+  for (i64 t = 0; t < count; t += kLanes) store(scores + t, load(scores + t) * load(scales + t));
+}
+
 // The results of one block of `count` tokens, for `Heads` heads from the task's row `row`.
 template <class T, int Heads>
 void attend_block(const Batch& b, const Task& task, i64 row, const float* q, float* results,
@@ -143,9 +149,13 @@ void attend_block(const Batch& b, const Task& task, i64 row, const float* q, flo
   for (i64 t = 0; t < count; t += kScored) {
     score<T, Heads>(scores + t, q, query_stride(b), tokens + t, b.size, ahead);
   }
+  Scales scales;
+  b.read_scales(scales, tokens, count);
   for (int h = 0; h < Heads; ++h) {
+    if (kQuantized<T>) apply_scales(scores + h * kBlock, scales.key, count);
     block_softmax(b, scores + h * kBlock, results + h * stride, count,
-                  b.slope(b.head(task, row + h)), first - b.position(task.request, row));
+                  b.slope(b.head(task, row + h)), first - b.position(task.request, row + h));
+    if (kQuantized<T>) apply_scales(scores + h * kBlock, scales.value, count);
   }
   i64 d = 0;
   for (; d + 4 * kLanes <= size; d += 4 * kLanes) {
@@ -156,6 +166,34 @@ void attend_block(const Batch& b, const Task& task, i64 row, const float* q, flo
   }
   if (d < size) {
     weigh_values<T, Heads, 0>(results + d, stride, scores, tokens, count, at + d, ahead, size - d);
+  }
+}
+
+// The results of one block for each of a task's rows. They go together if all see the same keys,
+// and otherwise token by token, so that none reads a key that it must not see.
+template <class T>
+void attend_rows(const Batch& b, const Task& task, const float* q, float* results,
+                 const T* const* tokens, i64 first, i64 count, Prefetcher<T>& ahead) {
+  const auto seen_by = [&](i64 row) {
+    const i64 position = b.position(task.request, task.first_row + row);
+    return std::pair{std::max(first, b.first_key(position)),
+                     std::min(first + count, b.last_key(task.request, position))};
+  };
+  const i64 stride = result_stride(b);
+  const i64 span = seen_by(0) == seen_by(task.rows - 1) ? task.rows : b.group;
+  for (i64 start = 0; start < task.rows; start += span) {
+    const i64 from = seen_by(start).first, keys = seen_by(start).second - from;
+    if (keys <= 0) {
+      std::fill_n(results + start * stride, span * stride, 0.0f);
+      for (i64 h = start; h < start + span; ++h) results[h * stride + b.padded] = kLowest;
+      continue;
+    }
+    for (i64 h = start; h < start + span; h += kHeads) {
+      with_count<kHeads>(start + span - h, [&](auto heads) {
+        attend_block<T, heads()>(b, task, task.first_row + h, q + h * query_stride(b),
+                                 results + h * stride, tokens + from - first, from, keys, ahead);
+      });
+    }
   }
 }
 
@@ -211,12 +249,12 @@ void attend(const Batch& b, const Task& task, const Task* next) {
     for (i64 d = 0; d < b.size; d += kLanes) store(row + d, load(row + d) * b.scale);
   }
   const Totals totals(b, task, own);
-  const T* tokens[2][kBlock];
+  const T* tokens[2][kBlock + kScored];
   const auto locate = [&](const T** found, const Task& owner, i64 block) {
     const i64 first = owner.block_start(block), count = owner.block_start(block + 1) - first;
     b.locate(found, owner, first, count);
     // The scores of these stand-ins are thrown away.
-    std::fill(found + count, found + round_up(count, kScored), found[0]);
+    std::fill_n(found + count, kScored, found[0]);
     return count;
   };
   for (i64 i = 0, count = locate(tokens[0], task, 0); i < blocks; ++i) {
@@ -229,20 +267,14 @@ void attend(const Batch& b, const Task& task, const Task* next) {
     Prefetcher<T> ahead(later, later_count, b.cache.cols() * sizeof(T), work);
     float* results =
         task.result < 0 ? own + block_floats : b.results + task.result + i * block_floats;
-    for (i64 h = 0; h < task.rows; h += kHeads) {
-      with_count<kHeads>(task.rows - h, [&](auto heads) {
-        attend_block<T, heads()>(b, task, task.first_row + h, q + h * query_stride(b),
-                                 results + h * stride, tokens[i % 2], task.block_start(i), count,
-                                 ahead);
-      });
-    }
+    attend_rows(b, task, q, results, tokens[i % 2], task.block_start(i), count, ahead);
     if (task.result < 0) totals.add(results);
     count = later_count;
   }
   if (task.result < 0) totals.write();
 }
 
-// Writes the output of a token whose blocks several tasks have computed.
+// Writes the outputs of the rows whose blocks several tasks have computed.
 inline void merge(const Batch& b, const Task& whole) {
   const i64 block_floats = whole.rows * result_stride(b);
   const Totals totals(b, whole, thread_scratch(block_floats));

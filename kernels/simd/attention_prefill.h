@@ -127,6 +127,27 @@ inline bool end(const Batch& b, const Task& task, i64 first, const Strip& strip)
   return sum_of(zeros) == 0;
 }
 
+// Multiplies each key's scores or weights by its scale.
+inline void apply_scales(float* scores, const float* scales, i64 count) {
+  for (i64 i = 0; i < 2 * count; ++i) {
+    store(scores + i * kLanes, load(scores + i * kLanes) * scales[i / 2]);
+  }
+}
+
+template <class T>
+HW_INLINE void widen_token(float* to, const T* token, const Tensor& cache) {
+  if constexpr (kQuantized<T>) {
+    const i64 width = cache.cols() - kKvScaleBytes;
+    for (i64 d = 0; d < width; d += kLanes) {
+      // The last vector overlaps the one before, which is faster than loading a part of one.
+      const i64 at = std::max<i64>(0, std::min(d, width - kLanes));
+      store(to + at, load(token + at, width));
+    }
+  } else {
+    widen(to, token, cache.type, cache.cols());
+  }
+}
+
 // Returns whether every output is finite.
 template <class T>
 bool attend(const Batch& b, const Task& task) {
@@ -146,7 +167,9 @@ bool attend(const Batch& b, const Task& task) {
     const T* tokens[kBlock];
     const i64 first = task.block_start(block), count = task.block_start(block + 1) - first;
     b.locate(tokens, task, first, count);
-    for (i64 t = 0; t < count; ++t) widen(kv + t * stride, tokens[t], b.cache.type, b.cache.cols());
+    for (i64 t = 0; t < count; ++t) widen_token(kv + t * stride, tokens[t], b.cache);
+    Scales scales;
+    b.read_scales(scales, tokens, count);
     for (i64 s = 0; s < strip_count; ++s) {
       Strip& strip = strips[s];
       const i64 from = std::max(first, b.first_key(strip.first_position));
@@ -155,8 +178,10 @@ bool attend(const Batch& b, const Task& task) {
       if (keys <= 0) continue;
       const float* key = kv + (from - first) * stride;
       product(scores, nullptr, keys, key, stride, 1, strip.q, b.size);
+      if (kQuantized<T>) apply_scales(scores, scales.key + from - first, keys);
       const Rescale rescale[2] = {block_softmax(b, strip, 0, scores, from, keys),
                                   block_softmax(b, strip, kLanes, scores, from, keys)};
+      if (kQuantized<T>) apply_scales(scores, scales.value + from - first, keys);
       product(strip.out, rescale, b.value_size, key + b.value_offset, 1, stride, scores, keys);
     }
   }

@@ -23,6 +23,36 @@ HW_INLINE I load_bytes(const char* from) {
 #endif
 }
 
+// In each 16 bytes, table[index] for indices below 16.
+HW_INLINE Chars look_up(const char* table, Chars indices) {
+#if defined(HW_AVX512)
+  const __m512i tables = _mm512_maskz_broadcast_i32x4(0xffff, load_bits<__m128i>(table));
+  return Chars(_mm512_shuffle_epi8(tables, __m512i(indices)));
+#elif defined(HW_AVX2)
+  const __m256i tables = _mm256_broadcastsi128_si256(load_bits<__m128i>(table));
+  return Chars(_mm256_shuffle_epi8(tables, __m256i(indices)));
+#elif defined(HW_NEON)
+  return Chars(vqtbl1q_u8(load_bits<uint8x16_t>(table), uint8x16_t(indices)));
+#else
+  Chars found;
+  for (size_t i = 0; i < sizeof found; ++i) found[i] = table[indices[i]];
+  return found;
+#endif
+}
+
+// In each 16 bytes, takes half number `Half` of `a` and of `b`, byte by byte in turn.
+template <int Half, size_t... Byte>
+HW_INLINE U interleave_bytes(Chars a, Chars b, std::index_sequence<Byte...>) {
+  constexpr auto source = [](size_t byte) {
+    return int8_t(byte / 16 * 16 + Half * 8 + byte % 16 / 2 + byte % 2 * sizeof(Chars));
+  };
+#if defined(__clang__)
+  return U(__builtin_shufflevector(a, b, source(Byte)...));
+#else
+  return U(__builtin_shuffle(a, b, Chars{source(Byte)...}));
+#endif
+}
+
 // Lanes 0 and 1 change places, and so on.
 HW_INLINE V swap_pairs(V v) {
   typedef uint64_t Pairs __attribute__((vector_size(sizeof(V))));

@@ -17,7 +17,14 @@ inline void run_task(const Convolution& c, i64 request, i64 first, i64 count) {
         *sum = bias + kChannels;
   const auto input = [&](i64 row) { return ring + row % taps * kChannels; };
   const auto part = [&](const Tensor& t, i64 row) { return t.row(row) + first * size_of(t.type); };
-  const Tensor state = c.state.select(0, c.sequences.blocks.index(request)).slice(1, first, count);
+  const auto state_in = [&](i64 column) {
+    return c.state.select(0, c.sequences.blocks.index(request, column)).slice(1, first, count);
+  };
+  const auto save = [&](i64 column, i64 done) {
+    const Tensor to = state_in(column);
+    for (i64 row = 0; row + 1 < taps; ++row) elementwise::write(to, row, input(done + row), sum);
+  };
+  const Tensor state = state_in(0);
   for (i64 tap = 0; tap < taps; ++tap)
     widen(weights + tap * kChannels, part(c.weight, tap), DType::f32, count);
   c.bias ? widen(bias, part(*c.bias, 0), c.bias->type, count) : rows::fill(bias, 0, count);
@@ -39,8 +46,9 @@ inline void run_task(const Convolution& c, i64 request, i64 first, i64 count) {
     }
     if (c.silu) rows::activate(sum, count, Activation::silu);
     narrow(part(c.out, start + t), c.out.type, sum, count);
+    if (t + 1 < tokens && c.sequences.keeps_every_state(request)) save(t + 1, t + 1);
   }
-  for (i64 row = 0; row + 1 < taps; ++row) elementwise::write(state, row, input(tokens + row), sum);
+  save(0, tokens);
 }
 
 inline void run(const Convolution& c) {

@@ -12,10 +12,23 @@
 namespace hw::HW_ISA {
 
 extern const Kernels table;
-const Kernels table = {
-    attention::run,   rows::norm,          rows::rotary, rows::rotate_halves, rows::activation,
-    rows::arithmetic, rows::convert,       rows::sum,    indexed::multiply,   indexed::weighted_sum,
-    rows::gate,       convolution::run,    scan::run,    elementwise::apply,  elementwise::reduce,
-    sampling::draw,   machine::read_memory};
+const Kernels table = {attention::run,
+                       attention::quantize,
+                       rows::norm,
+                       rows::rotary,
+                       rows::rotate_halves,
+                       rows::activation,
+                       rows::arithmetic,
+                       rows::convert,
+                       rows::sum,
+                       indexed::multiply,
+                       indexed::weighted_sum,
+                       rows::gate,
+                       convolution::run,
+                       scan::run,
+                       elementwise::apply,
+                       elementwise::reduce,
+                       sampling::draw,
+                       machine::read_memory};
 
 }  // namespace hw::HW_ISA

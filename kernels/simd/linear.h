@@ -35,6 +35,37 @@ constexpr i64 kBatchRows = 4 * kTaskRows;
 struct Prefetch {
   i64 offset, advance;
   bool non_temporal = false;  // Only the few-row tile looks at this.
+  i64 skew = 0;  // More offset for the many-row tile's second panel, if it reads from a buffer.
+};
+
+// How the tiles come by their weights. Most formats are multiplied where they lie, as here. One
+// that has to be restored first brings a class of its own, with these members.
+template <class F>
+struct InPlace {
+  static constexpr i64 kStepBytes = F::kStepBytes, kBufferBytes = 64;
+
+  explicit InPlace(const Linear& whole) : steps(whole.packed.shape[1]) {}
+
+  const char* at(const char* panel, i64 step) const { return panel + step * kStepBytes; }
+
+  // Steps [first, first + count) of a panel, in the form that F's tile reads.
+  const char* piece(char* /*buffer*/, const char* panel, i64 first, i64 /*count*/) const {
+    return at(panel, first);
+  }
+
+  // Where a stream has got to in its panel.
+  using Cursor = const char*;
+  Cursor start(const char* panel) const { return panel; }
+
+  // F's tile on the next steps of each stream, for weights that are used only once.
+  template <int Rows, int Panels>
+  void stream(float* sums, i64 sums_stride, const float* x, Cursor* cursors, i64 first, i64 count,
+              Prefetch prefetching) const {
+    F::template tile<Rows, Panels>(sums, sums_stride, first > 0, x, cursors, count, prefetching);
+    for (int p = 0; p < Panels; ++p) cursors[p] += count * kStepBytes;
+  }
+
+  const i64 steps;
 };
 
 // `rows` rows of a product, from `first_row`.
@@ -85,10 +116,11 @@ class Operands {
 };
 
 // `F` is a format's Tile, which also converts x to the form that it multiplies.
-template <class F>
+template <class F, class Weights = InPlace<F>>
 class Product : Operands {
   static constexpr int kTileRows = F::kSums / (kTilePanels * kVectorsPerPanel);
-  static constexpr int kStreamRows = F::kSums / (kStreams * kVectorsPerPanel);
+  // Four rows are a token and three drafts, which are still bound by reading the weights.
+  static constexpr int kStreamRows = std::max(4, F::kSums / (kStreams * kVectorsPerPanel));
 
  public:
   using Operands::Operands;
@@ -98,7 +130,7 @@ class Product : Operands {
     parallel_rows(rows_, whole_.x.cols(), [&](i64 first, i64 last) {
       for (i64 r = first; r < last; ++r) convert_row(r);
     });
-    if (rows_ <= kStreamRows) return stream();
+    if (rows_ <= kStreamRows) return with_count<kStreamRows>(rows_, [&](auto n) { stream<n()>(); });
     const i64 row_tasks = ceil_div(rows_, kTaskRows);
     const i64 task_rows = round_up(ceil_div(rows_, row_tasks), kTileRows);
     // Narrower tasks where wide ones would be too few to share out evenly.
@@ -116,7 +148,7 @@ class Product : Operands {
   i64 steps_in(i64 pass) const { return std::min(pass_steps_, steps_ - pass * pass_steps_); }
 
   const char* panel_at(i64 panel, i64 pass) const {
-    return panel_start(panel) + pass * pass_steps_ * F::kStepBytes;
+    return weights_.at(panel_start(panel), pass * pass_steps_);
   }
 
   void convert_row(i64 row) const {
@@ -127,18 +159,24 @@ class Product : Operands {
   }
 
   // Task i takes panel i of each of kStreams stretches, so task i + 1 continues every stream.
+  template <int Rows>
   void stream() const {
+    // Where the sums of all the streams do not fit the registers, the streams take turns.
+    constexpr int kRoom = F::kSums / (Rows * kVectorsPerPanel);
+    constexpr int kAtOnce = kRoom >= kStreams ? kStreams : kRoom >= 2 ? 2 : 1;
     const i64 tasks = ceil_div(panels_, kStreams);
-    const Prefetch prefetching{read_ahead(), F::kStepBytes, non_temporal_pays()};
+    const Prefetch prefetching{read_ahead() * std::min(2, kStreams / kAtOnce), Weights::kStepBytes,
+                               non_temporal_pays()};
     parallel_for(tasks, [&](i64 task) {
-      alignas(64) float sums[kStreamRows * kStreams * kPanel];
+      alignas(64) float sums[Rows * kStreams * kPanel];
+      typename Weights::Cursor cursors[kStreams];
+      for (int s = 0; s < kStreams; ++s) cursors[s] = weights_.start(panel_start(task + s * tasks));
       for (i64 pass = 0; pass < passes_; ++pass) {
-        const char* w[kStreams];
-        for (int s = 0; s < kStreams; ++s) w[s] = panel_at(task + s * tasks, pass);
-        with_count<kStreamRows>(rows_, [&](auto rows) {
-          F::template tile<rows(), kStreams>(sums, kStreams * kPanel, pass > 0, x_at(pass, 0), w,
-                                             steps_in(pass), prefetching);
-        });
+        for (int s = 0; s < kStreams; s += kAtOnce) {
+          weights_.template stream<Rows, kAtOnce>(sums + s * kPanel, kStreams * kPanel,
+                                                  x_at(pass, 0), cursors + s, pass * pass_steps_,
+                                                  steps_in(pass), prefetching);
+        }
       }
       for (int s = 0; s < kStreams && task + s * tasks < panels_; ++s) {
         finish(sums + s * kPanel, kStreams * kPanel, 0, rows_, task + s * tasks, 1);
@@ -152,17 +190,22 @@ class Product : Operands {
     const i64 strips = ceil_div(panels, kTilePanels), tiles = ceil_div(rows, kTileRows);
     const i64 stride = strips * kWidth + 16;
     float* sums = thread_scratch(rows * stride);
+    alignas(64) char buffers[kTilePanels][Weights::kBufferBytes];
     for (i64 pass = 0; pass < passes_; ++pass) {
       const i64 steps = steps_in(pass);
       for (i64 strip = 0; strip < strips; ++strip) {
         const i64 first = panel + strip * kTilePanels;
         const char* w[kTilePanels];
-        for (int p = 0; p < kTilePanels; ++p) w[p] = panel_at(first + p, pass);
+        for (int p = 0; p < kTilePanels; ++p)
+          w[p] = weights_.piece(buffers[p], panel_start(first + p), pass * pass_steps_, steps);
         // The tiles share out the fetching of the next piece, so memory works while they do.
         const char* next = strip + 1 < strips   ? panel_at(first + kTilePanels, pass)
                            : pass + 1 < passes_ ? panel_at(panel, pass + 1)
                                                 : panel_at(panel + panels, 0);
-        Prefetch prefetching{next - w[0], ceil_div(pass_steps_ * F::kStepBytes, tiles * steps)};
+        Prefetch prefetching{next - w[0],
+                             ceil_div(pass_steps_ * Weights::kStepBytes, tiles * steps)};
+        prefetching.skew = (panel_start(first + kTilePanels - 1) - panel_start(first)) -
+                           (w[kTilePanels - 1] - w[0]);
         for (i64 t = 0, done = 0; t < tiles;
              ++t, prefetching.offset += prefetching.advance * steps) {
           const i64 height = rows / tiles + (t < rows % tiles);
@@ -178,7 +221,8 @@ class Product : Operands {
     finish(sums, stride, row, rows, panel, panels);
   }
 
-  const i64 steps_ = whole_.packed.shape[1];
+  const Weights weights_{whole_};
+  const i64 steps_ = weights_.steps;
   // Passes of equal depth.
   const i64 pass_steps_ = round_up(ceil_div(steps_, ceil_div(steps_, F::kPassSteps)), F::kPassUnit);
   const i64 passes_ = ceil_div(steps_, pass_steps_);

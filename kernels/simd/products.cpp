@@ -1,6 +1,7 @@
 // The matrix products, compiled for every instruction set, into the namespace that HW_ISA names.
 #include <iterator>
 
+#include "simd/formats/compressed.h"
 #include "simd/formats/floats.h"
 #include "simd/formats/integers.h"
 #include "simd/peak.h"
@@ -10,11 +11,12 @@ namespace {
 
 // The formats of packed weights. A format's tag is its place in this table.
 constexpr Format kFormats[] = {
-    floats::format<float>("float32"),  //
-    floats::format<BF16>("bfloat16"),  //
-    floats::format<F16>("float16"),    //
-    integers::format<8>("int8"),       //
-    integers::format<4>("int4"),       //
+    floats::format<float>("float32"),           //
+    floats::format<BF16>("bfloat16"),           //
+    floats::format<F16>("float16"),             //
+    integers::format<8>("int8"),                //
+    integers::format<4>("int4"),                //
+    compressed::format("compressed_bfloat16"),  //
 };
 
 }  // namespace

@@ -52,9 +52,17 @@ class Task {
     float* state = s_.state.at<float>(s_.sequences.blocks.index(request_), head_);
     if (!s_.sequences.resumes(request_))
       std::fill(state + first * size_, state + last * size_, 0.0f);
-    const i64 end = s_.sequences.starts.index(request_ + 1);
-    for (token_ = s_.sequences.starts.index(request_); token_ < end; token_ += kChunk) {
-      tokens_ = std::min(kChunk, end - token_);
+    const i64 start = s_.sequences.starts.index(request_),
+              end = start + s_.sequences.count(request_);
+    const bool keeps_every_state = s_.sequences.keeps_every_state(request_);
+    for (token_ = start; token_ < end; token_ += tokens_) {
+      if (keeps_every_state && token_ > start) {
+        float* kept =
+            s_.state.at<float>(s_.sequences.blocks.index(request_, token_ - start), head_);
+        std::memmove(kept + first * size_, state + first * size_,
+                     (last - first) * size_ * sizeof(float));
+      }
+      tokens_ = std::min(keeps_every_state ? 1 : kChunk, end - token_);
       read_chunk();
       for (i64 col = first; col < last; col += kStrip) {
         const i64 width = std::min(kStrip, last - col);

@@ -37,7 +37,9 @@ def pytest_generate_tests(metafunc):
     chosen = []
     for build in BUILDS:
         kind, isa = build.split("-")
-        products = metafunc.module.__name__.endswith(("linear", "quantized", "invariance"))
+        products = metafunc.module.__name__.endswith(
+            ("linear", "quantized", "compressed", "invariance")
+        )
         if products or kind == "wide" or isa not in DERIVED:
             chosen.append(
                 pytest.param(build, marks=pytest.mark.emulated if kind in EMULATED else ())

@@ -24,12 +24,22 @@ def reference(q, k, v, scale, window=None, soft_cap=None, slopes=None, sinks=Non
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
 
 
-def check(rng, dtype, requests, size, group, kv_heads=2, **options):
+def dequantized(held):
+    """The key and the value of each token and head of an 8-bit cache."""
+    return [
+        half[..., :-2].view(torch.int8).double() * half[..., -2:].contiguous().view(torch.bfloat16)
+        for half in held.chunk(2, -1)
+    ]
+
+
+def check(rng, dtype, requests, size, group, kv_heads=2, eight_bits=False, **options):
     """`requests` are (queries, length). Every slot that no request owns holds NaN."""
     block_size = rng.choice([1, 7, 16, 32])
     counts = [-(-length // block_size) for _, length in requests]
     blocks = iter(rng.sample(range(sum(counts) + 1), sum(counts)))
     cache = torch.full((sum(counts) + 1, kv_heads, block_size, 2 * size), torch.nan, dtype=dtype)
+    if eight_bits:
+        cache = torch.full((*cache.shape[:3], 2 * size + 4), 255, dtype=torch.uint8)
     table = torch.full((len(requests), max(counts) + 1), -5, dtype=torch.int32)
     starts = [0, *itertools.accumulate(queries for queries, _ in requests)]
     query = strided(rng, starts[-1], kv_heads * group, size, dtype=dtype)
@@ -40,6 +50,8 @@ def check(rng, dtype, requests, size, group, kv_heads=2, **options):
         slots = table[index, positions // block_size] * block_size + positions % block_size
         k, v = (strided(rng, length, kv_heads, size, dtype=dtype) for _ in range(2))
         ops.write_kv(cache, k, v, slots)
+        if eight_bits:
+            k, v = dequantized(cache[slots // block_size, :, slots % block_size])
         expected.append(reference(query[starts[index] :][:queries], k, v, **options))
     out = torch.full(query.shape, torch.nan, dtype=dtype)
     lengths = torch.tensor([length for _, length in requests], dtype=torch.int32)
@@ -55,6 +67,7 @@ def mixed(rng, longest=120):
 @pytest.mark.parametrize("size", [1, 5, 16, 40, 64, 67, 136, 512])
 def test_head_sizes(rng, dtype, size):
     check(rng, dtype, [(1, 37), (19, 24)], size, group=2, kv_heads=1)
+    check(rng, dtype, [(1, 37), (19, 24)], size, group=2, kv_heads=1, eight_bits=True)
 
 
 def test_mixed_batches_with_every_mix_of_options(rng, dtype):
@@ -66,6 +79,7 @@ def test_mixed_batches_with_every_mix_of_options(rng, dtype):
             mixed(rng),
             rng.randint(2, 24),
             group,
+            eight_bits=rng.random() < 0.4,
             window=rng.choice([1, 5, 33, 100]) if window else None,
             soft_cap=rng.choice([0.7, 50.0]) if soft_cap else None,
             slopes=torch.rand(2 * group) / 4 if alibi else None,
@@ -76,6 +90,26 @@ def test_mixed_batches_with_every_mix_of_options(rng, dtype):
 def test_long_requests_are_split_and_merged(rng, dtype):
     check(rng, dtype, [(1, 1500)], 16, 3, sinks=torch.randn(6))
     check(rng, dtype, [(150, 400), (0, 9), (1, 700)], 8, 1, window=250)
+
+
+@pytest.mark.parametrize("window", [None, 2, 97])
+def test_drafts_that_straddle_a_block_of_keys(rng, dtype, window):
+    requests = [(3, length) for length in (96, 97, 98, 99, 194, 700)]
+    check(rng, dtype, requests, 16, 1, window=window, slopes=torch.rand(2) / 4)
+    check(rng, dtype, requests[-1:], 16, 1, kv_heads=1, window=window, eight_bits=True)
+
+
+def test_eight_bits_are_within_half_a_step_and_keep_what_is_not_finite(rng, dtype):
+    k, v = (strided(rng, 40, 2, 21, dtype=dtype) for _ in range(2))
+    k *= torch.logspace(-4, 3, 40)[:, None, None].to(dtype)
+    v[0], v[1, 0, 20], v[1, 1, 3] = 0, torch.nan, -torch.inf
+    cache = torch.empty(1, 2, 40, 46, dtype=torch.uint8)
+    ops.write_kv(cache, k, v, torch.arange(40))
+    for given, held in zip((k, v), dequantized(cache[0].transpose(0, 1)), strict=True):
+        finite = given.isfinite().all(-1)
+        assert held[~finite].isnan().all()
+        step = given.double().abs().amax(-1, True) / 127 * (1 + 2**-7)
+        assert ((held - given).abs() <= step / 2)[finite].all()
 
 
 def one_request(query, cache, value_size, **options):

@@ -56,9 +56,13 @@ def test_experts_adapters_and_norms(rng, bits, set_threads):
 class Context:
     """One request's keys and values, in a cache that it shares with a neighbour's."""
 
-    def __init__(self, rng, dtype, length, **options):
+    def __init__(self, rng, dtype, length, eight_bits=False, **options):
         self.size, group = rng.choice([6, 16, 24]), rng.choice([1, 3, 5])
         self.cache = torch.randn(2 * length // 16 + 2, 1, 16, 2 * self.size).to(dtype)
+        if eight_bits:
+            halves = self.cache.view(-1, 1, 2 * self.size).chunk(2, -1)
+            self.cache = torch.empty(*self.cache.shape[:3], 2 * self.size + 4, dtype=torch.uint8)
+            ops.write_kv(self.cache, *halves, torch.arange(len(halves[0])))
         self.table = torch.arange(len(self.cache), dtype=torch.int32).view(2, -1)
         self.query = (torch.randn(length, group, self.size) * 3).to(dtype)
         self.options = {k: torch.rand(group) if v is ... else v for k, v in options.items()}
@@ -76,14 +80,15 @@ class Context:
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"window": 110, "sinks": ...}, {"soft_cap": 2.0, "slopes": ...}],
+    [{}, {"window": 110, "sinks": ...}, {"soft_cap": 2.0, "slopes": ...}, {"eight_bits": True}],
     ids=lambda options: "-".join(options) or "plain",
 )
 def test_attention(rng, dtype, options, set_threads):
     context = Context(rng, dtype, 320, **options)
     whole = context.attend(slice(0, 320))
     singles = [slice(at, at + 1) for at in (0, 95, 96, 191, 192, 250, 319)]
-    for tokens in itertools.chain(singles, cuts(rng, 320)):
+    drafts = [slice(at, at + 3) for at in (94, 95, 203, 204)]
+    for tokens in itertools.chain(singles, drafts, cuts(rng, 320)):
         set_threads(rng.randint(1, 5))
         length = rng.randint(20, 320)
         found = context.attend(tokens, rng.choice([0, 1, 20]), length)
@@ -98,3 +103,4 @@ def test_a_later_token_that_is_not_finite_changes_no_earlier_one(rng, dtype, bad
     after = context.attend(slice(0, 160))
     assert torch.equal(after[:130], before[:130])
     assert not after[130:].isfinite().any()
+    assert torch.equal(context.attend(slice(128, 131))[:2], before[128:130])

@@ -40,6 +40,14 @@ def check(rng, set_threads, run, state, expected, noise):
         assert state[1].isnan().all()
     assert_close(results[0], expected, noise)
     assert torch.equal(*results)
+    # With spare blocks, a request can go on from any token of a short step, as after drafts.
+    first, kept = LENGTHS[0], rng.randint(1, 3)
+    run(
+        torch.arange(first, first + 4), Sequences(*map(torch.tensor, ([0, 4], [4], [[0, 1, 2, 3]])))
+    )
+    rest = Sequences(*map(torch.tensor, ([0, 5], [kept + 5], [[kept]])))
+    rows = torch.arange(first + kept, first + kept + 5)
+    assert torch.equal(run(rows, rest), results[0][rows])
 
 
 @pytest.mark.parametrize(("taps", "channels"), [(1, 5), (3, 40), (4, 530)])

@@ -55,7 +55,9 @@ struct Tile {
     i64 offset = prefetching.offset;
     for (i64 s = 0; s < steps; ++s, offset += prefetching.advance - kStepBytes) {
       HW_UNROLL
-      for (int p = 0; p < Panels; ++p) prefetch(uintptr_t(w[p]) + offset, non_temporal);
+      for (int p = 0; p < Panels; ++p)
+        prefetch(uintptr_t(w[p]) + offset + (Panels == kTilePanels ? p * prefetching.skew : 0),
+                 non_temporal);
       HW_UNROLL
       for (int word = 0; word < kWordsPerStep; ++word, ++x) {
         V weights[kVectors];
@@ -112,7 +114,7 @@ constexpr DType kType = std::is_same_v<W, BF16>  ? DType::bf16
                                                  : DType::f32;
 
 template <class W>
-void pack_panel(const Tensor& packed, const Tensor& weight, i64 panel) {
+bool pack_panel(const Tensor& packed, const Tensor& weight, i64 panel) {
   std::memset(packed.at<W>(panel), 0, packed.shape[1] * packed.cols() * sizeof(W));
   const i64 inputs = weight.cols(), last = std::min(weight.shape[0], (panel + 1) * kPanel);
   float* scratch = thread_scratch(2 * round_up(inputs, 16));
@@ -127,6 +129,7 @@ void pack_panel(const Tensor& packed, const Tensor& weight, i64 panel) {
     for (i64 i = 0; i < inputs; ++i)
       element<W>(packed, output, i) = load_bits<W>(row + i * sizeof(W));
   }
+  return true;
 }
 
 template <class W>

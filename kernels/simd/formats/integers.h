@@ -246,7 +246,7 @@ void pack_quantized_panel(const Tensor& packed, const Quantized& weight, i64 pan
 }
 
 template <int Bits>
-void pack_panel(const Tensor& packed, const Tensor& weight, i64 panel) {
+bool pack_panel(const Tensor& packed, const Tensor& weight, i64 panel) {
   for (i64 group = 0; group < packed.shape[1]; ++group) {
     const i64 first = group * kQuantGroup, count = std::min(kQuantGroup, weight.cols() - first);
     for (i64 col = 0, row = panel * kPanel; col < kPanel; col += kLanes) {
@@ -259,6 +259,7 @@ void pack_panel(const Tensor& packed, const Tensor& weight, i64 panel) {
       quantize_group<Bits>(packed.at<char>(panel, group), col, weights);
     }
   }
+  return true;
 }
 
 template <int Bits>
