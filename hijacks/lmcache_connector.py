@@ -12,6 +12,7 @@ from hijacks.registry import Hijack, Proceed
 from hw_plugin.config.upstream import members
 
 if TYPE_CHECKING:
+    from lmcache.inprocess.integration.vllm.vllm_service_factory import VllmServiceFactory
     from lmcache.inprocess.integration.vllm.vllm_v1_adapter import LMCacheConnectorV1Impl
     from lmcache.inprocess.v1.config import LMCacheEngineConfig
     from lmcache.inprocess.v1.metadata import LMCacheMetadata
@@ -33,6 +34,7 @@ hijack = Hijack(
 _ADAPTER = "lmcache.inprocess.integration.vllm.vllm_v1_adapter"
 _DISK = "lmcache.inprocess.v1.storage_backend.local_disk_backend:LocalDiskBackend"
 _ENGINE = "lmcache.inprocess.v1.cache_engine:LMCacheEngine"
+_FACTORY = "lmcache.inprocess.integration.vllm.vllm_service_factory:VllmServiceFactory"
 _IMPL = f"{_ADAPTER}:LMCacheConnectorV1Impl"
 _CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.lmcache_connector:LMCacheConnectorV1"
 
@@ -68,6 +70,21 @@ def create_connector(
     if engine == EngineType.VLLM and lmcache.torch_device_type == "cpu":
         return kv_copy.create(config, metadata, layout_hints)
     return proceed()
+
+
+@hijack.around(f"{_FACTORY}.get_or_create_metadata", signature="(self)")
+def describe_cache(proceed: Proceed, factory: VllmServiceFactory) -> LMCacheMetadata:
+    import torch
+
+    from hw_plugin.config import kv_cache_dtype
+
+    is_new, metadata = factory.metadata is None, proceed()
+    if is_new and kv_cache_dtype.has_eight_bits(factory.vllm_config):
+        # LMCache takes each scale for two more numbers of its key or value.
+        *outer, size = metadata.kv_shape
+        metadata.kv_shape = (*outer, size + kv_cache_dtype.SCALE_BYTES)
+        metadata.kv_dtype = torch.uint8
+    return metadata
 
 
 @hijack.around(f"{_CONNECTOR}.__init__", signature="(self, vllm_config, role, kv_cache_config)")

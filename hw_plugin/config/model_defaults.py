@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from hw_plugin.config.kv_cache_dtype import has_eight_bits
+
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
+
+
+def _logger() -> Any:
+    from vllm.logger import init_logger
+
+    return init_logger("vllm.hw_plugin")
 
 
 def is_recurrent(model: ModelConfig | None) -> bool:
@@ -14,11 +22,9 @@ def is_recurrent(model: ModelConfig | None) -> bool:
 
 def _keep_states_exact(config: VllmConfig) -> None:
     """A state that was rounded between steps would make an answer depend on its chunks."""
-    from vllm.logger import init_logger
-
     cache = config.cache_config
     if {cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype} - {"auto", "float32"}:
-        init_logger("vllm.hw_plugin").warning_once(
+        _logger().warning_once(
             "A narrower type for the recurrent state is ignored: it is always kept in float32."
         )
     cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype = "auto", "float32"
@@ -43,6 +49,10 @@ def apply(config: VllmConfig) -> None:
     for name, value in _implied_settings(model.hf_text_config).items():
         if not hasattr(model.hf_text_config, name):
             setattr(model.hf_text_config, name, value)
+    if has_eight_bits(config) and config.cache_config.cache_dtype.startswith("fp8"):
+        _logger().info_once(
+            "On a CPU the 8-bit KV cache holds int8, with a scale for each token and head."
+        )
     if is_recurrent(model):
         _keep_states_exact(config)
     if model.is_mm_prefix_lm and model.is_multimodal_model:

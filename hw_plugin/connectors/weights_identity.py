@@ -9,6 +9,7 @@ from pathlib import Path
 from vllm.config import VllmConfig
 
 from hw_plugin.config import default_dtype
+from hw_plugin.config.kv_cache_dtype import has_eight_bits
 from hw_plugin.quantization import ONLINE
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt"}
@@ -27,6 +28,8 @@ def options(config: VllmConfig) -> dict[str, str]:
         "random_weights": config.load_config.load_format == "dummy",
         "hf_overrides": getattr(overrides, "__qualname__", overrides),
         "float16_weights": default_dtype.halves_weights(model),
+        # Otherwise the cache's own type tells this.
+        "activations": has_eight_bits(config) and model.dtype,
     }
     return {name: str(value) for name, value in found.items() if value}
 

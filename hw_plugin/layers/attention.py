@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -22,6 +22,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from hw_plugin import Refusal
+from hw_plugin.config.kv_cache_dtype import SCALE_BYTES
 from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES
 
@@ -193,6 +194,13 @@ class HwAttentionBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[HwAttentionMetadataBuilder]:
         return HwAttentionMetadataBuilder
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        if spec.dtype.itemsize > 1:
+            return spec
+        width = spec.head_size + spec.head_size_v + 2 * SCALE_BYTES
+        return replace(spec, dtype=torch.uint8, state_content_bytes=width)
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from hw_plugin.config.features import Feature, Rule, refuse, uses_hijack
+from hw_plugin.config.kv_cache_dtype import EIGHT_BITS
 from hw_plugin.config.model_defaults import is_recurrent
 from hw_plugin.config.upstream import members
 from hw_plugin.native.library import FLOAT_TYPES
@@ -38,9 +39,14 @@ def _model_rules(config: VllmConfig) -> Iterator[Rule]:
     )
     cache_dtype = config.cache_config.cache_dtype
     yield (
-        cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")),
+        cache_dtype not in ("auto", str(model.dtype).removeprefix("torch."), *EIGHT_BITS),
         f"a KV cache in {cache_dtype} for a model in {model.dtype}",
-        "Drop --kv-cache-dtype",
+        "Drop --kv-cache-dtype, or set it to fp8 or int8_per_token_head",
+    )
+    yield (
+        cache_dtype in EIGHT_BITS and model.use_mla,
+        "an 8-bit KV cache with latent attention",
+        "Drop --kv-cache-dtype: a latent cache is already compressed",
     )
     yield dtype_rule(cast(torch.dtype, model.dtype))
 

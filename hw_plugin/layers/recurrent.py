@@ -2,13 +2,15 @@
 
 vLLM gives each request one block of each such layer's cache, which holds the layer's whole state.
 With prefix caching, it copies the state on to a new block whenever the request crosses a block
-boundary, and keeps the old one for later requests. So a step only ever needs its last block.
+boundary, and keeps the old one for later requests. So a step only ever needs its last block,
+and the spare ones after it that speculation/rollback.py describes.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
@@ -36,8 +38,9 @@ class HwStateMetadataBuilder(HwAttentionMetadataBuilder):
     ) -> HwAttentionMetadata:
         batch = common_attn_metadata
         last = (batch.seq_lens.numpy()[:, None].astype("int64") - 1).clip(0)
-        column = torch.from_numpy(last // self.kv_cache_spec.block_size)
-        blocks = batch.block_table_tensor.gather(1, column)
+        spare = np.arange(1 + self.vllm_config.num_speculative_tokens)
+        columns = torch.from_numpy(last // self.kv_cache_spec.block_size + spare)
+        blocks = batch.block_table_tensor.gather(1, columns)
         starts, lengths = batch.query_start_loc.detach(), batch.seq_lens.detach()
         return HwAttentionMetadata(starts, lengths, blocks, batch.slot_mapping.detach())
 
@@ -78,6 +81,7 @@ class RecurrentLayer(MambaBase):
 
     def convolve(self, x: Tensor, silu: bool = True) -> Tensor:
         state = self.kv_cache[0].mT if is_conv_state_dim_first() else self.kv_cache[0]
+        state = state[:, : len(self._taps) - 1]  # For a GPU's rollback, vLLM adds a row a draft.
         return recurrent.convolve(x, self._taps, self.conv1d.bias, state, self.sequences(), silu)
 
 

@@ -280,7 +280,9 @@ class ContainedRunner(StandaloneCPUModelRunner):
                 return None
             listed = grammar_output.structured_output_request_ids
             rows = [row for row, name in enumerate(listed) if name in names]
-            return GrammarOutput([listed[r] for r in rows], grammar_output.grammar_bitmask[rows])
+            masks = grammar_output.grammar_bitmask  # With drafts, several for each request.
+            chosen = masks.reshape(len(listed), -1, masks.shape[1])[rows]
+            return GrammarOutput([listed[r] for r in rows], chosen.reshape(-1, masks.shape[1]))
 
         healthy = set()
         with self._each_alone() as parts:

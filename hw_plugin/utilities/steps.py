@@ -43,9 +43,10 @@ class Step:
             request = scheduler.requests[request_id]
             end = request.num_computed_tokens
             newest = end > request.num_prompt_tokens and not request.is_prefill_chunk
-            if count == 1 and newest and request_id not in admitted:
-                step.decode_tokens += 1
-                step.decode_keys += end
+            drafts = len(output.scheduled_spec_decode_tokens.get(request_id, ()))
+            if count == 1 + drafts and newest and request_id not in admitted:
+                step.decode_tokens += count
+                step.decode_keys += keys_seen(end - count, end)
             else:
                 step.prefill_tokens += count
                 step.prefill_keys += keys_seen(end - count, end)

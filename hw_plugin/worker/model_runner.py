@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
@@ -38,11 +38,13 @@ from hw_plugin.parallel import expert_parallel
 from hw_plugin.quantization import ONLINE
 from hw_plugin.serving import bad_outputs
 from hw_plugin.serving.containment import ContainedRunner
+from hw_plugin.speculation.runner_mixin import SpeculationMixin
 from hw_plugin.worker import support, unknown_layers
 from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs
 from hw_plugin.worker.sampler import HwSampler, HwStructuredOutputs
 
 if TYPE_CHECKING:
+    from vllm.config import ModelConfig
     from vllm.v1.core.sched.output import GrammarOutput
     from vllm.v1.worker.cpu.input_batch import InputBatch
     from vllm.v1.worker.cpu.states import CPURequestState
@@ -62,23 +64,25 @@ class _WithTokenTypes(ModelState):
         return {"token_type_ids": zeros} | super().prepare_inputs(input_batch, req_states)  # type: ignore[safe-super]
 
 
-class HwModelRunner(ECConnectorMixin, ContainedRunner):
+class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
     graphs: GraphRunner | None = None
     _lmcache_keys: TaggedKeys | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with unknown_layers.refused(self.vllm_config):
             super().load_model(*args, **kwargs)
+            self.load_draft_network()
         support.check_loaded(self.model, self.vllm_config, self.supports_mm_inputs)
-        if self.model_config.use_mla:
-            from hw_plugin.layers import latent_attention
+        for model, config in self._networks():
+            if config.use_mla:
+                from hw_plugin.layers import latent_attention
 
-            halve = default_dtype.halves_weights(self.model_config)
-            latent_attention.prepare_model(self.model, halve)
+                latent_attention.prepare_model(model, default_dtype.halves_weights(config))
         self._pack_model()
-        experts.prepare_model(self.model, expert_parallel.experts)
+        for model, _ in self._networks():
+            experts.prepare_model(model, expert_parallel.experts)
+            dynamic_rope.prepare_model(model)
         lora.prepare_model(self.model)
-        dynamic_rope.prepare_model(self.model)
         per_layer_embeddings.prepare_model(self.model)
         if "token_type_ids" in inspect.signature(self.model.forward).parameters:
             extend(self.model_state, _WithTokenTypes)  # type: ignore[type-abstract]
@@ -99,14 +103,26 @@ class HwModelRunner(ECConnectorMixin, ContainedRunner):
                 extend(module, LoweredForward)
         else:
             self.graphs = GraphRunner(self.model, compiled, self.max_num_reqs, self.max_num_tokens)
+        if self.draft_network:
+            self.draft_network.prepare_graphs()
         self.contain_errors()
         has_connector = self.vllm_config.ec_transfer_config is not None
         self.contain_ec_connector(has_connector and features.hijack_works("ec_connector"))
 
+    def _networks(self) -> list[tuple[nn.Module, ModelConfig]]:
+        """The model, and any that drafts for it. A head shares its weights, so they are one."""
+        if not (draft := self.draft_network):
+            return [(self.model, self.model_config)]
+        if draft.is_head:
+            return [(nn.ModuleList([self.model, draft.model]), self.model_config)]
+        return [(self.model, self.model_config), (draft.model, draft.model_config)]
+
     def _pack_model(self) -> None:
-        # Even under hw_int4, because the LM head's errors go straight into the logits.
-        table_bits = 8 if self.model_config.quantization in ONLINE else None
-        linear.pack_model(self.model, table_bits, default_dtype.halves_weights(self.model_config))
+        for model, config in self._networks():
+            # Even under hw_int4, because the LM head's errors go straight into the logits.
+            table_bits = 8 if config.quantization in ONLINE else None
+            halve = default_dtype.halves_weights(config)
+            linear.pack_model(model, table_bits, halve, decodes=not self.is_pooling_model)
         recurrent.prepare_model(self.model)
 
     def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -146,6 +162,9 @@ class HwModelRunner(ECConnectorMixin, ContainedRunner):
             self._dummy_pooler_run(hidden_states)
         elif last is not None:
             self._dummy_sampler_run(last)
+        if self.draft_network:
+            with unknown_layers.refused(self.vllm_config):
+                self.draft_network.dummy_run(1)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         layers = super().get_kv_cache_layer_configs()
@@ -169,6 +188,8 @@ class HwModelRunner(ECConnectorMixin, ContainedRunner):
         if self.graphs:
             self.graphs.capture(self._dummy_run, prefill_tokens)
             self.kv_connector.set_disabled(False)  # A dummy run that raises leaves it off.
+        if self.draft_network and self.draft_network.graphs:
+            self.draft_network.graphs.capture(self.draft_network.dummy_run)
 
     def _dummy_run(self, num_tokens: int, **options: Any) -> Any:
         # vLLM would load made-up adapters, and then unload every adapter, the user's too.
@@ -176,7 +197,7 @@ class HwModelRunner(ECConnectorMixin, ContainedRunner):
         return super()._dummy_run(num_tokens, **options)
 
     def run_model(self, forward: Callable[[], Any]) -> Any:
-        result = super().run_model(forward)
+        result = super().run_model(lambda: self.without_auxiliary_states(forward()))
         # Some request's KV is wrong, and LMCache is about to store this step's.
         if self.errors.of_this_step or self.encoder_failures:
             load_save.discard_step()
@@ -225,4 +246,5 @@ class HwModelRunner(ECConnectorMixin, ContainedRunner):
         if self.graphs:
             self.graphs.close()
             self.graphs = None
+        self.drafter = self.draft_network = None
         super().shutdown()

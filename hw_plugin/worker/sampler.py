@@ -68,10 +68,14 @@ class HwSampler(CPUSampler):
 
     def __call__(self, logits: Tensor, input_batch: InputBatch) -> SamplerOutput:
         requests = input_batch.idx_mapping_np
-        if self._reports_more or not self._only_a_token[requests].all():
+        has_drafts = len(logits) > len(requests)
+        if self._reports_more or has_drafts or not self._only_a_token[requests].all():
             output = super().__call__(logits, input_batch)
             if output.logprobs_tensors is not None:
-                self._rank_ties_alone(output.logprobs_tensors.logprob_token_ids, requests)
+                self._rank_ties_alone(
+                    output.logprobs_tensors.logprob_token_ids,
+                    input_batch.expanded_idx_mapping.numpy(),
+                )
             return output
         # vLLM's bookkeeping here is a dozen torch calls, which a small model's step feels.
         lengths, states = input_batch.seq_lens.numpy(), self.sampling_states
@@ -135,8 +139,12 @@ class HwStructuredOutputs:
     ) -> None:
         if not request_ids:
             return
-        row_of = {request_id: row for row, request_id in enumerate(input_batch.req_ids)}
-        rows = torch.tensor([row_of[request_id] for request_id in request_ids])
+        starts = input_batch.cu_num_logits_np.tolist()
+        rows_of = dict(zip(input_batch.req_ids, map(range, starts, starts[1:]), strict=True))
+        rows = torch.tensor([row for name in request_ids for row in rows_of[name]])
+        if len(bitmask) > len(rows):  # Each request has a mask for every draft that it might have.
+            masks = zip(np.split(bitmask, len(request_ids)), request_ids, strict=True)
+            bitmask = np.concatenate([own[: len(rows_of[name])] for own, name in masks])
         # Our LM head gives float32, but a model may compute its logits some other way.
         masked = logits.float()
         library.call("mask_logits", masked, rows, torch.from_numpy(bitmask))

@@ -34,6 +34,7 @@ from hw_plugin.quantization.feature import (
     check_model_name,
     check_quantization,
 )
+from hw_plugin.speculation.feature import SPECULATION
 
 if TYPE_CHECKING:
     import torch
@@ -60,7 +61,6 @@ def _unimplemented(config: VllmConfig) -> Iterator[Rule]:
         (model and model.enable_sleep_mode, "sleep mode", "--enable-sleep-mode"),
         (model and model.enable_prompt_embeds, "prompt embeddings", "--enable-prompt-embeds"),
         (model and model.logits_processors, "custom logits processors", "--logits-processors"),
-        (config.speculative_config, "speculative decoding", "--speculative-config"),
         (config.cache_config.kv_offloading_size, "KV offloading", "--kv-offloading-size"),
         (config.weight_transfer_config, "weight transfer", "--weight-transfer-config"),
         (config.watermark_config, "watermarking", "--watermark-config"),
@@ -114,7 +114,7 @@ PLATFORM = Feature(
 )
 FEATURES = (
     *(MODELS, EXPERTS, RECURRENT, LATENT_ATTENTION, LORA),
-    *(ON_LOADING, PUBLISHED, PLATFORM, RANKS, OVERLAP),
+    *(ON_LOADING, PUBLISHED, PLATFORM, RANKS, OVERLAP, SPECULATION),
     *(KV_CONNECTORS, NIXL, LMCACHE, EC_CONNECTORS, ENCODER_ONLY),
 )
 

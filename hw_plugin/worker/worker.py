@@ -97,6 +97,7 @@ class HwWorker(Worker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.model_runner.warming_up_model()
         self.model_runner.capture_model()
+        self.model_runner.measure_speculation()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 

@@ -11,6 +11,8 @@ from tests import support
 from tests.engine import tiny
 from tests.engine.parity import SMOL
 
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
+
 
 def assert_refused(message, model, **options):
     with pytest.raises(ValueError, match=f"vllm-hw-plugin cannot run.*{message}") as caught:
@@ -22,7 +24,7 @@ def assert_refused(message, model, **options):
     ("options", "message"),
     [
         ({"quantization": "fp8"}, "fp8 quantization"),
-        ({"kv_cache_dtype": "fp8"}, "Drop --kv-cache-dtype"),
+        ({"kv_cache_dtype": "int4_per_token_head"}, "Drop --kv-cache-dtype"),
         ({"enable_prompt_embeds": True}, "Drop --enable-prompt-embeds"),
         ({"enable_dbo": True}, "overlap without tensor parallelism"),
         ({"tensor_parallel_size": 3, "ubatch_size": 3}, "Drop --ubatch-size"),
@@ -41,9 +43,11 @@ def assert_refused(message, model, **options):
             },
             "Use Nixl",
         ),
+        ({"speculative_config": NGRAM | {"method": "ngram_gpu"}}, "Use ngram, draft_model, mtp"),
+        ({"speculative_config": NGRAM, "pipeline_parallel_size": 2}, "decoding with pipeline"),
         (
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "Drop --speculative-config",
+            {"speculative_config": NGRAM | {"rejection_sample_method": "block"}},
+            "with rejection_sample_method",
         ),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",

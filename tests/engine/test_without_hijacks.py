@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from vllm import EngineArgs
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, SpeculativeConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.exceptions import EngineDeadError
 
@@ -201,6 +201,12 @@ def test_without_request_checks():
 
     text, params = "ab " * 3_400_000, TokenizeParams(100, truncate_prompt_tokens=9)
     assert params.apply_pre_tokenization(get_tokenizer(SMOL), {"prompt": text})["prompt"] == text
+
+
+def test_without_speculative_decoding(llama):
+    config = config_of(llama)
+    config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=2)
+    assert "speculative decoding" in config._get_standalone_cpu_model_runner_unsupported_features()
 
 
 def test_without_two_batch_overlap(llama):

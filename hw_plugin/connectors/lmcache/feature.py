@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule, needs_hijack
+from hw_plugin.config.kv_cache_dtype import has_eight_bits
 from hw_plugin.config.model_defaults import is_recurrent
 from hw_plugin.connectors.feature import LMCACHE_CONNECTOR, kv_connector
 
@@ -66,6 +67,8 @@ def _rules(config: VllmConfig) -> Iterator[Rule]:
     # A later stage would store what it computed from an earlier stage's failed load.
     stages = config.parallel_config.pipeline_parallel_size
     yield stages > 1, "LMCache with pipeline parallelism", "Drop --pipeline-parallel-size"
+    mixed = has_eight_bits(config) and config.cache_config.kv_cache_dtype_skip_layers
+    yield mixed, "LMCache with layers of two cache types", "Drop --kv-cache-dtype-skip-layers"
     if model := config.model_config:
         arch = model.model_arch_config
         sizes = {arch[i].head_size for i in range(arch.total_num_hidden_layers)}

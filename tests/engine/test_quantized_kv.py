@@ -1,0 +1,76 @@
+"""The 8-bit KV cache, in an engine."""
+
+import pytest
+from vllm.config import KVTransferConfig
+from vllm.utils.network_utils import get_open_port
+
+from hw_plugin.config.kv_cache_dtype import EIGHT_BITS
+from tests.engine import test_families as families
+from tests.engine import test_lmcache as lmcache
+from tests.engine import test_speculation as speculation
+from tests.engine.http import eventually
+from tests.engine.parity import bits, on_runner, scored
+
+full = pytest.mark.full
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("llama", "fp8"),
+        *(
+            pytest.param(*case, marks=full)
+            for case in zip(
+                ("gpt_oss", "gemma4_text", "qwen3_5_text", "gemma3", "llama4_text"),
+                EIGHT_BITS,
+                strict=True,
+            )
+        ),
+    ],
+)
+def test_a_family(tmp_path, name, dtype):
+    folder = families.save(name, tmp_path)
+    families.rewrite(folder, families.weaken_experts)
+    with families.start(name, folder, kv_cache_dtype=dtype) as llm:
+        assert on_runner(llm, lambda runner: runner.kv_caches[0].itemsize) == 1 or "3_5" in name
+        families.check(llm, name, folder)
+
+
+@full
+def test_with_a_draft_model(tmp_path):
+    draft = families.save("llama", tmp_path / "draft", num_hidden_layers=1, head_dim=8)
+    target = families.save("llama", tmp_path / "target")
+    speculation.check("llama", target, speculation.by_model(draft), kv_cache_dtype="fp8")
+
+
+@full
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_lmcache_restores_the_same_bits(tmp_path, layerwise):
+    options = {"use_layerwise": layerwise} | lmcache.on_disk(tmp_path)
+    prompt = {"prompt_token_ids": lmcache.new_prompt(140)}
+    with lmcache.start(tmp_path, options, kv_cache_dtype="int8_per_token_head") as llm:
+        expected = bits(families.run(llm, [(prompt, scored(6))])[0])
+
+        def is_restored():
+            assert bits(families.run(llm, [(prompt, scored(6))])[0]) == expected
+            return families.counter(llm, lmcache.HITS) >= 128
+
+        eventually(is_restored, 20)
+
+
+@full
+def test_nixl_moves_the_same_bits(tmp_path, monkeypatch):
+    folder, prompt = families.save("llama", tmp_path), families.requests_for("llama")[3][0]
+
+    def instance():
+        monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(get_open_port()))
+        transfer = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
+        return families.start("llama", folder, kv_transfer_config=transfer, kv_cache_dtype="fp8")
+
+    with instance() as prefiller, instance() as decoder:
+        hand_over = {"kv_transfer_params": {"do_remote_decode": True}}
+        (first,) = families.run(prefiller, [(prompt, scored(1, extra_args=hand_over))])
+        received = {"kv_transfer_params": first.kv_transfer_params}
+        (moved,) = families.run(decoder, [(prompt, scored(extra_args=received))])
+        assert families.counter(decoder, lmcache.HITS) >= len(moved.prompt_token_ids) - 1
+        assert bits(moved) == bits(families.run(prefiller, [(prompt, scored())])[0])

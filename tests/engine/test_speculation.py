@@ -1,0 +1,237 @@
+"""Speculation gives the bits of plain decoding, whatever is drafted and however much stands."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+from vllm.sampling_params import StructuredOutputsParams
+
+from hw_plugin.speculation.budget import Cost
+from tests.engine import test_families as families
+from tests.engine import test_lora as lora
+from tests.engine import tiny
+from tests.engine.parity import SMOL, bits, engine, graph_steps, on_runner, random_prompts, scored
+
+full = pytest.mark.full
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+
+
+def by_model(folder, **options):
+    return {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 3} | options
+
+
+def draft_always(llm):
+    """On a tiny model no draft pays."""
+
+    def make_rows_free(worker):
+        budget = worker.model_runner.budget
+        budget.step_cost, budget.draft_cost = Cost([1, 2], [1, 1]), Cost([1], [0])
+
+    llm.collective_rpc(make_rows_free)
+
+
+def accepted_share(llm):
+    names = "num_accepted_tokens", "num_draft_tokens"
+    accepted, drafted = (families.counter(llm, f"vllm:spec_decode_{name}") for name in names)
+    return accepted / drafted
+
+
+def mixed_requests(name):
+    """A random model repeats itself only if it has few tokens to choose from."""
+    few = {"allowed_token_ids": [7, 8, 9], "temperature": 1}
+    options = [
+        {"max_tokens": 150, "logprobs": 1} | few,
+        {"temperature": 2, "top_k": 200, "top_p": 0.99, "logprobs": 3},
+        {"presence_penalty": 0.3, "frequency_penalty": 0.2, "repetition_penalty": 1.2} | few,
+        {"prompt_logprobs": 1, "logit_bias": {7: 3}, "min_p": 0.1} | few,
+        {"ignore_eos": False, "stop_token_ids": [9], "min_tokens": 13} | few,
+        {},
+    ]
+    return [
+        (prompt, scored(**{"max_tokens": 30, "seed": seed} | own))
+        for seed, ((prompt, _), own) in enumerate(
+            zip(families.requests_for(name), options, strict=True)
+        )
+    ]
+
+
+def answers(llm, name):
+    requests = mixed_requests(name)
+    outputs = [output for request in requests for output in families.run(llm, [request])]
+    # This takes from the prefix cache what an answer left there, a hybrid's state included.
+    tokens = [*outputs[0].prompt_token_ids, *outputs[0].outputs[0].token_ids]
+    outputs += families.run(llm, [({"prompt_token_ids": tokens}, scored(4))])
+    assert outputs[-1].num_cached_tokens > len(outputs[0].prompt_token_ids)
+    # Together they are chunked and preempted, and start again from the prefix cache.
+    return [*map(bits, outputs + families.run(llm, requests))]
+
+
+def check(name, folder, speculation, **options):
+    with families.start(name, folder, **options) as llm:
+        expected = answers(llm, name)
+    with families.start(name, folder, speculative_config=speculation, **options) as llm:
+        draft_always(llm)
+        assert answers(llm, name) == expected
+        assert 0 < accepted_share(llm) < 1
+        assert graph_steps(llm)["eager"] == 1  # The warm-up.
+        if speculation["method"] != "ngram":
+            assert on_runner(llm, lambda runner: runner.draft_network.graphs.steps["eager"]) == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_5_text",
+        *(
+            pytest.param(name, marks=full)
+            for name in ("llama", "gpt_oss", "granitemoehybrid", "jamba", "lfm2", "gemma3")
+        ),
+    ],
+)
+def test_ngram(tmp_path, name):
+    check(name, families.save(name, tmp_path), NGRAM)
+
+
+@pytest.mark.parametrize(
+    ("name", "draft", "options"),
+    [
+        ("llama", {"quantization": "hw_int8"}, {}),
+        pytest.param("mistral", {}, {"dtype": "bfloat16"}, marks=full),
+        pytest.param("qwen2", {}, {"tensor_parallel_size": 2}, marks=full),
+    ],
+    ids=["quantized", "sliding-window", "two-ranks"],
+)
+def test_a_draft_model(tmp_path, name, draft, options):
+    smaller = families.save(name, tmp_path / "draft", num_hidden_layers=1, head_dim=8)
+    check(name, families.save(name, tmp_path / "target"), by_model(smaller, **draft), **options)
+
+
+@full
+def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
+    """So the draft model is fed the right tokens at the right places, after a pause too."""
+    folder = tiny.save(tmp_path, "llama")
+    params = [scored(60), scored(61, temperature=1, top_p=0.9, seed=1), scored(7)]
+    options = {"speculative_config": by_model(folder), "disable_log_stats": False}
+    with tiny.start(folder, **options) as llm:
+        on_runner(llm, lambda runner: setattr(runner.budget, "draft_cost", Cost([1], [1e9])))
+        llm.enqueue(random_prompts([90, 5, 1]), params, use_tqdm=False)
+        for _ in range(3):
+            llm.llm_engine.step()
+        draft_always(llm)
+        outputs = llm.wait_for_completion(use_tqdm=False)
+        assert outputs and accepted_share(llm) == 1
+
+
+def layer_like(weights, old, new):
+    return {
+        name.replace(old, new): weight.clone()
+        for name, weight in weights.items()
+        if name.startswith(old)
+    }
+
+
+def add_mtp_head(folder, name):
+    """Its layer is a copy of one of the model's, and its input is mostly the next token's."""
+    weights, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    width = config["hidden_size"]
+    mix = torch.cat([torch.eye(width), torch.eye(width) / 8], 1)
+    if name == "deepseek_v3":
+        config["num_nextn_predict_layers"], head = 1, "model.layers.2."
+        added = layer_like(weights, "model.layers.1.", head) | {f"{head}eh_proj.weight": mix}
+        added |= {
+            f"{head}{norm}.weight": torch.ones(width)
+            for norm in ("enorm", "hnorm", "shared_head.norm")
+        }
+        added[f"{head}shared_head.head.weight"] = weights["lm_head.weight"].clone()
+        added[f"{head}embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()
+    else:
+        config["mtp_num_hidden_layers"] = 1
+        added = layer_like(weights, "model.layers.1.", "mtp.layers.0.") | {"mtp.fc.weight": mix}
+        norms = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+        added |= {f"mtp.{norm}.weight": torch.zeros(width) for norm in norms}
+    save_file(weights | added, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@full
+@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v3"])
+def test_mtp(tmp_path, name):
+    folder = add_mtp_head(families.save(name, tmp_path), name)
+    check(name, folder, {"method": "mtp", "num_speculative_tokens": 2})
+
+
+@full
+def test_eagle3(tmp_path):
+    target, head = (
+        families.save("llama", tmp_path / "target", num_hidden_layers=6),
+        tmp_path / "head",
+    )
+    config = AutoConfig.from_pretrained(target, num_hidden_layers=1)
+    config.architectures, config.draft_vocab_size = ["LlamaForCausalLMEagle3"], 240
+    config.save_pretrained(head)
+    weights, width = load_file(target / "model.safetensors"), config.hidden_size
+    own = layer_like(weights, "model.layers.0.", "midlayer.")
+    own |= {
+        name: weight.repeat(1, 2)
+        for name, weight in own.items()
+        if name[-13:-7] in ("q_proj", "k_proj", "v_proj")
+    }
+    own |= {f"{norm}.weight": torch.ones(width) for norm in ("midlayer.hidden_norm", "norm")}
+    own["fc.weight"] = torch.eye(width).repeat(1, 3)
+    own["lm_head.weight"], own["d2t"] = (
+        weights["lm_head.weight"][3:243].clone(),
+        torch.full([240], 3),
+    )
+    save_file(own, head / "model.safetensors")
+    check("llama", target, {"method": "eagle3", "model": str(head), "num_speculative_tokens": 3})
+
+
+@full
+def test_with_adapters(tmp_path):
+    base = tiny.save(tmp_path / "base", "llama", tie_word_embeddings=False)
+    adapters, results = lora.save_adapters(base, tmp_path)[1], []
+    for speculation in (None, by_model(base)):
+        with tiny.start(
+            base, speculative_config=speculation, disable_log_stats=False, **lora.LORA
+        ) as llm:
+            if speculation:
+                draft_always(llm)
+            results.append(
+                [*map(bits, lora.together(llm, random_prompts([9]) * len(adapters), adapters))]
+            )
+            assert not speculation or 0 < accepted_share(llm) < 1
+    assert results[0] == results[1]
+
+
+@full
+def test_grammars_stop_strings_and_bad_words_on_a_real_model():
+    prompt = (
+        'Repeat: {"name": "Ada", "age": 36} {"name": "Ada", "age": 36} {"name": "Ada", "age": 36} '
+    )
+    schema = {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "age": {"type": "string"}},
+    }
+    params = [
+        scored(30, ignore_eos=False, structured_outputs=StructuredOutputsParams(json=schema)),
+        scored(30, stop=["age"]),
+        scored(30, bad_words=['"age']),
+        scored(
+            30, ignore_eos=False, structured_outputs=StructuredOutputsParams(regex=r'[{}"a-zA: ,]*')
+        ),
+    ]
+    results = []
+    for speculation in (None, NGRAM):
+        with engine(SMOL, speculative_config=speculation, disable_log_stats=False) as llm:
+            if speculation:
+                draft_always(llm)
+            outputs = llm.generate([prompt] * len(params), params, use_tqdm=False)
+            results.append([(output.outputs[0].text, bits(output)) for output in outputs])
+            assert not speculation or 0 < accepted_share(llm) < 1
+    assert results[0] == results[1]
