@@ -20,6 +20,9 @@ from .workloads import DEFAULT_WORKLOADS, WORKLOADS
 SUITES = {
     "generate": "tokens a second through LLM.generate (the default)",
     "kernels": "the matrix products alone, on the model's layer shapes",
+    "packing": "bfloat16 weights packed into 12 bits, against plain",
+    "speculate": "decoding with n-grams, and with a --draft model, against no speculation",
+    "kv_cache": "the 8-bit KV cache against floats, with perplexity if --text is given",
     "serving": "decoding through vllm serve, against offline",
     "switches": "decoding with the hijacks on, against off",
     "footprint": "start-up time and resident memory",
@@ -56,7 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quantization", type=str.lower, choices=ONLINE, help=f"for {', '.join(_QUANTIZING)}")
     add("--llama-cpp", type=Path, metavar="BINARY", help="llama.cpp's llama-batched-bench")
     add("--gguf", type=Path, metavar="FILE", help="the same model, for llama.cpp")
-    add("--text", type=Path, metavar="FILE", help="UTF-8 text, for `perplexity`")
+    add("--text", type=Path, metavar="FILE", help="UTF-8 text, for perplexity")
+    add("--draft", metavar="MODEL", help="a small model with the same tokenizer, for `speculate`")
     add("--skip-soak", action="store_true", help="leave the 2,000 requests out of `footprint`")
     add("--out", type=Path, default=Path("hw-plugin-bench"), help="writes OUT.json and OUT.svg")
 

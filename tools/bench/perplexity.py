@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _WINDOW = 512
 
 
-def _read(path: Path | None) -> str:
+def read_text(path: Path | None) -> str:
     if path is None:
         raise Refusal("This suite needs --text, a UTF-8 file.")
     try:
@@ -30,7 +30,7 @@ def _read(path: Path | None) -> str:
         raise Refusal(f"--text: cannot read {path} as UTF-8: {error}") from None
 
 
-def _perplexity(llm: LLM, text: str) -> tuple[float, int]:
+def perplexity_of(llm: LLM, text: str) -> tuple[float, int]:
     """With the tokens read. Only each window's second half counts, so that all have context."""
     tokens = llm.get_tokenizer().encode(text)
     starts = range(0, len(tokens) - _WINDOW + 1, _WINDOW)
@@ -49,7 +49,7 @@ def _perplexity(llm: LLM, text: str) -> tuple[float, int]:
 
 
 def measure(arguments: argparse.Namespace) -> Result:
-    text, result, plain = _read(arguments.text), Result(), 0.0
+    text, result, plain = read_text(arguments.text), Result(), 0.0
     for method in (None, *ONLINE):
         llm = LLM(
             arguments.model,
@@ -57,7 +57,7 @@ def measure(arguments: argparse.Namespace) -> Result:
             quantization=cast(Any, method),
             max_model_len=_WINDOW + 1,
         )
-        perplexity, tokens = _perplexity(llm, text)
+        perplexity, tokens = perplexity_of(llm, text)
         engine: Any = llm.llm_engine.engine_core
         plain = plain or perplexity
         result.details[method or "unquantized"] = {

@@ -20,6 +20,7 @@ WORKLOADS = {
     "decode": _ONE,
     "decode16": _MANY,
     "long": Workload("decode at 4,096", 1, 4096, 64),
+    "long8": Workload("decode, 8 requests at 3,072", 8, 3072, 96),
     "sampled": replace(_ONE, label="top-p, 1 request", sampled=True),
     "sampled16": replace(_MANY, label="top-p, 16 requests", sampled=True),
 }
