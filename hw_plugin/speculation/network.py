@@ -100,7 +100,9 @@ class DraftNetwork:
 
         Returns the hidden states for the LM head, and those that a head takes for its next token.
         """
-        positions, by_layer = positions_of(firsts, counts), {}
+        positions = positions_of(firsts, counts)
+        by_layer: dict[str, HwAttentionMetadata] = {}
+        blocks: np.ndarray
         starts, lengths = np.cumsum([0, *counts]), firsts + counts
         for names, table, size in self._groups:
             if slots is None:

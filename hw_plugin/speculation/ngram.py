@@ -41,7 +41,7 @@ class NgramDrafter(Drafter):
         self._lengths = shortest, max(longest, _LONGEST)
         self._vocabulary = requests.vocab_size
 
-    def propose(self, proposals: Sequence[Proposal], budget: Budget, *_: object) -> None:  # type: ignore[override]
+    def propose(self, proposals: Sequence[Proposal], budget: Budget, *_: object) -> None:
         for proposal in proposals:
             tokens = self._tokens[proposal.slot, : self._totals[proposal.slot]]
             end, length = find_match(tokens, *self._lengths)

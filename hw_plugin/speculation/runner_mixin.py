@@ -59,6 +59,7 @@ class SpeculationMixin(StandaloneCPUModelRunner):
     _auxiliary: Sequence[Tensor] = ()
     execute_model_state: Any
     sampler: Any
+    model: Any
 
     def load_draft_network(self) -> None:
         """Once the target has loaded, and before its weights are packed."""

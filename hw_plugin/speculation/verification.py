@@ -60,7 +60,8 @@ def accept(output: SamplerOutput, batch: InputBatch, drafts: Drafts) -> dict[int
     """
     drawn, starts = output.sampled_token_ids.flatten().tolist(), batch.cu_num_logits_np.tolist()
     tokens = np.zeros((batch.num_reqs, np.diff(starts).max()), np.int64)
-    kept, rejected, owners = output.num_sampled.numpy(), output.num_rejected.numpy(), {}
+    kept, rejected = output.num_sampled.numpy(), output.num_rejected.numpy()
+    owners: dict[int, int] = {}
     for place, (name, start) in enumerate(zip(batch.req_ids, starts, strict=False)):
         guessed, count = drafts.get(name, ()), 1
         while count <= len(guessed) and guessed[count - 1] == drawn[start + count - 1]:

@@ -2,6 +2,7 @@
 
 import pytest
 from vllm.config import KVTransferConfig
+from vllm.model_executor.layers.attention import Attention
 from vllm.utils.network_utils import get_open_port
 
 from hw_plugin.config.kv_cache_dtype import EIGHT_BITS
@@ -12,6 +13,11 @@ from tests.engine.http import eventually
 from tests.engine.parity import bits, on_runner, scored
 
 full = pytest.mark.full
+
+
+def kv_item_sizes(runner):
+    layers = runner.compilation_config.static_forward_context.values()
+    return {layer.kv_cache.itemsize for layer in layers if isinstance(layer, Attention)}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +38,7 @@ def test_a_family(tmp_path, name, dtype):
     folder = families.save(name, tmp_path)
     families.rewrite(folder, families.weaken_experts)
     with families.start(name, folder, kv_cache_dtype=dtype) as llm:
-        assert on_runner(llm, lambda runner: runner.kv_caches[0].itemsize) == 1 or "3_5" in name
+        assert on_runner(llm, kv_item_sizes) == {1}
         families.check(llm, name, folder)
 
 
