@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from hijacks import _clients
 from hijacks.registry import Hijack, Proceed
 from hw_plugin.config.upstream import members
+from hw_plugin.multi_step.planner import passes_run
 from hw_plugin.utilities import calls
 from hw_plugin.utilities.engine import Metrics
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.worker.cpu.model_states.interface import ModelState
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -44,10 +46,16 @@ def schedule(proceed: Proceed, scheduler: Scheduler) -> object:
 
 @hijack.around(_clients.UPDATE, signature=_clients.UPDATE_SIGNATURE)
 def update_from_output(
-    proceed: Proceed, scheduler: Scheduler, *, scheduler_output: SchedulerOutput
+    proceed: Proceed,
+    scheduler: Scheduler,
+    *,
+    scheduler_output: SchedulerOutput,
+    model_runner_output: ModelRunnerOutput,
 ) -> object:
+    # Counted first, because vLLM trims the tokens that come after a request's end.
+    passes = passes_run(scheduler_output, model_runner_output)
     result = proceed()
-    Metrics.of(scheduler).log.completed(scheduler_output)
+    Metrics.of(scheduler).log.completed(scheduler_output, passes)
     return result
 
 

@@ -93,6 +93,8 @@ class _GuardedPooling(PoolingRunner):
 class ContainedRunner(StandaloneCPUModelRunner):
     _step: SchedulerOutput | None = None  # None in a dummy run.
     _retrying = False
+    # Whether this step has run its requests alone, which overwrites the batch's input buffers.
+    has_retried = False
     execute_model_state: Any
 
     def contain_errors(self) -> None:
@@ -154,7 +156,7 @@ class ContainedRunner(StandaloneCPUModelRunner):
         ]
         connectors = self.kv_connector, self.ec_connector
         self.kv_connector, self.ec_connector = NO_OP_KV_CONNECTOR, NO_OP_EC_CONNECTOR
-        self._retrying = True
+        self._retrying = self.has_retried = True
         try:
             yield parts
         finally:
@@ -206,6 +208,7 @@ class ContainedRunner(StandaloneCPUModelRunner):
         self._step = None if dummy_run else scheduler_output
         self._received, self._embedding_failed = intermediate_tensors, False
         self.errors.of_this_step.clear()
+        self.has_retried = False
         return super().execute_model(
             scheduler_output, intermediate_tensors, dummy_run, *args, **options
         )

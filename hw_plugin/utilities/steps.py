@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -74,8 +74,17 @@ class StepLog:
             step.number, step.start = self._count, start
             self._count += 1
 
-    def completed(self, output: SchedulerOutput) -> None:
-        if step := self._in_flight.pop(id(output), None):
-            step.end = time.perf_counter()
+    def completed(self, output: SchedulerOutput, passes: int = 1) -> None:
+        """A step that ran several passes is logged once for each, with equal shares of its time."""
+        if not (step := self._in_flight.pop(id(output), None)):
+            return
+        seconds = (time.perf_counter() - step.start) / passes
+        self._count += passes - 1
+        for later in range(passes):
+            start, keys = step.start + later * seconds, step.decode_keys + later * step.decode_tokens
             self.dropped += len(self.finished) == HISTORY
-            self.finished.append(step)
+            self.finished.append(
+                replace(
+                    step, number=step.number + later, decode_keys=keys, start=start, end=start + seconds
+                )
+            )

@@ -58,6 +58,12 @@ class Timer:
         self.count += 1
         return result
 
+    def divide_last_step(self, passes: int) -> None:
+        """Into one entry for each of its passes, as the engine logs it."""
+        self.steps.pop()
+        self.steps.extend([(self.forward / passes, 0.0)] * passes)
+        self.count += passes - 1
+
 
 def get_latency(worker: Worker, first: int, count: int) -> list[tuple[float, float]]:
     timer = Timer.of(worker)

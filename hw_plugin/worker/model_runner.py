@@ -34,6 +34,8 @@ from hw_plugin.layers import (
     recurrent,
     tower,
 )
+from hw_plugin.multi_step.passes import LaterPasses
+from hw_plugin.multi_step.planner import plan_of
 from hw_plugin.parallel import expert_parallel
 from hw_plugin.quantization import ONLINE
 from hw_plugin.serving import bad_outputs
@@ -45,7 +47,7 @@ from hw_plugin.worker.sampler import HwSampler, HwStructuredOutputs
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
-    from vllm.v1.core.sched.output import GrammarOutput
+    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
     from vllm.v1.worker.cpu.input_batch import InputBatch
     from vllm.v1.worker.cpu.states import CPURequestState
 
@@ -105,6 +107,7 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
             self.graphs = GraphRunner(self.model, compiled, self.max_num_reqs, self.max_num_tokens)
         if self.draft_network:
             self.draft_network.prepare_graphs()
+        self._later_passes = LaterPasses(self)
         self.contain_errors()
         has_connector = self.vllm_config.ec_transfer_config is not None
         self.contain_ec_connector(has_connector and features.hijack_works("ec_connector"))
@@ -209,7 +212,23 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
             request, bad_outputs.not_finite(media, default_dtype.dtype_of(self.model_config))
         )
 
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        self._later_passes.plan = plan_of(scheduler_output)
+        return super().execute_model(scheduler_output, *args, **kwargs)
+
+    @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+        if not self._later_passes.plan:
+            return self._sample_and_check(grammar_output)
+        output = self._later_passes.run(
+            lambda: self._sample_and_check(grammar_output),
+            lambda: not (self.errors.of_this_step or self.has_retried),
+        )
+        if timer := getattr(self.model_state, "hw_timer", None):
+            timer.divide_last_step(len(output.sampled_token_ids[0]))
+        return output
+
+    def _sample_and_check(self, grammar_output: GrammarOutput | None) -> Any:
         output = super().sample_tokens(grammar_output)
         if output is None or self.sampler is None:
             return output
@@ -247,4 +266,5 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
             self.graphs.close()
             self.graphs = None
         self.drafter = self.draft_network = None
+        vars(self).pop("_later_passes", None)  # It holds the last step's layers.
         super().shutdown()

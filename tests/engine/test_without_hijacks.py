@@ -13,7 +13,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 import hijacks
 from hw_plugin.native import library
-from tests.engine import tiny, vision
+from tests.engine import test_multi_step, tiny, vision
 from tests.engine.parity import SMOL, on_runner, random_prompts, scored
 
 full = pytest.mark.full
@@ -69,6 +69,12 @@ def test_without_block_tables(llama):
         on_runner(llm, count_calls)
         llm.generate(random_prompts([5]), scored(7))
         assert on_runner(llm, lambda runner: runner.calls.count("slot_mapping")) == 7
+
+
+@full
+def test_without_multi_step(llama):
+    with tiny.start(llama) as llm:
+        assert test_multi_step.tokens_by_step(llm, scored(20)) == [1] * 20
 
 
 @full

@@ -1,4 +1,4 @@
-"""Times workloads through vllm.LLM.generate, with all of vLLM's overhead."""
+"""Times workloads through vllm.LLM's engine, with all of vLLM's overhead."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING, Any, cast
 
 from vllm import LLM, SamplingParams
+from vllm.sampling_params import RequestOutputKind
 
 from hw_plugin import Refusal
 
@@ -36,25 +37,25 @@ class Offline:
             {"prompt_token_ids": self._random.choices(tokens, k=work.prompt)}
             for _ in range(work.requests)
         ]
-        draw = {"temperature": 0.8, "top_p": 0.95} if work.sampled else {"temperature": 0}
-        params = SamplingParams(max_tokens=work.decode + 1, ignore_eos=True, **draw)
-        engine, ends, finished = self.llm.llm_engine, [], []
-        step = engine.step
-
-        def timed_step() -> Any:
-            outputs = step()
-            ends.append(time.perf_counter())
-            finished.append(bool(outputs))
-            return outputs
-
-        start = time.perf_counter()
-        vars(engine)["step"] = timed_step
-        self.llm.generate(prompts, params, use_tqdm=False)
-        del engine.step
+        draw: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95} if work.sampled else {"temperature": 0}
+        kind = RequestOutputKind.DELTA
+        params = SamplingParams(max_tokens=work.decode + 1, ignore_eos=True, output_kind=kind, **draw)
+        engine, start = self.llm.llm_engine, time.perf_counter()
+        counts = {str(number): 0 for number in range(work.requests)}
+        for name, prompt in zip(counts, prompts, strict=True):
+            engine.add_request(name, prompt, params)
+        # Requests start a step or two apart. These are the tokens so far and the time, after each
+        # step from when the last has started until the first ends.
+        marks = []
+        while engine.has_unfinished_requests():
+            none_had_ended = max(counts.values()) <= work.decode
+            outputs: list[Any] = engine.step()
+            for output in outputs:
+                counts[output.request_id] += len(output.outputs[0].token_ids)
+            if none_had_ended and all(counts.values()):
+                marks.append((sum(counts.values()), time.perf_counter()))
         if not work.decode:
             return work.requests * work.prompt / (time.perf_counter() - start)
-        # Requests start a step or two apart. Between these steps, every one of them is decoding.
-        first, last = len(ends) - 1 - work.decode, finished.index(True)
-        if last <= first:
+        if len(marks) < 2:
             raise Refusal(f"The KV cache is too small to run '{work.label}' all at once.")
-        return work.requests * (last - first) / (ends[last] - ends[first])
+        return (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])

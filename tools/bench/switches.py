@@ -15,14 +15,14 @@ from .offline import Offline
 from .report import OURS, Result, rounds
 from .workloads import WORKLOADS
 
-_GROUPS = (("block_tables",), ("engine_utilities", "scheduler_profile"))
+_GROUPS = (("multi_step",), ("block_tables",), ("engine_utilities", "scheduler_profile"))
 _TURNS = 20
 
 
 def measure(arguments: argparse.Namespace) -> Result:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     ours, result = Offline(arguments.model, arguments.dtype), Result()
-    work = replace(WORKLOADS["decode"], prompt=16, decode=12)
+    work = replace(WORKLOADS["decode"], prompt=16, decode=24)
     groups = {" + ".join(names): names for names in _GROUPS}
     for _, label in rounds(arguments.rounds, groups):
         rates: dict[str, list[float]] = {OURS: [], "off": []}

@@ -1,0 +1,1 @@
+"""Multi-step decoding: several forward passes for one step of the scheduler."""
