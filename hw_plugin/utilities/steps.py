@@ -81,10 +81,17 @@ class StepLog:
         seconds = (time.perf_counter() - step.start) / passes
         self._count += passes - 1
         for later in range(passes):
-            start, keys = step.start + later * seconds, step.decode_keys + later * step.decode_tokens
+            start, keys = (
+                step.start + later * seconds,
+                step.decode_keys + later * step.decode_tokens,
+            )
             self.dropped += len(self.finished) == HISTORY
             self.finished.append(
                 replace(
-                    step, number=step.number + later, decode_keys=keys, start=start, end=start + seconds
+                    step,
+                    number=step.number + later,
+                    decode_keys=keys,
+                    start=start,
+                    end=start + seconds,
                 )
             )

@@ -37,9 +37,13 @@ class Offline:
             {"prompt_token_ids": self._random.choices(tokens, k=work.prompt)}
             for _ in range(work.requests)
         ]
-        draw: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95} if work.sampled else {"temperature": 0}
+        draw: dict[str, Any] = (
+            {"temperature": 0.8, "top_p": 0.95} if work.sampled else {"temperature": 0}
+        )
         kind = RequestOutputKind.DELTA
-        params = SamplingParams(max_tokens=work.decode + 1, ignore_eos=True, output_kind=kind, **draw)
+        params = SamplingParams(
+            max_tokens=work.decode + 1, ignore_eos=True, output_kind=kind, **draw
+        )
         engine, start = self.llm.llm_engine, time.perf_counter()
         counts = {str(number): 0 for number in range(work.requests)}
         for name, prompt in zip(counts, prompts, strict=True):
