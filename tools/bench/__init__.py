@@ -18,7 +18,7 @@ from hw_plugin.quantization import ONLINE
 from .workloads import DEFAULT_WORKLOADS, WORKLOADS
 
 SUITES = {
-    "generate": "tokens a second through LLM.generate (the default)",
+    "generate": "tokens a second through vllm.LLM (the default)",
     "kernels": "the matrix products alone, on the model's layer shapes",
     "packing": "bfloat16 weights packed into 12 bits, against plain",
     "speculate": "decoding with n-grams, and with a --draft model, against no speculation",
@@ -57,10 +57,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
     )
     add("--quantization", type=str.lower, choices=ONLINE, help=f"for {', '.join(_QUANTIZING)}")
-    add("--llama-cpp", type=Path, metavar="BINARY", help="llama.cpp's llama-batched-bench")
+    add(
+        "--llama-cpp",
+        type=Path,
+        metavar="BINARY",
+        help="llama.cpp's llama-batched-bench, or its llama-server for `speculate`",
+    )
     add("--gguf", type=Path, metavar="FILE", help="the same model, for llama.cpp")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text, for perplexity")
     add("--draft", metavar="MODEL", help="a small model with the same tokenizer, for `speculate`")
+    add("--draft-gguf", type=Path, metavar="FILE", help="that small model, for llama.cpp")
     add("--skip-soak", action="store_true", help="leave the 2,000 requests out of `footprint`")
     add("--out", type=Path, default=Path("hw-plugin-bench"), help="writes OUT.json and OUT.svg")
 

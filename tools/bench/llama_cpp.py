@@ -1,27 +1,44 @@
-"""Times workloads on llama.cpp, through its llama-batched-bench."""
+"""Times workloads on llama.cpp, through its llama-batched-bench or its llama-server."""
 
 import json
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import requests
+from vllm.utils.network_utils import get_open_port
 
 from hw_plugin import Refusal
 from hw_plugin.host import Host
 
+from .server import Server, running
 from .workloads import Workload
 
 
 class LlamaCpp:
-    def __init__(self, binary: Path | None, gguf: Path | None) -> None:
+    def __init__(
+        self, binary: Path | None, gguf: Path | None, program: str = "llama-batched-bench"
+    ) -> None:
         if not (binary and gguf):
             raise Refusal("--llama-cpp and --gguf go together.")
         found = shutil.which(binary.absolute()) or shutil.which(binary)
         if not found:
-            raise Refusal(f"--llama-cpp: {binary} is not a program. Give llama-batched-bench.")
+            raise Refusal(f"--llama-cpp: {binary} is not a program. Give {program}.")
         if not gguf.is_file():
             raise Refusal(f"--gguf: there is no file {gguf}.")
         threads = str(Host().threads())
         self._command = [found, "-m", str(gguf), "-t", threads, "-tb", threads, "-fa", "on"]
+
+    @contextmanager
+    def serving(self, *options: str) -> Iterator[Server]:
+        """For one request at a time."""
+        port = str(get_open_port())
+        command = [*self._command, "--host", "127.0.0.1", "--port", port, "-np", "1", *options]
+        with running(command, f"http://127.0.0.1:{port}") as server:
+            server.wait_until_healthy()
+            yield server
 
     def rate(self, work: Workload) -> float:
         """Tokens a second."""
@@ -40,3 +57,12 @@ class LlamaCpp:
         if done.returncode or len(rows) != 2:
             raise Refusal(f"{command[0]} gave no result. Its last words:\n{done.stderr[-800:]}")
         return rows[-1]["speed_tg" if work.decode else "speed_pp"]
+
+
+def decode(server: Server, prompt: list[int], most: int) -> tuple[int, float]:
+    """The tokens of a greedy answer, and their seconds at the rate that llama-server reports."""
+    body = {"prompt": prompt, "n_predict": most, "temperature": 0}
+    reply = requests.post(f"{server.url}/completion", json=body, timeout=3600)
+    reply.raise_for_status()
+    timings = reply.json()["timings"]
+    return timings["predicted_n"], timings["predicted_n"] / timings["predicted_per_second"]
