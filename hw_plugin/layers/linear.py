@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -123,11 +123,15 @@ def pack_stack(weights: Tensor, halve: bool, bits: int | None = None) -> Packed:
 
 
 def pack_model(
-    model: nn.Module, table_bits: int | None = None, halve: bool = False, decodes: bool = True
+    model: nn.Module,
+    table_bits: int | None = None,
+    halve: bool = False,
+    prefill_only: Collection[nn.Module] = (),
 ) -> None:
     """Packs every matrix, once however many layers share it, into one allocation.
 
     With `table_bits`, the embeddings and the LM head are quantized as they are packed.
+    The modules in `prefill_only` never decode, so 12-bit weights would not speed them up.
     """
     layers: dict[Any, type] = {}
     bits: dict[Any, int | None] = {}
@@ -139,10 +143,11 @@ def pack_model(
         elif method in _PACKED_METHODS and weight is not None and weight.dim() == 2:
             layers[module] = _PACKED_METHODS[method]
             bits[weight] = table_bits if method is UnquantizedEmbeddingMethod else None
+    decoding = {layer.weight for layer in layers if layer not in prefill_only}
     chosen = {
         w: w.packed.format
         if isinstance(w, PackedWeight)
-        else _format_for(w.data, halve, n, decodes)
+        else _format_for(w.data, halve, n, w in decoding)
         for w, n in bits.items()
     }
     specs = [format.spec(*weight.shape) for weight, format in chosen.items()]

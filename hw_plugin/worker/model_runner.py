@@ -120,12 +120,20 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
             return [(nn.ModuleList([self.model, draft.model]), self.model_config)]
         return [(self.model, self.model_config), (draft.model, draft.model_config)]
 
+    def _prefill_only(self) -> set[nn.Module]:
+        """All of a pooling model, and a multimodal model's towers."""
+        if self.is_pooling_model:
+            return set(self.model.modules())
+        towers = self.model._tower_model_names if self.supports_mm_inputs else ()
+        roots = (module for name, module in self.model.named_modules() if name in towers)
+        return {module for root in roots for module in root.modules()}
+
     def _pack_model(self) -> None:
         for model, config in self._networks():
             # Even under hw_int4, because the LM head's errors go straight into the logits.
             table_bits = 8 if config.quantization in ONLINE else None
             halve = default_dtype.halves_weights(config)
-            linear.pack_model(model, table_bits, halve, decodes=not self.is_pooling_model)
+            linear.pack_model(model, table_bits, halve, self._prefill_only())
         recurrent.prepare_model(self.model)
 
     def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:

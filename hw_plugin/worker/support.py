@@ -108,6 +108,7 @@ PLATFORM = Feature(
             f"{_CPU}.model_states.interface:ModelState", "prepare_inputs prepare_inputs_embeds"
         ),
         f"{_CPU}.encoder_runner:EncoderRunner.execute_mm_encoder",
+        "vllm.model_executor.models.interfaces:SupportsMultiModal._tower_model_names",
         f"{_CPU}.pooling_runner:PoolingRunner.pool",
     ],
     rules=_unimplemented,

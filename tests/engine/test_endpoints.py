@@ -24,6 +24,7 @@ def url(tmp_path_factory):
     env = {
         "VLLM_PLUGINS": "hw_plugin",
         "HW_PLUGIN_PROFILE_DIR": str(tmp_path_factory.mktemp("profiles")),
+        "HW_PLUGIN_PACK_BF16": "off",  # So that the weights take the checkpoint's size.
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     }

@@ -6,6 +6,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.network_utils import get_open_port
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from hw_plugin.native import compression
 from hw_plugin_tools.bench.server import launch
 from tests.engine import tiny
 from tests.engine.http import RANK, eventually, post
@@ -47,7 +48,8 @@ def test_granite():
         # "A400M": about 400 million of its weights work on each token.
         decode = llm.llm_engine.engine_core.get_hfu_info(1, 1, 2)["decode"]
         assert decode["flops"] == pytest.approx(2 * 429e6, rel=0.01)
-        assert decode["bytes"] == pytest.approx(2 * 429e6, rel=0.01)
+        each = 1.5 if compression.is_wanted() else 2
+        assert decode["bytes"] == pytest.approx(each * 429e6, rel=0.01)
 
 
 def capture_with_one_rank_failing(worker):
