@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from hw_plugin.native import library
 
@@ -51,6 +52,8 @@ class Remote:
         assert header, f"the kernels crashed, with status {self.process.wait()}"
         return self.process.stdout.read(struct.unpack("q", header)[0])
 
+    # Copying the buffers is no part of the code under test, so a dispatch mode must not see it.
+    @_disable_current_modes()
     def __call__(self, name, arguments):
         words, buffers = [0, len(arguments)], {}
         for argument in arguments:
