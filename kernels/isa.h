@@ -235,6 +235,7 @@ struct Products {
   const Format* formats;
   i64 format_count;
   double (*multiply_add)(DType type, i64 rounds);  // Returns the FLOPs that it did.
+  bool (*paired_attention)(const Attention&);      // If it returns false, use Kernels::attention.
 };
 
 const Kernels& kernels();

@@ -98,7 +98,7 @@ void attend(const Attention& a) {
     if (a.block_table) check_blocks(a, r);
     if (a.visible) check_visible(a, r);
   }
-  kernels().attention(a);
+  if (!products().paired_attention(a)) kernels().attention(a);
 }
 
 // If causal, a request's queries are its last tokens, and are already in the cache.

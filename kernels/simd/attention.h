@@ -36,7 +36,8 @@ void prefill_or_redo(const Batch& b, const Task& task) {
   }
 }
 
-inline void run(const Attention& arguments) {
+template <class T>
+void run_as(const Attention& arguments) {
   Batch b(arguments);
   std::vector<Task> tasks, shared;  // The keys of each of `shared` are cut into several tasks.
   const i64 most_blocks = blocks_per_task(b);
@@ -65,18 +66,31 @@ inline void run(const Attention& arguments) {
     }
   }
   b.results = shared_scratch(results);
-  const auto run_tasks = [&](auto* tag) {
-    using T = std::remove_pointer_t<decltype(tag)>;
-    parallel_for(tasks.size(), [&](i64 i) {
-      if (!decodes(b, tasks[i].request)) return prefill_or_redo<T>(b, tasks[i]);
-      decode::attend<T>(b, tasks[i], i + 1 < i64(tasks.size()) ? &tasks[i + 1] : nullptr);
-    });
-  };
-  b.cache.type == DType::u8 ? run_tasks(static_cast<Code*>(nullptr))
-                            : with_type(b.cache.type, run_tasks);
+  parallel_for(tasks.size(), [&](i64 i) {
+    if (!decodes(b, tasks[i].request)) return prefill_or_redo<T>(b, tasks[i]);
+    decode::attend<T>(b, tasks[i], i + 1 < i64(tasks.size()) ? &tasks[i + 1] : nullptr);
+  });
   parallel_rows(shared.size(), results / std::max<i64>(shared.size(), 1), [&](i64 first, i64 last) {
     for (i64 i = first; i < last; ++i) decode::merge(b, shared[i]);
   });
+}
+
+inline void run(const Attention& a) {
+  if (a.cache.type == DType::u8) return run_as<Code>(a);
+  with_type(a.cache.type, [&](auto* tag) { run_as<std::remove_pointer_t<decltype(tag)>>(a); });
+}
+
+// Returns false, having done nothing, unless the bfloat16 dot product can score these keys. That
+// depends on nothing in the batch, so a layer always takes the same path.
+inline bool run_paired(const Attention& a) {
+  if constexpr (kHasDot) {
+    // The decode kernel reads 16 bytes of a key at a time.
+    if (a.cache.type == DType::bf16 && a.query.type == DType::bf16 && a.query.shape[2] % 8 == 0) {
+      run_as<Paired>(a);
+      return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace hw::HW_ISA::attention

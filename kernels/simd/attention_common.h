@@ -3,7 +3,8 @@
 // A query's output has the same bits whichever kernel computes it, and whatever else is in the
 // batch, because both take these steps:
 //  1. The keys are cut into blocks, at positions that are multiples of kBlock.
-//  2. A score is one chain of multiply-adds along the head dimension.
+//  2. A score is one chain of multiply-adds along the head dimension. With the bfloat16 dot
+//     product, each link takes two elements, and the scale is applied after the chain.
 //  3. A block's weights are taken against that block's own highest score. They are summed in four
 //     interleaved chains, and the weighted values in one chain, in the order of the keys.
 //  4. The blocks' results are merged in order, by merge_softmax.
@@ -16,6 +17,16 @@
 #include "simd/quantized_kv.h"
 
 namespace hw::HW_ISA::attention {
+
+// An element of a bfloat16 cache that is scored with the dot-product instruction. Queries and keys
+// then stay in bfloat16, two to each 32-bit word. The weights stay in float32, because rounding
+// them would cost accuracy.
+enum class Paired : uint16_t {};
+
+template <class T>
+constexpr bool kPaired = std::is_same_v<T, Paired>;
+
+HW_INLINE V load(const Paired* p) { return load(reinterpret_cast<const BF16*>(p)); }
 
 // Stands for -inf as a running maximum, where inf - inf would give NaN.
 constexpr float kLowest = -1e30f;
@@ -96,6 +107,23 @@ struct Batch : Attention {
   char* row_of(const Tensor& t, const Task& task, i64 row) const {
     const i64 token = query_starts.index(task.request) + row / group;
     return t.data + (token * t.stride[0] + head(task, row) * t.stride[1]) * size_of(t.type);
+  }
+
+  // The 32-bit words of a query or a key, as the scores take them.
+  template <class T>
+  i64 key_words() const {
+    return kPaired<T> ? size / 2 : size;
+  }
+
+  // Copies a query as pairs, or else converts it to floats and scales it.
+  template <class T>
+  void read_query(float* to, const Task& task, i64 row) const {
+    if constexpr (kPaired<T>) {
+      std::memcpy(to, row_of(query, task, row), size * sizeof(T));
+    } else {
+      widen(to, row_of(query, task, row), query.type, size);
+      for (i64 d = 0; d < size; d += kLanes) store(to + d, load(to + d) * scale);
+    }
   }
 
   float slope(i64 head) const { return slopes ? *slopes->at<float>(head) : 0.0f; }

@@ -51,7 +51,7 @@ HW_INLINE V element_of(U words, int index) {
 }
 
 template <class T, int Heads>
-void score(float* scores, const float* q, i64 q_stride, const T* const* keys, i64 size,
+void score(float* scores, const float* q, i64 q_stride, const T* const* keys, i64 size, float scale,
            Prefetcher<T>& prefetcher) {
   constexpr int kPerWord = 4 / sizeof(T), kStep = 4 * kPerWord;
   V sum[Heads][2] = {};
@@ -70,10 +70,20 @@ void score(float* scores, const float* q, i64 q_stride, const T* const* keys, i6
     load_transposed(low, keys, d);
     load_transposed(high, keys + kLanes, d);
     ahead.advance(kScored * kStep);
-    HW_UNROLL
-    for (int i = 0; i < kStep; ++i) {
-      add(d + i, element_of<T>(low[i / kPerWord], i % kPerWord),
-          element_of<T>(high[i / kPerWord], i % kPerWord));
+    if constexpr (kPaired<T>) {
+      HW_UNROLL
+      for (int i = 0; i < 4 * Heads; ++i) {
+        const int word = i / Heads, h = i % Heads;
+        const U query = splat_bits(load_bits<uint32_t>(q + h * q_stride + d / 2 + word));
+        sum[h][0] = dot_pairs(sum[h][0], low[word], query);
+        sum[h][1] = dot_pairs(sum[h][1], high[word], query);
+      }
+    } else {
+      HW_UNROLL
+      for (int i = 0; i < kStep; ++i) {
+        add(d + i, element_of<T>(low[i / kPerWord], i % kPerWord),
+            element_of<T>(high[i / kPerWord], i % kPerWord));
+      }
     }
   }
   prefetcher = ahead;
@@ -84,8 +94,8 @@ void score(float* scores, const float* q, i64 q_stride, const T* const* keys, i6
   }
   HW_UNROLL
   for (int h = 0; h < Heads; ++h) {
-    store(scores + h * kBlock, sum[h][0]);
-    store(scores + h * kBlock + kLanes, sum[h][1]);
+    store(scores + h * kBlock, kPaired<T> ? sum[h][0] * scale : sum[h][0]);
+    store(scores + h * kBlock + kLanes, kPaired<T> ? sum[h][1] * scale : sum[h][1]);
   }
 }
 
@@ -147,7 +157,7 @@ void attend_block(const Batch& b, const Task& task, i64 row, const float* q, flo
   const i64 stride = result_stride(b), size = b.value_size, at = b.value_offset;
   alignas(64) float scores[Heads * kBlock];
   for (i64 t = 0; t < count; t += kScored) {
-    score<T, Heads>(scores + t, q, query_stride(b), tokens + t, b.size, ahead);
+    score<T, Heads>(scores + t, q, query_stride(b), tokens + t, b.size, b.scale, ahead);
   }
   Scales scales;
   b.read_scales(scales, tokens, count);
@@ -245,8 +255,7 @@ void attend(const Batch& b, const Task& task, const Task* next) {
   float* q = own + 2 * block_floats;
   for (i64 h = 0; h < task.rows; ++h) {
     float* row = q + h * query_stride(b);
-    widen(row, b.row_of(b.query, task, task.first_row + h), b.query.type, b.size);
-    for (i64 d = 0; d < b.size; d += kLanes) store(row + d, load(row + d) * b.scale);
+    b.read_query<T>(row, task, task.first_row + h);
   }
   const Totals totals(b, task, own);
   const T* tokens[2][kBlock + kScored];

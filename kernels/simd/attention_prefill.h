@@ -47,6 +47,38 @@ HW_INLINE void product(float* out, const Rescale* rescale, i64 rows, const float
   }
 }
 
+// scores[Rows, kStrip] = scale * keys[Rows, words] @ q[words, kStrip], on pairs of bfloat16.
+template <int Rows>
+void score_pairs(float* scores, const float* keys, i64 key_stride, const float* q, i64 words,
+                 float scale) {
+  V sum[Rows][2] = {};
+  for (i64 w = 0; w < words; ++w, ++keys, q += kStrip) {
+    const U low = load_bits<U>(q), high = load_bits<U>(q + kLanes);
+    HW_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const U key = splat_bits(load_bits<uint32_t>(keys + r * key_stride));
+      sum[r][0] = dot_pairs(sum[r][0], key, low);
+      sum[r][1] = dot_pairs(sum[r][1], key, high);
+    }
+  }
+  HW_UNROLL
+  for (int i = 0; i < 2 * Rows; ++i) store(scores + i * kLanes, sum[i / 2][i % 2] * scale);
+}
+
+template <class T>
+HW_INLINE void score(const Batch& b, float* scores, const float* keys, i64 count, i64 stride,
+                     const float* q) {
+  if constexpr (kPaired<T>) {
+    for (i64 t = 0; t < count; t += kTileRows) {
+      with_count<kTileRows>(count - t, [&](auto n) {
+        score_pairs<n()>(scores + t * kStrip, keys + t * stride, stride, q, b.size / 2, b.scale);
+      });
+    }
+  } else {
+    product(scores, nullptr, count, keys, stride, 1, q, b.size);
+  }
+}
+
 struct Strip {
   float *q, *out;  // [key size, kStrip] and [value size, kStrip]
   i64 first_position, last_position;
@@ -54,7 +86,8 @@ struct Strip {
   alignas(64) float position[kStrip], last_key[kStrip], slope[kStrip], top[kStrip], total[kStrip];
 };
 
-inline void begin(const Batch& b, const Task& task, i64 first, Strip& strip) {
+template <class T>
+void begin(const Batch& b, const Task& task, i64 first, Strip& strip) {
   alignas(64) float row[kMaxHeadSize];
   const i64 last = std::min(first + kStrip, task.first_row + task.rows) - 1;
   strip.first_position = b.position(task.request, first);
@@ -62,8 +95,8 @@ inline void begin(const Batch& b, const Task& task, i64 first, Strip& strip) {
   strip.shared_last_key = b.last_key(task.request, strip.first_position);
   for (int lane = 0; lane < kStrip; ++lane) {
     const i64 r = std::min(first + lane, last), head = b.head(task, r);
-    widen(row, b.row_of(b.query, task, r), b.query.type, b.size);
-    for (i64 d = 0; d < b.size; ++d) strip.q[d * kStrip + lane] = row[d] * b.scale;
+    b.read_query<T>(row, task, r);
+    for (i64 w = 0; w < b.key_words<T>(); ++w) strip.q[w * kStrip + lane] = row[w];
     strip.position[lane] = float(b.position(task.request, r));
     strip.last_key[lane] = float(b.last_key(task.request, b.position(task.request, r)));
     strip.slope[lane] = b.slope(head);
@@ -134,9 +167,20 @@ inline void apply_scales(float* scores, const float* scales, i64 count) {
   }
 }
 
+// Where read_token puts the value. The key comes first.
 template <class T>
-HW_INLINE void widen_token(float* to, const T* token, const Tensor& cache) {
-  if constexpr (kQuantized<T>) {
+i64 value_place(const Batch& b) {
+  return kPaired<T> ? round_up(b.key_words<T>(), kLanes) : b.value_offset;
+}
+
+// Converts a token of the cache to floats, but for a key that is scored in pairs.
+template <class T>
+HW_INLINE void read_token(float* to, const T* token, const Batch& b) {
+  const Tensor& cache = b.cache;
+  if constexpr (kPaired<T>) {
+    std::memcpy(to, token, b.size * sizeof(T));
+    widen(to + value_place<T>(b), token + b.value_offset, cache.type, b.value_size);
+  } else if constexpr (kQuantized<T>) {
     const i64 width = cache.cols() - kKvScaleBytes;
     for (i64 d = 0; d < width; d += kLanes) {
       // The last vector overlaps the one before, which is faster than loading a part of one.
@@ -154,20 +198,21 @@ bool attend(const Batch& b, const Task& task) {
   const i64 strip_count = ceil_div(task.rows, kStrip),
             strip_floats = (b.size + b.value_size) * kStrip;
   // An odd number of cache lines between tokens, so that a column of them spans all of L1's sets.
-  const i64 stride = round_up(b.cache.cols(), 32) + 16;
+  const i64 stride =
+      round_up(kPaired<T> ? value_place<T>(b) + b.value_size : b.cache.cols(), 32) + 16;
   float* scores = thread_scratch(kBlock * (kStrip + stride) + strip_count * strip_floats);
   float* kv = scores + kBlock * kStrip;
   Strip strips[kTaskRows / kStrip];
   for (i64 s = 0; s < strip_count; ++s) {
     strips[s].q = kv + kBlock * stride + s * strip_floats;
     strips[s].out = strips[s].q + b.size * kStrip;
-    begin(b, task, task.first_row + s * kStrip, strips[s]);
+    begin<T>(b, task, task.first_row + s * kStrip, strips[s]);
   }
   for (i64 block = 0; block < task.blocks(); ++block) {
     const T* tokens[kBlock];
     const i64 first = task.block_start(block), count = task.block_start(block + 1) - first;
     b.locate(tokens, task, first, count);
-    for (i64 t = 0; t < count; ++t) widen_token(kv + t * stride, tokens[t], b.cache);
+    for (i64 t = 0; t < count; ++t) read_token(kv + t * stride, tokens[t], b);
     Scales scales;
     b.read_scales(scales, tokens, count);
     for (i64 s = 0; s < strip_count; ++s) {
@@ -177,12 +222,12 @@ bool attend(const Batch& b, const Task& task) {
           std::min(first + count, b.last_key(task.request, strip.last_position)) - from;
       if (keys <= 0) continue;
       const float* key = kv + (from - first) * stride;
-      product(scores, nullptr, keys, key, stride, 1, strip.q, b.size);
+      score<T>(b, scores, key, keys, stride, strip.q);
       if (kQuantized<T>) apply_scales(scores, scales.key + from - first, keys);
       const Rescale rescale[2] = {block_softmax(b, strip, 0, scores, from, keys),
                                   block_softmax(b, strip, kLanes, scores, from, keys)};
       if (kQuantized<T>) apply_scales(scores, scales.value + from - first, keys);
-      product(strip.out, rescale, b.value_size, key + b.value_offset, 1, stride, scores, keys);
+      product(strip.out, rescale, b.value_size, key + value_place<T>(b), 1, stride, scores, keys);
     }
   }
   bool finite = true;

@@ -1,6 +1,7 @@
 // The matrix products, compiled for every instruction set, into the namespace that HW_ISA names.
 #include <iterator>
 
+#include "simd/attention.h"
 #include "simd/formats/compressed.h"
 #include "simd/formats/floats.h"
 #include "simd/formats/integers.h"
@@ -22,6 +23,7 @@ constexpr Format kFormats[] = {
 }  // namespace
 
 extern const Products product_table;
-const Products product_table = {kFormats, std::size(kFormats), peak::multiply_add};
+const Products product_table = {kFormats, std::size(kFormats), peak::multiply_add,
+                                attention::run_paired};
 
 }  // namespace hw::HW_ISA

@@ -29,7 +29,7 @@ EMULATED = {
 ISA_ROWS = re.findall(
     r"^ISA\((\w+), \w+, (\w+),", (builds.ROOT / "kernels/isas.def").read_text(), re.M
 )
-# These differ from another build only in their matrix products.
+# These differ from another build only in their matrix products, attention's scores among them.
 DERIVED = [name for name, base in ISA_ROWS if name != base]
 
 
@@ -40,7 +40,8 @@ def pytest_generate_tests(metafunc):
         products = metafunc.module.__name__.endswith(
             ("linear", "quantized", "compressed", "invariance")
         )
-        if products or kind == "wide" or isa not in DERIVED:
+        scores = metafunc.module.__name__.endswith("attention") and isa.endswith("bf16")
+        if products or scores or kind == "wide" or isa not in DERIVED:
             chosen.append(
                 pytest.param(build, marks=pytest.mark.emulated if kind in EMULATED else ())
             )
