@@ -1,5 +1,13 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from hijacks import _clients
 from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.outputs import DraftTokenIds
 
 hijack = Hijack(
     "speculative_decoding",
@@ -12,3 +20,20 @@ hijack = Hijack(
 @hijack.around(_clients.UNSUPPORTED, signature="(self)")
 def unsupported_features(proceed: Proceed) -> list[str]:
     return [feature for feature in proceed() if feature != "speculative decoding"]
+
+
+hijack.relies_on("vllm.v1.request:Request.resumable")
+
+
+@hijack.around(f"{_clients.SCHEDULER}.update_draft_token_ids", signature="(self, draft_token_ids)")
+def update_draft_token_ids(
+    proceed: Proceed, scheduler: Scheduler, *, draft_token_ids: DraftTokenIds
+) -> None:
+    """A request whose input is streamed gets no drafts, because it goes on after it stops.
+
+    Drafts past the stop would stay in a hybrid's state, or be scheduled with the next input.
+    """
+    proceed()
+    for name in draft_token_ids.req_ids:
+        if (request := scheduler.requests.get(name)) and request.resumable:
+            request.spec_token_ids = []

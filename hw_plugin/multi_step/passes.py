@@ -31,8 +31,13 @@ def _joined(outputs: list[ModelRunnerOutput]) -> ModelRunnerOutput:
     for later in outputs[1:]:
         for tokens, more in zip(first.sampled_token_ids, later.sampled_token_ids, strict=True):
             tokens += more
-    if scores := [output.logprobs[:3] for output in outputs if output.logprobs]:
-        ids, values, ranks = (np.stack(parts, axis=1) for parts in zip(*scores, strict=True))
+    scores = [output.logprobs for output in outputs if output.logprobs]
+    first.logprobs = None
+    # A request that fails in the last pass no longer counts towards how many that pass has.
+    if len(scores) == len(outputs):
+        width = scores[-1].logprobs.shape[1]
+        passes = [(ids[:, :width], values[:, :width], ranks) for ids, values, ranks, *_ in scores]
+        ids, values, ranks = (np.stack(parts, axis=1) for parts in zip(*passes, strict=True))
         starts = list(range(0, ranks.size + 1, len(outputs)))
         rows = ids.reshape(ranks.size, -1), values.reshape(ranks.size, -1), ranks.ravel()
         first.logprobs = LogprobsLists(*rows, starts)
@@ -44,11 +49,12 @@ class LaterPasses:
         self._runner = runner
         # That of the step which is running, if it has one. The runner sets it.
         self.plan: Plan | None = None
-        runner.model.register_forward_pre_hook(self._keep_inputs, with_kwargs=True)
+        # Ahead of any hook that derives more inputs from the tokens, since each pass has its own.
+        runner.model.register_forward_pre_hook(self._keep_inputs, with_kwargs=True, prepend=True)
 
     def _keep_inputs(self, model: nn.Module, args: object, inputs: dict[str, Any]) -> None:
         if self.plan:
-            self._inputs, self._context = inputs, get_forward_context()
+            self._inputs, self._context = dict(inputs), get_forward_context()
 
     def _growing_tensors(self, batch: InputBatch) -> Iterator[Tensor]:
         """Those whose every element is one higher in each pass. Some share their memory."""

@@ -49,6 +49,8 @@ def _needs_every_step(config: VllmConfig) -> bool:
         or config.ec_transfer_config
         or parallel.pipeline_parallel_size > 1
         or parallel.data_parallel_size > 1  # vLLM sets this to 1 for ranks that run apart.
+        # Each rank has its own scheduler there, and their clocks would give different plans.
+        or parallel.distributed_executor_backend == "external_launcher"
         or model.return_sampling_mask
         or model.enable_trace_replay
         or config.observability_config.enable_mfu_metrics

@@ -31,6 +31,7 @@ from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from hw_plugin.config import features
+from hw_plugin.config.model_defaults import is_recurrent
 from hw_plugin.config.subclassing import extend
 from hw_plugin.graph.signature import flatten, unflatten
 from hw_plugin.serving.step_errors import StepError, StepErrors
@@ -46,6 +47,11 @@ Result = TypeVar("Result")
 
 # How long a tensor-parallel rank waits to learn that the others have met the same exception.
 AGREEMENT_TIMEOUT = timedelta(seconds=10)
+
+_LOST_STATE = StepError(
+    "The model raised in a step that had begun to change this request's recurrent state. The "
+    "fault may be another request's, so try again."
+)
 
 
 def _step_of(counts: dict[str, int], media: dict[str, list[int]]) -> SchedulerOutput:
@@ -246,6 +252,12 @@ class ContainedRunner(StandaloneCPUModelRunner):
                 self._check_can_retry(error)
         return self._forward_each_alone()
 
+    def _has_lost_its_state(self, step: SchedulerOutput) -> bool:
+        """KV can be written twice, but a recurrent state would take the same tokens in again."""
+        if self._embedding_failed or not is_recurrent(self.model_config):
+            return False
+        return bool(self._prepare(step).num_computed_tokens_np[0])
+
     def _forward_each_alone(self) -> Any:
         received = self._received
         if received is not None:  # Each run overwrites the buffer that they may be in.
@@ -264,6 +276,9 @@ class ContainedRunner(StandaloneCPUModelRunner):
             signature, samples = run(_step_of({"dummy": 1}, {}), slice(1), dummy=True)
             whole = [x.new_zeros(parts[-1][2].stop, *x.shape[1:]) for x in samples]
             for name, step, tokens in parts:
+                if self._has_lost_its_state(step):
+                    self.errors.add(name, _LOST_STATE)
+                    continue
                 result = self.attempt(name, "The model", partial(run, step, tokens), spoils_kv=True)
                 for target, part in zip(whole, result[1] if result else (), strict=False):
                     target[tokens] = part

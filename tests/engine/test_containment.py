@@ -75,6 +75,20 @@ def test_faults_in_admission_the_model_and_sampling(tmp_path, options):
             assert [*map(bits, others)] == expected
 
 
+def test_a_hybrid_does_not_go_on_from_a_state_that_a_fault_has_advanced(tmp_path):
+    begun, fresh = random_prompts([70, 3])
+    with tiny.start(tiny.save(tmp_path, "lfm2"), enable_prefix_caching=False) as llm:
+        expected = [*map(bits, llm.generate([begun, fresh], scored(4)))]
+        llm.collective_rpc(plant_faults)
+        llm.sleep(0)
+        # The first prompt fills a step, and its second chunk shares one with the others.
+        llm.enqueue([begun, {"prompt_token_ids": [5, POISON]}, fresh], scored(4))
+        llm.wake_up(["scheduling"])
+        *failed, healthy = llm.wait_for_completion(use_tqdm=False)
+        assert [output.outputs[0].finish_reason for output in failed] == ["error"] * 2
+        assert [*map(bits, [*llm.generate(begun, scored(4)), healthy])] == expected
+
+
 @full
 def test_a_fault_that_is_no_requests_still_ends_the_engine(tmp_path):
     def break_model(worker):

@@ -9,7 +9,8 @@ from vllm.sampling_params import RequestOutputKind
 from hw_plugin.multi_step import planner
 from tests.engine import tiny
 from tests.engine.parity import SMOL, bits, engine, random_prompts, scored
-from tests.engine.test_containment import fail_if
+from tests.engine.test_containment import before, fail_if
+from tests.engine.test_replay import GEMMA_3N
 
 LONG_ENOUGH = 1e6
 
@@ -52,6 +53,42 @@ def test_where_a_step_ends_and_a_fault_in_a_later_pass(tmp_path, monkeypatch):
         healthy, failed = llm.wait_for_completion()
         assert failed.outputs[0].finish_reason == "error"
         assert bits(healthy) == bits(expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("logprobs", [None, 1])
+def test_a_later_pass_fails_the_request_with_the_most_logprobs(tmp_path, monkeypatch, logprobs):
+    def fail_at_position_22(worker):
+        sampler = worker.model_runner.sampler
+        counts = sampler.sampling_states.num_logprobs
+
+        def check(logits, _, slots, rows, positions, *rest):
+            fail_if(((counts[rows] == 5) & (positions.numpy() == 22)).any())
+
+        before(sampler, "sample", check)
+
+    monkeypatch.setattr(planner, "STEP_SECONDS", LONG_ENOUGH)
+    prompts, params = random_prompts([3, 17]), [scored(12, logprobs=n) for n in (logprobs, 5)]
+    with tiny.start(tiny.save(tmp_path, "llama"), block_size=16) as llm:
+        expected = llm.generate(prompts[0], params[0])[0].outputs[0]
+        llm.collective_rpc(fail_at_position_22)
+        llm.sleep(0)
+        llm.enqueue(prompts, params)
+        llm.wake_up(["scheduling"])
+        healthy, failed = (output.outputs[0] for output in llm.wait_for_completion())
+    assert failed.finish_reason == "error"
+    assert (healthy.token_ids, healthy.logprobs) == (expected.token_ids, expected.logprobs)
+
+
+@pytest.mark.full
+def test_inputs_that_a_hook_derives_from_the_token(tmp_path, monkeypatch):
+    folder, results = tiny.save(tmp_path, "gemma3n_text", **GEMMA_3N), []
+    for seconds in (0, LONG_ENOUGH):
+        monkeypatch.setattr(planner, "STEP_SECONDS", seconds)
+        with tiny.start(folder) as llm:
+            (output,) = llm.generate(random_prompts([5]), scored(12, temperature=2, seed=0))
+            results.append(bits(output))
+    assert results[0] == results[1]
 
 
 @pytest.mark.full

@@ -1,12 +1,16 @@
 """Speculation gives the bits of plain decoding, whatever is drafted and however much stands."""
 
+import asyncio
 import json
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
-from vllm.sampling_params import StructuredOutputsParams
+from vllm import AsyncEngineArgs
+from vllm.engine.protocol import StreamingInput
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.v1.engine.async_llm import AsyncLLM
 
 from hw_plugin.speculation.budget import Cost
 from tests.engine import test_families as families
@@ -29,7 +33,7 @@ def draft_always(llm):
         budget = worker.model_runner.budget
         budget.step_cost, budget.draft_cost = Cost([1, 2], [1, 1]), Cost([1], [0])
 
-    llm.collective_rpc(make_rows_free)
+    return llm.collective_rpc(make_rows_free)
 
 
 def accepted_share(llm):
@@ -235,3 +239,30 @@ def test_grammars_stop_strings_and_bad_words_on_a_real_model():
             results.append([(output.outputs[0].text, bits(output)) for output in outputs])
             assert not speculation or 0 < accepted_share(llm) < 1
     assert results[0] == results[1]
+
+
+@full
+def test_streamed_input_goes_on_from_each_stop(tmp_path):
+    folder = families.save("lfm2", tmp_path)
+    few = {"allowed_token_ids": [7, 8, 9], "temperature": 1, "seed": 0, "ignore_eos": False}
+    params = scored(9, stop_token_ids=[9], output_kind=RequestOutputKind.DELTA, **few)
+
+    async def turns():
+        for length in (2, 5, 70, 4, 3, 6, 2, 7):  # One of them takes two chunks.
+            yield StreamingInput({"prompt_token_ids": ([8, 7, 9, 9, 7, 8, 9] * 10)[:length]})
+
+    async def answer(speculation):
+        options = tiny.OPTIONS | {"max_model_len": families.LENGTH}
+        arguments = AsyncEngineArgs(str(folder), speculative_config=speculation, **options)
+        llm = AsyncLLM.from_engine_args(arguments)
+        try:
+            if speculation:
+                await draft_always(llm)
+            parts = [output.outputs[0] async for output in llm.generate(turns(), params, "turns")]
+        finally:
+            llm.shutdown()
+        return [scores for part in parts for scores in part.logprobs or ()]
+
+    expected = asyncio.run(answer(None))
+    assert len(expected) > 8
+    assert asyncio.run(answer(NGRAM)) == expected
