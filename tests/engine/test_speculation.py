@@ -244,12 +244,13 @@ def test_grammars_stop_strings_and_bad_words_on_a_real_model():
 @full
 def test_streamed_input_goes_on_from_each_stop(tmp_path):
     folder = families.save("lfm2", tmp_path)
-    few = {"allowed_token_ids": [7, 8, 9], "temperature": 1, "seed": 0, "ignore_eos": False}
-    params = scored(9, stop_token_ids=[9], output_kind=RequestOutputKind.DELTA, **few)
+    # Each answer is 7, 7 and the stop token, which the prompt makes the n-grams draft.
+    forced = {"logit_bias": {7: 50, 9: 100}, "min_tokens": 2, "stop_token_ids": [9]}
+    params = scored(9, output_kind=RequestOutputKind.DELTA, ignore_eos=False, **forced)
 
     async def turns():
-        for length in (2, 5, 70, 4, 3, 6, 2, 7):  # One of them takes two chunks.
-            yield StreamingInput({"prompt_token_ids": ([8, 7, 9, 9, 7, 8, 9] * 10)[:length]})
+        for repeats in (2, 1, 14, 1):  # One of them takes two chunks.
+            yield StreamingInput({"prompt_token_ids": [8, 7, 7, 9, 7] * repeats + [8]})
 
     async def answer(speculation):
         options = tiny.OPTIONS | {"max_model_len": families.LENGTH}
@@ -264,5 +265,5 @@ def test_streamed_input_goes_on_from_each_stop(tmp_path):
         return [scores for part in parts for scores in part.logprobs or ()]
 
     expected = asyncio.run(answer(None))
-    assert len(expected) > 8
+    assert [token for scores in expected for token in scores] == [7, 7, 9] * 4
     assert asyncio.run(answer(NGRAM)) == expected
