@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import requests
 from vllm.utils.network_utils import get_open_port
@@ -61,7 +62,7 @@ class LlamaCpp:
 
 def decode(server: Server, prompt: list[int], most: int) -> tuple[int, float]:
     """The tokens of a greedy answer, and their seconds at the rate that llama-server reports."""
-    body = {"prompt": prompt, "n_predict": most, "temperature": 0}
+    body: dict[str, Any] = {"prompt": prompt, "n_predict": most, "temperature": 0}
     reply = requests.post(f"{server.url}/completion", json=body, timeout=3600)
     reply.raise_for_status()
     timings = reply.json()["timings"]
