@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 logger = init_logger("vllm.hw_plugin")
 
-_TIMED_ROWS = 1, 2, 3, 4, 6, 8, 16
+_TIMED_ROWS = 1, 2, 3, 4, 6, 8, 16, 32, 64
 # What a row costs beyond a dummy run, in attention and sampling, as a share of a one-row step.
 _UNTIMED_SHARE = 0.02
 
