@@ -22,8 +22,8 @@ _TOKENS, _MANY = 96, 16
 _ALL, _CROWD = "all prompts", f"{_MANY} requests"
 _CONTEXT = 512
 # llama.cpp's settings: the fastest on these prompts of those that docs/performance.md lists.
-_PEER_NGRAM = "ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"
-_PEER_DRAFT = "draft-simple --spec-draft-n-max 3"
+_PEER_NGRAM = "ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 7"
+_PEER_DRAFT = "draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.5"
 
 
 def _tokenize(llm: LLM, text: str) -> list[int]:
