@@ -10,6 +10,8 @@ from .report import OURS, Result
 
 LENGTHS = 2_000, 20_000
 _ROOM = 256  # For the tokens that are decoded while the engine is asked.
+# A hybrid holds the state of its prompt's previous chunk for a step or two after the prefill.
+_SETTLED = 8
 
 
 def _held_bytes(llm: LLM, length: int) -> float:
@@ -18,8 +20,9 @@ def _held_bytes(llm: LLM, length: int) -> float:
     params = SamplingParams(max_tokens=_ROOM, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
     tokens = [(length + n) % llm.model_config.get_vocab_size() for n in range(length)]
     engine.add_request("growing", {"prompt_token_ids": tokens}, params)
-    while not engine.step():
-        pass
+    decoded = 0
+    while decoded < _SETTLED:
+        decoded += sum(len(output.outputs[0].token_ids) for output in engine.step())
     usage = engine.engine_core.get_memory_usage()
     engine.abort_request(["growing"])
     used = usage["num_blocks"] - 1 - usage["free_blocks"]  # vLLM keeps one block back.
