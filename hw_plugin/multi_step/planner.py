@@ -48,6 +48,7 @@ def _needs_every_step(config: VllmConfig) -> bool:
         or config.kv_transfer_config
         or config.ec_transfer_config
         or parallel.pipeline_parallel_size > 1
+        or parallel.use_ubatching  # A batch is cut in two only while its inputs are prepared.
         or parallel.data_parallel_size > 1  # vLLM sets this to 1 for ranks that run apart.
         # Each rank has its own scheduler there, and their clocks would give different plans.
         or parallel.distributed_executor_backend == "external_launcher"
