@@ -139,6 +139,8 @@ enum class Function : i64 {
   where,
   identity,
   abs,
+  bit_and,  // These two have only an integer form.
+  bit_or,
   // The rest have no integer form.
   divide,
   power,

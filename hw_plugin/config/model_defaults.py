@@ -42,13 +42,22 @@ def _implied_settings(text: Any) -> dict[str, object]:
     return {}
 
 
+def _fill_in(text: object, settings: dict[str, object]) -> None:
+    for name, value in settings.items():
+        if not hasattr(text, name):
+            setattr(text, name, value)
+
+
 def apply(config: VllmConfig) -> None:
     model, attention = config.model_config, config.attention_config
     if model is None:
         return
-    for name, value in _implied_settings(model.hf_text_config).items():
-        if not hasattr(model.hf_text_config, name):
-            setattr(model.hf_text_config, name, value)
+    implied, spec = _implied_settings(model.hf_text_config), config.speculative_config
+    _fill_in(model.hf_text_config, implied)
+    if spec and spec.method in ("mtp", "draft_model"):
+        draft = spec.draft_model_config.hf_text_config
+        # An MTP head is one more of the target's layers, under a model type of its own.
+        _fill_in(draft, implied if spec.method == "mtp" else _implied_settings(draft))
     if has_eight_bits(config) and config.cache_config.cache_dtype.startswith("fp8"):
         _logger().info_once(
             "On a CPU the 8-bit KV cache holds int8, with a scale for each token and head."

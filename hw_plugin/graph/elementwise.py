@@ -36,6 +36,8 @@ class Function(IntEnum):
     WHERE = auto()
     IDENTITY = auto()
     ABS = auto()
+    BIT_AND = auto()
+    BIT_OR = auto()
     DIVIDE = auto()
     POWER = auto()
     EXP = auto()
@@ -89,8 +91,14 @@ def _test(function: Function, a: Operand, b: Operand) -> Tensor:
     return _compute(function, torch.bool, a, b)
 
 
-def _bitwise(function: Function, a: Tensor, b: Operand = False) -> Any:
-    return _test(function, a, b) if _type_of(a, b) == torch.bool else NotImplemented
+def _invert(x: Tensor) -> Tensor:
+    is_bool = x.dtype == torch.bool
+    return _test(Function.EQUAL, x, 0) if is_bool else _binary(Function.SUBTRACT, -1, x)
+
+
+def _shift(function: Function, x: Tensor, bits: Operand) -> Any:
+    fits = isinstance(bits, int) and 0 <= bits < 63 and not x.is_floating_point()
+    return _compute(function, x.dtype, x, 2**bits) if fits else NotImplemented
 
 
 def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Any:
@@ -197,9 +205,9 @@ _FUNCTIONAL: dict[str, Callable[..., Any]] = {
     "gt": lambda a, b: _test(Function.LESS, b, a),
     "ge": lambda a, b: _test(Function.LESS_EQUAL, b, a),
     "logical_not": lambda x: _test(Function.EQUAL, x, 0),
-    "bitwise_and": partial(_bitwise, Function.BOTH),
-    "bitwise_or": partial(_bitwise, Function.EITHER),
-    "bitwise_not": partial(_bitwise, Function.EQUAL),
+    "bitwise_and": partial(_binary, Function.BIT_AND),
+    "bitwise_or": partial(_binary, Function.BIT_OR),
+    "bitwise_not": _invert,
     "abs": lambda x: _compute(Function.ABS, x.dtype, x),
     "neg": lambda x: _binary(Function.MULTIPLY, x, -1),
     "relu": lambda x: _binary(Function.MAXIMUM, x, 0),
@@ -216,6 +224,8 @@ RULES: dict[str, Callable[..., Any]] = {
     **_FUNCTIONAL,
     **{f"{name}_": _in_place(rule) for name, rule in _FUNCTIONAL.items()},
     "rsub": lambda a, b, alpha=1: _binary(Function.SUBTRACT, b, a, alpha),
+    "__lshift__": partial(_shift, Function.MULTIPLY),
+    "__rshift__": partial(_shift, Function.FLOOR_DIVIDE),
     "where": _where,
     "softplus": _softplus,
     "bmm": _small_product,

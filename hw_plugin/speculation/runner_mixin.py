@@ -57,6 +57,7 @@ class SpeculationMixin(StandaloneCPUModelRunner):
     draft_network: DraftNetwork | None = None
     _drafts: verification.Drafts = {}  # noqa: RUF012  (those of this step, replaced and never changed)
     _auxiliary: Sequence[Tensor] = ()
+    has_retried: bool
     execute_model_state: Any
     sampler: Any
     model: Any
@@ -163,9 +164,10 @@ class SpeculationMixin(StandaloneCPUModelRunner):
         output = super().sample_tokens(grammar_output)
         if self.drafter and output:
             self._settle_drafts(state.input_batch, output)
-            self._propose(
-                self.drafter, state.input_batch, output, self._auxiliary or [state.hidden_states]
-            )
+            # Some models return whole buffers, of which only the first rows are this step's.
+            tokens = state.input_batch.num_tokens
+            features = [x[:tokens] for x in self._auxiliary or [state.hidden_states]]
+            self._propose(self.drafter, state.input_batch, output, features)
         return output
 
     def _settle_drafts(self, batch: InputBatch, output: ModelRunnerOutput) -> None:
@@ -198,8 +200,8 @@ class SpeculationMixin(StandaloneCPUModelRunner):
         }
         proposals = list(by_name.values())
         try:
-            # A step that was run again request by request has no states for the whole batch.
-            if len(features[0]) == batch.num_tokens:
+            # A step that was run again request by request has no inner states for the whole batch.
+            if not (self._auxiliary and self.has_retried):
                 drafter.propose(proposals, self.budget, batch, features)
         except Exception as error:
             slow_paths.note(

@@ -102,6 +102,8 @@ inline void compute(i64* a, const i64* b, const i64* c, i64 count, Function func
     if (function == Function::subtract) return u - v;
     if (function == Function::multiply) return u * v;
     if (function == Function::abs) return x < 0 ? -u : u;
+    if (function == Function::bit_and) return u & v;
+    if (function == Function::bit_or) return u | v;
     // These two would trap.
     const uint64_t floor = y == 0 ? 0 : y == -1 ? -u : x / y - (x % y != 0 && (x < 0) != (y < 0));
     return function == Function::floor_divide ? floor : u - floor * v;

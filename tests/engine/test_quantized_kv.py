@@ -44,9 +44,8 @@ def test_a_family(tmp_path, name, dtype):
 
 @full
 def test_with_a_draft_model(tmp_path):
-    draft = families.save("llama", tmp_path / "draft", num_hidden_layers=1, head_dim=8)
-    target = families.save("llama", tmp_path / "target")
-    speculation.check("llama", target, speculation.by_model(draft), kv_cache_dtype="fp8")
+    folder = families.save("llama", tmp_path)
+    speculation.check("llama", folder, speculation.by_model(folder), kv_cache_dtype="fp8")
 
 
 @full

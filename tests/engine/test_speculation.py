@@ -16,6 +16,7 @@ from hw_plugin.speculation.budget import Cost
 from tests.engine import test_families as families
 from tests.engine import test_lora as lora
 from tests.engine import tiny
+from tests.engine.families import FAMILIES
 from tests.engine.parity import SMOL, bits, engine, graph_steps, on_runner, random_prompts, scored
 
 full = pytest.mark.full
@@ -73,6 +74,8 @@ def answers(llm, name):
 
 
 def check(name, folder, speculation, **options):
+    if "sliding_window" in FAMILIES[name].config:  # Or vLLM caches no window within an answer.
+        options["prefix_cache_retention_interval"] = None
     with families.start(name, folder, **options) as llm:
         expected = answers(llm, name)
     with families.start(name, folder, speculative_config=speculation, **options) as llm:
@@ -173,7 +176,7 @@ def test_mtp(tmp_path, name):
 @full
 def test_eagle3(tmp_path):
     target, head = (
-        families.save("llama", tmp_path / "target", num_hidden_layers=6),
+        families.save("llama", tmp_path / "target", num_hidden_layers=8),
         tmp_path / "head",
     )
     config = AutoConfig.from_pretrained(target, num_hidden_layers=1)

@@ -28,6 +28,7 @@ CASES = {
     ),
     "activations": lambda x, n: (x.sigmoid(), F.gelu(x, approximate="tanh"), x.relu(), n.cos()),
     "integers": lambda x, n: (n * (2**40 + 1) + 1, n % 3, n // -2, n.abs(), -n, n.int(), n / 2),
+    "bits": lambda x, n: (n & ~4, n | n[:1], ~n, n.int() << 30, n >> 1, n.clone().bitwise_or_(9)),
     "mixed types": lambda x, n: (n * x, n + 0.5, (n > 0) * x, x.bool(), n.to(x.dtype)),
     "sums": lambda x, n: (x.sum(1), x.mean(-1, True), x.sum((0, 2)), (n > 0).sum(-2), x.mean()),
     "spreads": lambda x, n: (x.var(-1), x.std(1, keepdim=True, correction=0), x.norm(dim=-1)),
