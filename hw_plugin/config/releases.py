@@ -72,6 +72,16 @@ def push_ranks(prefiller: object, decoder_engine: str) -> list[int]:
     return found.all_source_ranks if _is_0_35() else sorted(set().union(*found))
 
 
+# The member of a Mamba-2 mixer that `mamba2_projections` calls.
+MAMBA2_PROJECTION = "in_proj" if _is_0_35() else "_project_in"
+
+
+def mamba2_projections(mixer: Any, hidden_states: object) -> tuple[Any, Any]:
+    """The gate, and a tensor whose last columns are the inputs of the convolution and the scan."""
+    first, second = getattr(mixer, MAMBA2_PROJECTION)(hidden_states)
+    return (first[:, : mixer.tped_intermediate_size], first) if _is_0_35() else (first, second)
+
+
 def keep_layerwise_reload() -> None:
     """From 0.36, vLLM would note where each weight lies in memory, to reload it there.
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
+from hw_plugin.config import releases
 from hw_plugin.config.features import Feature, Rule, refuse, uses_hijack
 from hw_plugin.config.kv_cache_dtype import EIGHT_BITS
 from hw_plugin.config.model_defaults import is_recurrent
@@ -112,7 +113,7 @@ RECURRENT = Feature(
     lambda config: is_recurrent(config.model_config),
     relies_on=[
         *members(f"{_MAMBA}.abstract:MambaBase", "get_attn_backend get_cache_checkpoint_alignment"),
-        f"{_MAMBA}.mamba_mixer2:MambaMixer2._project_in",
+        f"{_MAMBA}.mamba_mixer2:MambaMixer2.{releases.MAMBA2_PROJECTION}",
     ],
     rules=lambda config: [(config.cache_config.use_replayssm, "ReplaySSM", "Drop --use-replayssm")],
 )

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2, Mixer2RMSNormGated
 from vllm.model_executor.layers.mamba.short_conv import ShortConv
 
+from hw_plugin.config import releases
 from hw_plugin.config.features import refuse
 from hw_plugin.layers.recurrent import RecurrentLayer
 from hw_plugin.native import ops, recurrent
@@ -77,7 +78,7 @@ class HwMamba2(RecurrentLayer, MambaMixer2):
         self._time_bias, self._skip = self.dt_bias.data.float(), self.D.data.float()
 
     def forward(self, hidden_states: Tensor, mup_vector: Tensor | None = None) -> Tensor:
-        gate, projected = self._project_in(hidden_states)
+        gate, projected = releases.mamba2_projections(self, hidden_states)
         if mup_vector is not None:
             projected = (projected * mup_vector).to(gate.dtype)
             gate = projected[:, : gate.shape[1]]
