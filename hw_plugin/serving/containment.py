@@ -133,9 +133,9 @@ class ContainedRunner(StandaloneCPUModelRunner):
         if get_tp_group().world_size > 1:
             # If only this rank raised, the others are in a collective, and the engine must end.
             try:
-                torch.distributed.monitored_barrier(
-                    get_tp_group().cpu_group, AGREEMENT_TIMEOUT, True
-                )
+                # Not monitored_barrier, whose time limit binds only the first rank.
+                barrier: Any = torch.distributed.barrier(get_tp_group().cpu_group, async_op=True)
+                barrier.wait(AGREEMENT_TIMEOUT)
             except RuntimeError:
                 raise error from None
 
