@@ -195,7 +195,8 @@ def wav(samples):
 @full
 def test_nan_audio_and_a_sweep_of_speech():
     sound, route = wav(tiny_media.audio(0)[0]), "/v1/audio/transcriptions"
-    short = {"language": "en", "max_completion_tokens": 4}
+    # vLLM samples again, at higher temperatures, where a greedy transcription is unlikely.
+    short = {"language": "en", "max_completion_tokens": 4, "seed": 0}
 
     def encode(path, body):
         if not (path.startswith("/v1/audio") and isinstance(body, dict)):
@@ -207,7 +208,8 @@ def test_nan_audio_and_a_sweep_of_speech():
         server.wait_until_healthy()
         reply = requests.post(server.url + route, short, files=wav([np.nan] * 16000))
         assert reply.status_code == 400, reply.text
-        assert "audio at index 0 holds NaN" in reply.text
+        # The second wording is that of vLLM 0.36, whose own check comes before ours.
+        assert re.search("audio (at index 0 holds|contains) NaN", reply.text)
         good = dict.fromkeys((route, "/v1/audio/translations"), short)
         run_sweep(
             server,
