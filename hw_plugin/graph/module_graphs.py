@@ -1,8 +1,10 @@
 """The graphs of one module, and the choice among them on each call.
 
-The general graph serves every token count from 2 up. An exact graph serves one count: 1, or any
-count of a module whose trace is not linear in the tokens. A graph's inputs are the tensors among
-the module's arguments, followed by those of the attention metadata.
+A trace lists the kernel calls of one forward pass, and a graph replays them, with its intermediate
+tensors in a block of memory called an arena. Where every size and offset in the traces is a linear
+function of the token count, one general graph serves every count from 2 up. An exact graph serves
+one count: 1, or any count of a module that has no general graph. A graph's inputs are the tensors
+among the module's arguments, followed by those of the attention metadata.
 """
 
 from collections.abc import Callable
