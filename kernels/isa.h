@@ -30,6 +30,23 @@ enum class Arithmetic : i64 { add, subtract, multiply, divide, end };
 struct Linear {
   Tensor out, x, packed;
   MaybeTensor bias;
+  // For quantized weights alone. The weight's input i is x[order[i]] * input_scales[i], where an
+  // index that x lacks gives 0.
+  MaybeTensor order = {}, input_scales = {};
+
+  i64 inputs() const { return order ? order->cols() : x.cols(); }
+};
+
+// The inputs of a quantized weight come in groups of this many.
+constexpr i64 kQuantGroup = 32;
+
+// weight = (codes - the middle code) * scales * input_scales, as nearly as `bits` allow.
+struct Rounding {
+  Tensor codes;   // [outputs, inputs], one in each byte.
+  Tensor scales;  // [outputs, groups], in float16.
+  Tensor weight;
+  MaybeTensor input_scales;  // [inputs], in float32. They are given, not chosen here.
+  i64 bits;
 };
 
 struct Norm {
@@ -205,13 +222,24 @@ struct Kernels {
   void (*reduce)(const Tensor& out, const Tensor& x, Reduction);
   i64 (*draw)(const Draw&);
   uint32_t (*read_memory)(const char* data, i64 bytes, i64 streams);
+  void (*quantize)(const Rounding&);
+  void (*add_column_squares)(const Tensor& sums, const Tensor& weight);
 };
 
-// Weights that a checkpoint has already quantized: each is (code - zero) * scale.
-struct Quantized {
-  Tensor codes;       // [outputs, inputs], one in each byte.
-  Tensor scales;      // [outputs, groups], in float32. A group is a whole number of steps.
-  MaybeTensor zeros;  // [outputs, groups], in bytes. Without them, the zero is the middle code.
+// How a quantized format lays out a step, which is called a record. First come some 16-bit words
+// for each output, and then some groups of 32 inputs. A group is its codes, and then some bytes for
+// each output. What the words and the bytes say about the scales is the format's own affair.
+//
+// The codes are a plane of their low bits, and then one of any high bits. A plane of b bits is b
+// lines, each with four bytes for each output. Inputs 4q to 4q + 3 are in those four bytes of line
+// q % b, from bit q / b * b. Where `lane_bytes` is 2, a line has two inputs of 8 bits instead.
+struct Coding {
+  int low_bits, high_bits, groups, words, bytes, lane_bytes;
+
+  constexpr i64 word_bytes() const { return words * 2 * kPanel; }
+  constexpr i64 code_bytes() const { return (low_bits + high_bits) * 4 * kPanel; }
+  constexpr i64 group_bytes() const { return code_bytes() + bytes * kPanel; }
+  constexpr i64 record_bytes() const { return word_bytes() + groups * group_bytes(); }
 };
 
 // One way to store weights. Each has a file in simd/formats/ and a row in simd/products.cpp. The
@@ -222,13 +250,14 @@ struct Format {
   i64 step_inputs, step_elements;
   bool (*takes)(DType x);  // Whether it multiplies inputs of that type.
   void (*linear)(const Linear&);
-  // Returns false if the panel needs a longer header than `packed` has room for.
+  // Null if it is quantized. Returns false if the panel needs a longer header than `packed` has
+  // room for.
   bool (*pack_panel)(const Tensor& packed, const Tensor& weight, i64 panel);
-  void (*pack_quantized_panel)(const Tensor& packed, const Quantized&, i64 panel);  // May be null.
   void (*unpack_row)(char* to, DType type, i64 inputs, const Tensor& packed, i64 row);
   // Null unless each panel starts with a header, whose size depends on the weight's values. Gives
   // the steps that this panel's header needs. Such a format takes only whole steps of inputs.
   i64 (*header_steps)(const Tensor& weight, i64 panel) = nullptr;
+  Coding coding = {};  // All zeros unless it is quantized.
 };
 
 // The matrix products are apart from the other kernels, because they alone gain from the

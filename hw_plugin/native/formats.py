@@ -33,10 +33,29 @@ class Packed(NamedTuple):
 
     data: Tensor
     format: Format
+    # A quantized weight's input i is x[order[i]] * input_scales[i], or 0 where order[i] is -1.
+    order: Tensor | None = None
+    input_scales: Tensor | None = None
 
     def arguments(self) -> tuple[Tensor, int]:
         """What an operator takes in place of the weight."""
         return self.data, self.format.tag
+
+    def operands(self) -> tuple[Tensor, int, Tensor | None, Tensor | None]:
+        """What a product takes in place of the weight."""
+        return self.data, self.format.tag, self.order, self.input_scales
+
+    def at(self, index: int) -> "Packed":
+        """One matrix of a stack."""
+        maps = (each if each is None else each[index] for each in (self.order, self.input_scales))
+        return Packed(self.data[index], self.format, *maps)
+
+
+class Part(NamedTuple):
+    """Neighbouring outputs of a layer. The matrices that vLLM fuses may differ in format."""
+
+    packed: Packed
+    outputs: int
 
 
 @functools.cache

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hw_plugin.native import formats
-from hw_plugin.native.formats import Packed
+from hw_plugin.native import formats, quantized
+from hw_plugin.native.formats import Packed, Part
 from hw_plugin.native.library import call
 
 MAX_HEAD_SIZE = 576
@@ -60,19 +60,11 @@ def pack(weight: Tensor, out: Packed | None = None, bits: int | None = None) -> 
     if out is None:
         format = formats.choose(weight.dtype, bits)
         out = Packed(weight.new_empty(format.spec(*weight.shape)[0], dtype=format.dtype), format)
-    call("pack", *out.arguments(), _dense_rows(weight))
-    return out
-
-
-def pack_quantized(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int) -> Packed:
-    """Lays out weights that stand for (code - zero) * scale, and keeps all three.
-
-    `codes` is [outputs, inputs]. The others are [outputs, groups], for one group or for groups
-    that are multiples of ours. With no `zeros`, the zero is the middle code, as always at 8 bits.
-    """
-    format = formats.choose(codes.dtype, bits)
-    out = Packed(codes.new_empty(format.spec(*codes.shape)[0]), format)
-    call("pack_quantized", *out.arguments(), _dense_rows(codes), scales.float().contiguous(), zeros)
+    if out.format.name.startswith("int"):
+        out.data.zero_()
+        quantized.write(out, 0, quantized.quantize(weight, int(out.format.name[-1])))
+    else:
+        call("pack", *out.arguments(), _dense_rows(weight))
     return out
 
 
@@ -80,9 +72,16 @@ def packed_rows(
     packed: Packed, shape: tuple[int, ...], ids: Tensor, dtype: torch.dtype | None = None
 ) -> Tensor:
     """weight[ids], for the weight of `shape` that was packed. A quantized one needs a `dtype`."""
-    out = packed.data.new_empty((ids.numel(), shape[1]), dtype=dtype)
+    order, scales = packed.order, packed.input_scales
+    is_plain = order is None and scales is None
+    inputs = shape[1] if order is None else len(order)
+    out = packed.data.new_empty((ids.numel(), inputs), dtype=dtype if is_plain else torch.float32)
     call("packed_rows", out, *packed.arguments(), ids.reshape(-1), shape[0])
-    return out.view(*ids.shape, shape[1])
+    if scales is not None:
+        out = out * scales
+    if order is not None:
+        out = out[:, order.argsort()[-shape[1] :]]
+    return out.to(dtype or out.dtype).view(*ids.shape, shape[1])
 
 
 def shard_rows(
@@ -106,11 +105,23 @@ def linear(
     bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
+    return linear_in_parts(x, [Part(packed, outputs)], bias, dtype)
+
+
+def linear_in_parts(
+    x: Tensor, parts: Sequence[Part], bias: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    sizes = [part.outputs for part in parts]
     if x.dim() != 2:
-        flat = linear(x.reshape(-1, x.shape[-1]), packed, outputs, bias, dtype)
-        return flat.view(*x.shape[:-1], outputs)
-    out = x.new_empty((x.shape[0], outputs), dtype=dtype)
-    call("linear", out, _dense_rows(x), *packed.arguments(), bias)
+        flat = linear_in_parts(x.reshape(-1, x.shape[-1]), parts, bias, dtype)
+        return flat.view(*x.shape[:-1], sum(sizes))
+    out, x = x.new_empty((x.shape[0], sum(sizes)), dtype=dtype), _dense_rows(x)
+    if len(parts) == 1:
+        call("linear", out, x, *parts[0].packed.operands(), bias)
+        return out
+    biases = [None] * len(parts) if bias is None else bias.split(sizes)
+    for part, own_out, own_bias in zip(parts, out.split(sizes, 1), biases, strict=True):
+        call("linear", own_out, x, *part.packed.operands(), own_bias)
     return out
 
 
@@ -256,13 +267,16 @@ def experts(
     function: Activation | Gating,
     expert_map: Tensor | None = None,
     biases: tuple[Tensor | None, Tensor | None] = (None, None),
+    second: Packed | None = None,
 ) -> Tensor:
     """`up` and `down` stack the local experts' weights, and `biases` theirs.
 
     `expert_map` maps an expert's id to its index in them, or to -1 if another rank holds it.
+    With a `second` stack, `up` has only the gates, and that has the up projections.
     """
     out = x.new_empty(x.shape)
-    stacks = *up.arguments(), *down.arguments(), *biases
+    seconds = second.operands() if second else (None, 0, None, None)
+    stacks = *up.operands(), *seconds, *down.operands(), *biases
     gating = function if isinstance(function, Gating) else Gating(function)
     call("experts", out, _dense_rows(x), weights, ids, expert_map, *stacks, inner, *gating)
     return out

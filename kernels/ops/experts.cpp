@@ -59,14 +59,24 @@ SortedChoices sort_by_expert(const Ints& ids, const MaybeTensor& expert_map, i64
   return sorted;
 }
 
-// One of the two products, for every expert.
+MaybeTensor of_expert(const MaybeTensor& stack, i64 expert) {
+  return stack ? MaybeTensor(stack->select(0, expert)) : std::nullopt;
+}
+
+// One product, for every expert. Each tensor stacks what `linear` takes for one of them.
 struct Projection {
-  Projection(const Tensor& weights, i64 tag, const MaybeTensor& biases, i64 outputs, i64 inputs,
-             DType type)
-      : weights(weights),
-        biases(biases),
-        format(check_packed(weights.select(0, 0), tag, outputs, inputs, type)) {
-    if (biases) check_floats(*biases, "biases", {weights.shape[0], outputs});
+  Tensor weights;
+  i64 tag;
+  MaybeTensor order, input_scales, biases;
+  const Format* format = nullptr;
+
+  void check(i64 experts, i64 outputs, i64 inputs, DType type) {
+    check_shape(weights, "the experts' weights", {experts, kAny, kAny, kAny});
+    if (order) check_shape(*order, "order", {experts, kAny});
+    if (input_scales) check_shape(*input_scales, "input_scales", {experts, kAny});
+    if (biases) check_floats(*biases, "biases", {experts, outputs});
+    format = &check_weight(weights.select(0, 0), tag, of_expert(order, 0),
+                           of_expert(input_scales, 0), outputs, inputs, type);
   }
 
   // Piece `piece` of `pieces` of the outputs.
@@ -79,28 +89,39 @@ struct Projection {
         weights.select(0, expert).slice(0, first / kPanel, ceil_div(count, kPanel));
     MaybeTensor bias;
     if (biases) bias = biases->select(0, expert).slice(0, first, count);
-    format.linear({out.slice(1, first, count), x, panels, bias});
+    format->linear({out.slice(1, first, count), x, panels, bias, of_expert(order, expert),
+                    of_expert(input_scales, expert)});
   }
-
-  const Tensor& weights;
-  const MaybeTensor& biases;
-  const Format& format;
 };
 
 // out[t] = the weighted sum, over t's experts, of down @ gating(up @ x), with Gating as in isa.h.
 // `ups` holds each expert's gate and then, if it is gated, its up projection, of `inner` each.
+// Where those two are stored differently, `ups` holds the gate alone, and `seconds` the other.
 void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& ids,
-             const MaybeTensor& expert_map, const Tensor& ups, i64 up_tag, const Tensor& downs,
-             i64 down_tag, const MaybeTensor& up_biases, const MaybeTensor& down_biases, i64 inner,
-             i64 function, i64 gated, double limit, double offset, double sharpness,
-             i64 limit_after) {
+             const MaybeTensor& expert_map,  //
+             const Tensor& ups, i64 up_tag, const MaybeTensor& up_order,
+             const MaybeTensor& up_scales,  //
+             const MaybeTensor& seconds, i64 second_tag, const MaybeTensor& second_order,
+             const MaybeTensor& second_scales,  //
+             const Tensor& downs, i64 down_tag, const MaybeTensor& down_order,
+             const MaybeTensor& down_scales,  //
+             const MaybeTensor& up_biases, const MaybeTensor& down_biases, i64 inner, i64 function,
+             i64 gated, double limit, double offset, double sharpness, i64 limit_after) {
   check_floats(x, "x", {kAny, kAny});
   check_floats_like(out, "out", x);
   const i64 tokens = x.shape[0], width = x.cols(), wide = gated ? 2 * inner : inner;
   check_shape(ups, "ups", {kAny, kAny, kAny, kAny});
-  check_shape(downs, "downs", {ups.shape[0], kAny, kAny, kAny});
-  const Projection down(downs, down_tag, down_biases, width, inner, x.type);
-  const Projection up(ups, up_tag, up_biases, wide, width, x.type);
+  require(gated || !seconds, "an expert with no gate has one up projection");
+  if (up_biases) check_floats(*up_biases, "biases", {ups.shape[0], wide});
+  Projection down{downs, down_tag, down_order, down_scales, down_biases};
+  down.check(ups.shape[0], width, inner, x.type);
+  Projection up[] = {{ups, up_tag, up_order, up_scales, {}},
+                     {seconds.value_or(ups), second_tag, second_order, second_scales, {}}};
+  const i64 parts = seconds ? 2 : 1, part_width = wide / parts;
+  for (i64 i = 0; i < parts; ++i) {
+    if (up_biases) up[i].biases = up_biases->slice(1, i * part_width, part_width);
+    up[i].check(ups.shape[0], part_width, width, x.type);
+  }
   check_float32(weights, "weights", {tokens, kAny});
   check_ints(ids, "ids", {tokens, weights.cols()});
   const Gating gating{Activation(in_range(function, i64(Activation::end), "activation")),
@@ -122,7 +143,8 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Te
     for (i64 r = 0; r < run.rows; ++r) {
       std::memcpy(in.row(r), x.row(sorted.token_of_row[run.first + r]), width * size_of(x.type));
     }
-    up.apply(gates, in, run.expert, piece, pieces);
+    for (i64 i = 0; i < parts; ++i)
+      up[i].apply(gates.slice(1, i * part_width, part_width), in, run.expert, piece, pieces);
   };
   const auto run_down = [&](const Tensor& gates, const Run& run, i64 piece) {
     thread_local ScratchMatrix activated;

@@ -10,10 +10,11 @@
 namespace hw {
 namespace {
 
-// Rounds or quantizes the weight, if the format is narrower.
+// Rounds the weight, if the format is narrower.
 void pack(const Tensor& packed, i64 tag, const Tensor& weight) {
   check_floats(weight, "weight", {kAny, kAny});
   const Format& format = check_packed(packed, tag, weight.shape[0], weight.cols(), weight.type);
+  require(format.pack_panel, "this format is packed from codes");
   std::atomic<bool> fits{true};
   parallel_for(packed.shape[0], [&](i64 panel) {
     if (!format.pack_panel(packed, weight, panel)) fits = false;
@@ -34,25 +35,6 @@ void header_steps(const Tensor& out, i64 tag, const Tensor& weight) {
                [&](i64 panel) { *out.at<i64>(panel) = format.header_steps(weight, panel); });
 }
 HW_OPERATOR(header_steps);
-
-// Keeps the codes, scales and zeros that a checkpoint has. Quantized, in isa.h, describes them.
-void pack_quantized(const Tensor& packed, i64 tag, const Tensor& codes, const Tensor& scales,
-                    const MaybeTensor& zeros) {
-  check_shape(codes, "codes", {kAny, kAny});
-  check_float32(scales, "scales", {codes.shape[0], kAny});
-  if (zeros) check_shape(*zeros, "zeros", {scales.shape[0], scales.cols()});
-  require(codes.type == DType::u8 && (!zeros || zeros->type == DType::u8),
-          "codes and zeros must be bytes");
-  check_dense_rows(codes, "codes");
-  const Format& format = check_packed(packed, tag, codes.shape[0], codes.cols(), DType::f32);
-  require(format.pack_quantized_panel, "this format holds no codes");
-  require(scales.cols() > 0 && packed.shape[1] % scales.cols() == 0,
-          "a group must be a whole number of steps");
-  const Quantized weight{codes, scales, zeros};
-  parallel_for(packed.shape[0],
-               [&](i64 panel) { format.pack_quantized_panel(packed, weight, panel); });
-}
-HW_OPERATOR(pack_quantized);
 
 // out[i] = weight[ids[i]], which lets tied embeddings be stored once.
 void packed_rows(const Tensor& out, const Tensor& packed, i64 tag, const Tensor& ids, i64 outputs) {
@@ -88,14 +70,15 @@ void shard_rows(const Tensor& out, const Tensor& packed, i64 tag, const Tensor& 
 }
 HW_OPERATOR(shard_rows);
 
-// out = x @ weight.T + bias
+// out = x @ weight.T + bias. Linear, in isa.h, describes `order` and `input_scales`.
 void linear(const Tensor& out, const Tensor& x, const Tensor& packed, i64 tag,
-            const MaybeTensor& bias) {
+            const MaybeTensor& order, const MaybeTensor& input_scales, const MaybeTensor& bias) {
   check_floats(x, "x", {kAny, kAny});
   check_floats(out, "out", {x.shape[0], kAny});
-  const Format& format = check_packed(packed, tag, out.cols(), x.cols(), x.type);
+  const Format& format =
+      check_weight(packed, tag, order, input_scales, out.cols(), x.cols(), x.type);
   if (bias) check_floats(*bias, "bias", {out.cols()});
-  if (x.shape[0] > 0) format.linear({out, x, packed, bias});
+  if (x.shape[0] > 0) format.linear({out, x, packed, bias, order, input_scales});
 }
 HW_OPERATOR(linear);
 

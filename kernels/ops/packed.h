@@ -27,4 +27,21 @@ inline const Format& check_packed(const Tensor& packed, i64 tag, i64 outputs, i6
   return format;
 }
 
+// The same, for a weight that may take the `width` columns of x in its own order, or scaled.
+inline const Format& check_weight(const Tensor& packed, i64 tag, const MaybeTensor& order,
+                                  const MaybeTensor& input_scales, i64 outputs, i64 width,
+                                  DType type) {
+  if (order) {
+    check_shape(*order, "order", {kAny});
+    check_dense_rows(*order, "order");
+    require(order->type == DType::i32, "order must be int32");
+  }
+  const i64 inputs = order ? order->cols() : width;
+  if (input_scales) check_float32(*input_scales, "input_scales", {inputs});
+  const Format& format = check_packed(packed, tag, outputs, inputs, type);
+  require(format.coding.low_bits > 0 || !(order || input_scales),
+          "only quantized weights reorder or scale their inputs");
+  return format;
+}
+
 }  // namespace hw

@@ -62,9 +62,10 @@ HW_INLINE V swap_pairs(V v) {
 // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-// Multiplies unsigned codes of `Bits` bits by signed inputs that are never -128. At 8 bits, the
-// inputs of each pair sum to no more than 128 either way. Where signed codes suit the
-// instructions, `prepare` first takes kShift off each. A sum lasts for one group.
+// Multiplies unsigned codes by signed inputs that are never -128, and sums those of one span. With
+// `Bits` of 8, the inputs of each pair sum to no more than 128 either way, and where signed codes
+// suit the instructions, `prepare` first takes kShift off each. With 4, the codes are below 64, and
+// the first pairs of a span must sum within 16 bits, as must the second, counting their `start`.
 template <int Bits>
 struct ByteDot {
 #if defined(HW_AVX2) || defined(HW_AVX512)
@@ -74,6 +75,29 @@ struct ByteDot {
 #endif
 
   static HW_INLINE U prepare(U codes) { return kShift ? codes ^ 0x80808080 : codes; }
+
+#if (defined(HW_AVX2) || defined(HW_AVX512)) && !defined(HW_VNNI)
+  static constexpr bool kSumsPairs = Bits == 4;  // A sum is two of 16 bits, one for each pair.
+#else
+  static constexpr bool kSumsPairs = false;
+#endif
+
+  // The sum from which to start, so that `center` comes off every code. The others are the totals
+  // of the inputs in the first and in the second pairs.
+  static HW_INLINE int32_t start(int center, int first, int second) {
+    if constexpr (kSumsPairs) return uint16_t(-center * first) | uint32_t(-center * second) << 16;
+    return (kShift - center) * (first + second);
+  }
+
+  // add(0, w, x)
+  static HW_INLINE I first(U w, U x) {
+    if constexpr (!kSumsPairs) return add(I{}, w, x);
+    I pairs{};
+#if defined(HW_AVX2) || defined(HW_AVX512)
+    asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(w), "v"(x));
+#endif
+    return pairs;
+  }
 
   // In assembly, or GCC reorders the additions and spills their operands.
 #if defined(HW_VNNI)
@@ -91,7 +115,7 @@ struct ByteDot {
     asm("vpmaddwd %1, %0, %0" : "+v"(pairs) : "vm"(1 + Shorts{}));
     return pairs;
   }
-  // A pair of products has 16 bits. They hold 255 * 128, or a whole group's 16 * 15 * 127.
+  // A pair of products has 16 bits. They hold 255 * 128. A sum may wrap on its way.
   static HW_INLINE I add(I sum, U w, U x) {
     I pairs;
     asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(w), "v"(x));

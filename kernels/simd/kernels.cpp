@@ -5,6 +5,7 @@
 #include "simd/elementwise.h"
 #include "simd/indexed.h"
 #include "simd/machine.h"
+#include "simd/quantize.h"
 #include "simd/rows.h"
 #include "simd/sampling.h"
 #include "simd/scan.h"
@@ -29,6 +30,8 @@ const Kernels table = {attention::run,
                        elementwise::apply,
                        elementwise::reduce,
                        sampling::draw,
-                       machine::read_memory};
+                       machine::read_memory,
+                       quantize::round_rows,
+                       quantize::add_column_squares};
 
 }  // namespace hw::HW_ISA

@@ -83,8 +83,26 @@ class Operands {
     return scratch;
   }
 
-  const char* input(i64 row, i64 col) const {
-    return whole_.x.row(first_row_ + row) + col * size_of(whole_.x.type);
+  // A row of x as the weight's inputs, and its type. It lasts until the thread's next call.
+  HW_NOINLINE std::pair<const char*, DType> inputs_of(i64 row) const {
+    const Tensor& x = whole_.x;
+    const char* given = x.row(first_row_ + row);
+    if (!whole_.order && !whole_.input_scales) return {given, x.type};
+    const i64 width = round_up(x.cols(), kPanel), inputs = whole_.inputs();
+    float* values = thread_scratch(width + round_up(inputs, kPanel));
+    widen(values, given, x.type, x.cols());
+    if (whole_.order) {
+      const uint32_t* order = whole_.order->at<uint32_t>(0);
+      for (i64 i = 0, cols = x.cols(); i < inputs; ++i)
+        values[width + i] = order[i] < cols ? values[order[i]] : 0;
+      values += width;
+    }
+    if (whole_.input_scales) {
+      const float* scales = whole_.input_scales->at<float>(0);
+      for (i64 i = 0; i < inputs; i += kLanes)
+        store(values + i, load(values + i) * load(scales + i, inputs - i));
+    }
+    return {reinterpret_cast<const char*>(values), DType::f32};
   }
 
   // A tile that overhangs the matrix repeats the last panel, and those sums are dropped.
@@ -93,7 +111,8 @@ class Operands {
     return packed.data + std::min(panel, panels_ - 1) * packed.stride[0] * size_of(packed.type);
   }
 
-  void finish(const float* sums, i64 sums_stride, i64 row, i64 rows, i64 panel, i64 panels) const {
+  HW_NOINLINE void finish(const float* sums, i64 sums_stride, i64 row, i64 rows, i64 panel,
+                          i64 panels) const {
     const Tensor& out = whole_.out;
     const i64 col = panel * kPanel, cols = std::min(panels * kPanel, out.cols() - col);
     const float* bias = bias_ ? bias_ + col : nullptr;
@@ -152,9 +171,10 @@ class Product : Operands {
   }
 
   void convert_row(i64 row) const {
+    const auto [inputs, type] = inputs_of(row);
     for (i64 pass = 0, depth = pass_steps_ * F::kGroup; pass < passes_; ++pass) {
-      const i64 count = std::min(depth, whole_.x.cols() - pass * depth);
-      F::convert(x_at(pass, row), input(row, pass * depth), whole_.x.type, count);
+      const i64 count = std::min(depth, whole_.inputs() - pass * depth);
+      F::convert(x_at(pass, row), inputs + pass * depth * size_of(type), type, count);
     }
   }
 

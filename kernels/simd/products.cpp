@@ -3,8 +3,11 @@
 
 #include "simd/attention.h"
 #include "simd/formats/compressed.h"
+#include "simd/formats/float8.h"
 #include "simd/formats/floats.h"
 #include "simd/formats/integers.h"
+#include "simd/formats/k_quants.h"
+#include "simd/formats/tables.h"
 #include "simd/peak.h"
 
 namespace hw::HW_ISA {
@@ -12,12 +15,30 @@ namespace {
 
 // The formats of packed weights. A format's tag is its place in this table.
 constexpr Format kFormats[] = {
-    floats::format<float>("float32"),           //
-    floats::format<BF16>("bfloat16"),           //
-    floats::format<F16>("float16"),             //
-    integers::format<8>("int8"),                //
-    integers::format<4>("int4"),                //
-    compressed::format("compressed_bfloat16"),  //
+    floats::format<float>("float32"),
+    floats::format<BF16>("bfloat16"),
+    floats::format<F16>("float16"),
+    compressed::format("compressed_bfloat16"),
+    float8::format("float8"),
+    integer_tile::format<integers::Symmetric<4>>("int4"),
+    integer_tile::format<integers::Symmetric<5>>("int5"),
+    integer_tile::format<integers::Symmetric<6>>("int6"),
+    integer_tile::format<integers::Symmetric<8>>("int8"),
+    integer_tile::format<integers::Symmetric<8, 4>>("int8_128"),
+    integer_tile::format<integers::WithZero<4>>("int4_zero"),
+    integer_tile::format<integers::WithZero<4, 4>>("int4_zero_128"),
+    integer_tile::format<integers::WithZero<8>>("int8_zero"),
+    integer_tile::format<integers::WithMinimum<4>>("q4_1"),
+    integer_tile::format<integers::WithMinimum<5>>("q5_1"),
+    integer_tile::format<k_quants::Q2>("q2_k"),
+    integer_tile::format<k_quants::Symmetric<2, 1>>("q3_k"),
+    integer_tile::format<k_quants::WithMinimum<0>>("q4_k"),
+    integer_tile::format<k_quants::WithMinimum<1>>("q5_k"),
+    integer_tile::format<k_quants::Symmetric<4, 2>>("q6_k"),
+    integer_tile::format<tables::Iq4Nl>("iq4_nl"),
+    integer_tile::format<tables::Iq4Xs>("iq4_xs"),
+    integer_tile::format<tables::Mxfp4>("mxfp4"),
+    integer_tile::format<tables::Nvfp4>("nvfp4"),
 };
 
 }  // namespace

@@ -17,6 +17,7 @@
 #endif
 
 #define HW_INLINE inline __attribute__((always_inline))
+#define HW_NOINLINE __attribute__((noinline))
 #define HW_UNROLL _Pragma("GCC unroll 32")
 
 namespace hw::HW_ISA {

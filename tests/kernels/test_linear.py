@@ -67,7 +67,7 @@ def test_bad_calls_raise():
     for message, call in {
         "packed has shape": lambda: ops.linear(torch.ones(2, 9), packed, 20),
         r"not \[3, 8, 16\]": lambda: ops.linear(x, packed, 33),
-        "one type": lambda: ops.linear(x.half(), packed, 20),
+        "one type": lambda: ops.linear(x, ops.pack(torch.ones(20, 8).bfloat16()), 20),
         "bias has shape": lambda: ops.linear(x, packed, 20, torch.ones(19)),
         "x must be float32": lambda: ops.linear(x.int(), packed, 20),
         "torch.float64": lambda: ops.linear(x.double(), packed, 20),
@@ -75,9 +75,9 @@ def test_bad_calls_raise():
         "id 20 is outside": lambda: ops.packed_rows(packed, (20, 8), torch.tensor([20])),
         "id -1 is outside": lambda: ops.packed_rows(packed, (20, 8), torch.tensor([-1])),
         "wrong number of arguments": lambda: library.call("linear", x),
-        "argument 3 must be a tensor": lambda: library.call("linear", x, x, 1, 0, None),
+        "argument 3 must be a tensor": lambda: library.call("linear", x, x, 1, 0, None, None, None),
         "contiguous": lambda: library.call(
-            "linear", torch.ones(20, 2).T, x, *packed.arguments(), None
+            "linear", torch.ones(20, 2).T, x, *packed.operands(), None
         ),
     }.items():
         with pytest.raises(KernelError, match=message):

@@ -311,16 +311,9 @@ inline void unpack_row(char* to, DType, i64 inputs, const Tensor& packed, i64 ou
 }
 
 constexpr Format format(const char* name) {
-  return {name,
-          DType::u8,
-          kStepInputs,
-          kStepSize,
-          floats::takes<BF16>,
-          run<Product<Plain, Weights>>,
-          pack_panel,
-          nullptr,
-          unpack_row,
-          header_steps};
+  return {name,       DType::u8,           kStepInputs,
+          kStepSize,  floats::takes<BF16>, run<Product<Plain, Weights>>,
+          pack_panel, unpack_row,          header_steps};
 }
 
 }  // namespace hw::HW_ISA::compressed

@@ -143,17 +143,17 @@ void unpack_row(char* to, DType type, i64 inputs, const Tensor& packed, i64 outp
   narrow(to, type, scratch, inputs);
 }
 
-// float16 weights also serve float32 inputs, which cannot overflow as float16 ones can.
+// The dot-product instructions take x in bfloat16. The other tiles widen any type to float32.
 template <class W>
 bool takes(DType x) {
-  return x == kType<W> || (kType<W> == DType::f16 && x == DType::f32);
+  return x == kType<W> || kType<W> != DType::bf16;
 }
 
 template <class W>
 constexpr Format format(const char* name) {
   constexpr i64 kGroup = Tile<W>::kGroup;
-  return {name,          kType<W>, kGroup,       kPanel * kGroup, takes<W>, run<Product<Tile<W>>>,
-          pack_panel<W>, nullptr,  unpack_row<W>};
+  return {name,          kType<W>,     kGroup, kPanel * kGroup, takes<W>, run<Product<Tile<W>>>,
+          pack_panel<W>, unpack_row<W>};
 }
 
 }  // namespace hw::HW_ISA::floats

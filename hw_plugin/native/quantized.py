@@ -1,0 +1,64 @@
+"""Makes quantized weights. Coding, in kernels/isa.h, describes how their records are laid out."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hw_plugin.native.formats import Format, Packed
+from hw_plugin.native.library import call
+
+GROUP = 32
+# How far a column's scale may be from the median's. Past it, a column is all but unused.
+_SCALE_RANGE = 16
+
+
+class Codes(NamedTuple):
+    """Some rows of a weight. What the words and the bytes mean is up to its format."""
+
+    codes: Tensor  # [rows, inputs], one in each byte.
+    words: Tensor | None = None  # [rows, ...], in float16: those of each record in turn.
+    bytes: Tensor | None = None  # [rows, ...]: those of each group in turn.
+
+
+def _rows(values: Tensor | None) -> Tensor | None:
+    return values if values is None else values.flatten(1).contiguous()
+
+
+def write(out: Packed, first_row: int, rows: Codes) -> None:
+    """Rows of `out` that are never written must be zero bytes, and then stand for zeros."""
+    codes = rows.codes.flatten(1)
+    if missing := -codes.shape[1] % out.format.step_inputs:
+        codes = pad(codes, (0, missing))
+    call("pack_codes", *out.arguments(), first_row, *map(_rows, (codes, rows.words, rows.bytes)))
+
+
+def pack(format: Format, rows: Codes) -> Packed:
+    shape, dtype = format.spec(*rows.codes.flatten(1).shape)
+    out = Packed(torch.zeros(shape, dtype=dtype), format)
+    write(out, 0, rows)
+    return out
+
+
+def quantize(weight: Tensor, bits: int, input_scales: Tensor | None = None) -> Codes:
+    """For the format int4, int5, int6 or int8. The codes stand for weight / input_scales."""
+    rows, inputs = weight.shape
+    codes = torch.empty(rows, inputs, dtype=torch.uint8)
+    scales = torch.empty(rows, -(-inputs // GROUP), dtype=torch.float16)
+    call("quantize", codes, scales, weight.contiguous(), input_scales, bits)
+    return Codes(codes, scales)
+
+
+def column_sizes(pieces: Iterable[Tensor], inputs: int) -> Tensor:
+    """The typical size of each column of a weight, given in pieces of rows, around 1.
+
+    Training leaves small weights on the inputs that are large, and those are the weights whose
+    errors matter most. Dividing by these sizes before rounding gives them finer steps.
+    """
+    sums = torch.zeros(inputs, dtype=torch.float32)
+    for piece in pieces:
+        call("add_column_squares", sums, piece.contiguous())
+    sizes = (sums / sums.median()).sqrt().nan_to_num(1.0)
+    return sizes.clamp(1 / _SCALE_RANGE, _SCALE_RANGE)

@@ -1,0 +1,110 @@
+// Quantized weights: rounding floats to codes, and laying codes out in records.
+#include <cstring>
+
+#include "isa.h"
+#include "ops/packed.h"
+#include "ops/registry.h"
+#include "pool.h"
+
+namespace hw {
+namespace {
+
+void check_bytes(const Tensor& t, const char* name, i64 rows, i64 cols) {
+  if (t.type != DType::u8) reject(name, "must be bytes");
+  check_shape(t, name, {rows, cols});
+  check_dense_rows(t, name);
+}
+
+// Rounding, in isa.h, describes the arguments.
+void quantize(const Tensor& codes, const Tensor& scales, const Tensor& weight,
+              const MaybeTensor& input_scales, i64 bits) {
+  check_floats(weight, "weight", {kAny, kAny});
+  check_bytes(codes, "codes", weight.shape[0], weight.cols());
+  check_shape(scales, "scales", {weight.shape[0], ceil_div(weight.cols(), kQuantGroup)});
+  require(scales.type == DType::f16, "scales must be float16");
+  if (input_scales) check_float32(*input_scales, "input_scales", {weight.cols()});
+  require(bits >= 2 && bits <= 8, "bits must be from 2 to 8");
+  kernels().quantize({codes, scales, weight, input_scales, bits});
+}
+HW_OPERATOR(quantize);
+
+// sums[j] += the sum over rows i of weight[i, j]^2 / mean(weight[i]^2)
+void add_column_squares(const Tensor& sums, const Tensor& weight) {
+  check_floats(weight, "weight", {kAny, kAny});
+  check_float32(sums, "sums", {weight.cols()});
+  kernels().add_column_squares(sums, weight);
+}
+HW_OPERATOR(add_column_squares);
+
+// Takes `Bits` bits of each of 32 codes, from bit `place`, to one output's lanes of `Bits` lines.
+template <int Bits>
+void write_plane(char* to, const uint8_t* codes, int place) {
+  uint32_t quads[8], lines[Bits] = {};
+  std::memcpy(quads, codes, sizeof quads);
+  for (int quad = 0; quad < 8; ++quad) {
+    const uint32_t bits = quads[quad] >> place & 0x01010101u * ((1 << Bits) - 1);
+    lines[quad % Bits] |= bits << quad / Bits * Bits;
+  }
+  for (int line = 0; line < Bits; ++line)
+    std::memcpy(to + (place + line) * kPanel * 4, lines + line, 4);
+}
+
+void write_codes(char* group, i64 col, const uint8_t* codes, const Coding& coding) {
+  if (coding.lane_bytes == 2) {
+    for (int i = 0; i < kQuantGroup; i += 2)
+      std::memcpy(group + i * kPanel + col * 2, codes + i, 2);
+    return;
+  }
+  const int planes[][2] = {{coding.low_bits, 0}, {coding.high_bits, coding.low_bits}};
+  for (const auto& [bits, place] : planes) {
+    if (bits == 1) write_plane<1>(group + col * 4, codes, place);
+    if (bits == 2) write_plane<2>(group + col * 4, codes, place);
+    if (bits == 4) write_plane<4>(group + col * 4, codes, place);
+    if (bits == 8) write_plane<8>(group + col * 4, codes, place);
+  }
+}
+
+// Writes some of a weight's rows, from `first_row`. Each row of `codes`, `words` and `bytes` holds
+// those of all its records or groups, end to end. Coding, in isa.h, describes them.
+void pack_codes(const Tensor& packed, i64 tag, i64 first_row, const Tensor& codes,
+                const MaybeTensor& words, const MaybeTensor& bytes) {
+  check_bytes(codes, "codes", kAny, kAny);
+  check_shape(packed, "packed", {kAny, kAny, kAny});
+  const i64 rows = codes.shape[0], records = packed.shape[1], room = packed.shape[0] * kPanel;
+  const Coding& coding = check_packed(packed, tag, room, codes.cols(), DType::f32).coding;
+  require(coding.low_bits > 0, "this format holds no codes");
+  require(codes.cols() == records * coding.groups * kQuantGroup, "codes must be whole records");
+  require(first_row >= 0 && first_row <= room - rows, "the rows are not in packed");
+  require(bool(words) == (coding.words > 0) && bool(bytes) == (coding.bytes > 0),
+          "this format takes other scales");
+  if (words) check_shape(*words, "words", {rows, records * coding.words});
+  require(!words || words->type == DType::f16, "words must be float16");
+  if (bytes) check_bytes(*bytes, "bytes", rows, records * coding.groups * coding.bytes);
+  const i64 first_panel = first_row / kPanel;
+  parallel_for(ceil_div(first_row + rows, kPanel) - first_panel, [&](i64 task) {
+    const i64 panel = first_panel + task, begin = std::max(first_row, panel * kPanel);
+    const i64 end = std::min(first_row + rows, (panel + 1) * kPanel);
+    for (i64 record = 0; record < records; ++record) {
+      char* const start = packed.at<char>(panel, record);
+      for (i64 output = begin; output < end; ++output) {
+        const i64 row = output - first_row, col = output % kPanel;
+        for (int i = 0; i < coding.words; ++i) {
+          const uint16_t* word = words->at<uint16_t>(row, record * coding.words + i);
+          std::memcpy(start + (i * kPanel + col) * 2, word, 2);
+        }
+        char* to = start + coding.word_bytes();
+        for (i64 group = record * coding.groups; group < (record + 1) * coding.groups; ++group) {
+          write_codes(to, col, codes.at<uint8_t>(row, group * kQuantGroup), coding);
+          for (int i = 0; i < coding.bytes; ++i)
+            to[coding.code_bytes() + i * kPanel + col] =
+                *bytes->at<char>(row, group * coding.bytes + i);
+          to += coding.group_bytes();
+        }
+      }
+    }
+  });
+}
+HW_OPERATOR(pack_codes);
+
+}  // namespace
+}  // namespace hw

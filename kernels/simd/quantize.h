@@ -1,0 +1,109 @@
+// Rounds weights to evenly spaced integers around zero, with a float16 scale for each 32 inputs.
+#pragma once
+
+#include "simd/bytes.h"
+#include "simd/math.h"
+
+namespace hw::HW_ISA::quantize {
+
+HW_INLINE V clamp(V x, float low, float high) {
+  return x > low ? (x < high ? x : splat(high)) : splat(low);
+}
+
+// The nearest scale that float16 holds, which is never zero.
+HW_INLINE V storable(V scale) {
+  const V size = from_f16(to_f16(clamp(-minus_abs(scale), 0x1p-24f, 65504)));
+  return scale < 0 ? -size : size;
+}
+
+// The integer for a weight, from -middle to middle - 1.
+HW_INLINE V level(V weight, V inverse, float middle) {
+  return (clamp(weight * inverse, -middle, middle - 1) + kRounder) - kRounder;
+}
+
+// Each lane is one row's group. The scale takes the sign that gives the largest weight the longer,
+// negative side of the grid. Few levels make it pay to clip that weight, or to fall short of it. So
+// this tries several widths, fits each by least squares, and keeps the one with the least error.
+inline V fit(const V* weights, float middle) {
+  V extreme{};
+  for (int k = 0; k < kQuantGroup; ++k)
+    extreme = minus_abs(weights[k]) < minus_abs(extreme) ? weights[k] : extreme;
+  if (middle == 128) return storable(-minus_abs(extreme) / 127);
+  V best = extreme / -middle, most{};
+  for (const float more : {0.0f, -0.9f, -0.6f, -0.3f, 0.3f, 0.6f, 0.9f}) {
+    const V inverse = 1 / storable(extreme / -(middle + more));
+    V products{}, squares{};
+    for (int k = 0; k < kQuantGroup; ++k) {
+      const V code = level(weights[k], inverse, middle);
+      products += code * weights[k], squares += code * code;
+    }
+    // The error falls by `gain`. Where it is NaN, every level is 0, and the comparison fails.
+    const V scale = products / squares, gain = scale * products;
+    best = gain > most ? scale : best;
+    most = gain > most ? gain : most;
+  }
+  return storable(best);
+}
+
+inline void round_rows(const Rounding& job) {
+  const i64 rows = job.weight.shape[0], inputs = job.weight.cols();
+  const float middle = 1 << (job.bits - 1);
+  parallel_for(ceil_div(rows, kLanes), [&](i64 task) {
+    const i64 row = task * kLanes, lanes = std::min<i64>(kLanes, rows - row);
+    for (i64 first = 0; first < inputs; first += kQuantGroup) {
+      const i64 count = std::min(kQuantGroup, inputs - first);
+      V weights[kQuantGroup] = {}, nan_if_not_finite{};
+      for (int lane = 0; lane < lanes; ++lane) {
+        alignas(64) float line[kQuantGroup];
+        const char* from = job.weight.row(row + lane) + first * size_of(job.weight.type);
+        widen(line, from, job.weight.type, count);
+        for (i64 k = 0; k < count; ++k) weights[k][lane] = line[k];
+      }
+      for (i64 k = 0; k < count; ++k) {
+        if (job.input_scales) weights[k] *= 1 / *job.input_scales->at<float>(first + k);
+        nan_if_not_finite += 0 * weights[k];
+      }
+      const V scale = fit(weights, middle), inverse = 1 / scale;
+      const Halves stored = to_f16(scale + nan_if_not_finite);
+      U codes[kQuantGroup];
+      for (i64 k = 0; k < count; ++k)
+        codes[k] = U(level(weights[k], inverse, middle) + middle + kRounder);
+      for (int lane = 0; lane < lanes; ++lane) {
+        *job.scales.at<uint16_t>(row + lane, first / kQuantGroup) = stored[lane];
+        uint8_t* to = job.codes.at<uint8_t>(row + lane, first);
+        for (i64 k = 0; k < count; ++k) to[k] = codes[k][lane];
+      }
+    }
+  });
+}
+
+// Adds to `sums` the square of each weight in its column, as a share of its row's mean square.
+// Each sum is taken in the order of the rows, whatever the threads.
+inline void add_column_squares(const Tensor& sums, const Tensor& weight) {
+  const i64 rows = weight.shape[0], inputs = weight.cols();
+  float* inverses = shared_scratch(rows);
+  with_type(weight.type, [&](auto* tag) {
+    const auto squares = [&](i64 row, i64 col) {
+      const V values = load(reinterpret_cast<decltype(tag)>(weight.row(row)) + col, inputs - col);
+      return values * values;
+    };
+    parallel_for(rows, [&](i64 row) {
+      V total{};
+      for (i64 col = 0; col < inputs; col += kLanes) total += squares(row, col);
+      inverses[row] = inputs / (sum_of(total) + 1e-30f);
+    });
+    constexpr i64 kTaskCols = 256;
+    parallel_for(ceil_div(inputs, kTaskCols), [&](i64 task) {
+      const i64 last = std::min(inputs, (task + 1) * kTaskCols);
+      for (i64 row = 0; row < rows; ++row) {
+        for (i64 col = task * kTaskCols; col < last; col += kLanes) {
+          float* to = sums.at<float>(col);
+          const V sum = fused(load(to, last - col), squares(row, col), splat(inverses[row]));
+          store(to, sum, last - col);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace hw::HW_ISA::quantize
