@@ -9,9 +9,9 @@ if TYPE_CHECKING:
 
 hijack = Hijack(
     "gguf_refusal",
-    summary="Refuses a GGUF file by name, with a remedy.",
+    summary="Refuses a GGUF file by name, with a remedy, if `gguf_files` is off.",
     reason="vLLM calls such a file an invalid repository, before it asks the platform anything.",
-    retire_when="vLLM says that it cannot read GGUF, or the plugin can read it.",
+    retire_when="vLLM says that it cannot read GGUF.",
 )
 
 

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 
 hijack = Hijack(
     "speculative_decoding",
-    summary="Lets --speculative-config through to our model runner, which drafts and verifies.",
+    summary="Lets --speculative-config through to our model runner, which drafts and verifies. "
+    "A request whose input is streamed gets no drafts.",
     reason="vLLM refuses speculative decoding on its CPU runner.",
     retire_when="vLLM's CPU runner speculates, or lets a subclass say that it does.",
 )

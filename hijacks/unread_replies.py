@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 hijack = Hijack(
     "unread_replies",
     summary="Reads every rank's reply to a call that failed on one.",
-    reason="vLLM stops at the first failure, such as a bad LoRA adapter's, so each later call gets "
-    "the other ranks' replies to the call before it.",
-    retire_when="MultiprocExecutor.collective_rpc reads all replies before it raises.",
+    reason="vLLM 0.35 stops at the first failure, such as a bad LoRA adapter's, so each later call "
+    "gets the other ranks' replies to the call before it.",
+    retire_when="The plugin no longer supports vLLM 0.35.",
 )
 
 
@@ -40,6 +40,10 @@ class _Replies(wrapt.ObjectProxy):
 def collective_rpc(
     proceed: Proceed, executor: MultiprocExecutor, *, non_block: bool, unique_reply_rank: int | None
 ) -> object:
+    from hw_plugin.config import releases
+
+    if not releases.LEAVES_REPLIES_UNREAD:
+        return proceed()
     if non_block or unique_reply_rank is not None:
         return proceed()  # A step, whose failure ends the engine.
     queues = executor.response_mqs

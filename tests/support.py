@@ -10,21 +10,15 @@ COLUMNS = (
     "Floats",
     "hw_int8",
     "hw_int4",
-    "W8A8 / W4A16",
-    "GPTQ",
-    "AWQ",
+    "GGUF",
+    "Published",
     "LoRA",
     "TP",
     "PP",
     "DP",
     "EP",
 )
-_FORMATS = {
-    None: "Floats",
-    "compressed-tensors": "W8A8 / W4A16",
-    "auto_gptq": "GPTQ",
-    "auto_awq": "AWQ",
-}
+_FORMATS = {None: "Floats", "hw_int8": "hw_int8", "hw_int4": "hw_int4", "hw_gguf": "GGUF"}
 
 # Of the test that is running. conftest.py keeps them if it passes.
 seen = []
@@ -34,7 +28,7 @@ def matched(config):
     """An engine with this VllmConfig gave the reference's answers."""
     model, parallel = config.model_config, config.parallel_config
     features = {
-        _FORMATS.get(model.quantization, model.quantization): True,
+        _FORMATS.get(model.quantization, "Published"): True,
         "LoRA": config.lora_config,
         "TP": parallel.tensor_parallel_size > 1,
         "PP": parallel.pipeline_parallel_size > 1,

@@ -8,14 +8,14 @@ from importlib import metadata
 
 from hw_plugin import Refusal
 
-from . import bench, doctor, patches, proxy
+from . import bench, doctor, patches, proxy, quantize
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hw-plugin", description="Tools of vllm-hw-plugin.")
     parser.add_argument("--version", action="version", version=metadata.version("vllm-hw-plugin"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, patches, bench, proxy):
+    for module in (doctor, patches, bench, quantize, proxy):
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=module.run)

@@ -24,9 +24,9 @@ def resolve(
     """`chosen` is vLLM's answer to what the user `asked`, for a checkpoint of the type `stored`."""
     if str(asked).lower() != "auto" or chosen == torch.bfloat16 or stored != torch.float32:
         return chosen
-    if getattr(config, "quantization_config", None):
-        return torch.float16  # vLLM runs published quantized formats only in 16-bit types.
-    setattr(config, _MARK, True)
+    # A GGUF file's weights keep their exact values.
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") != "hw_gguf":
+        setattr(config, _MARK, True)
     return torch.float32
 
 

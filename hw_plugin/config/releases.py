@@ -1,7 +1,6 @@
 """The releases of vLLM that the plugin runs on, and all the code that differs between them."""
 
 import functools
-import importlib
 import logging
 import os
 from importlib import metadata
@@ -46,12 +45,6 @@ def _is_0_35() -> bool:
     return Version(metadata.version("vllm")).release[:2] == (0, 35)
 
 
-def int8_kernel_base() -> Any:
-    """The class from which a kernel for W8A8 checkpoints derives."""
-    name = "Int8ScaledMMLinearKernel" if _is_0_35() else "Int8LinearKernel"
-    return getattr(importlib.import_module("vllm.model_executor.kernels.linear"), name)
-
-
 def lora_metadata_sizes(max_loras: int, vocab_size: int) -> tuple[int, ...]:
     """The last arguments of a Punica wrapper's _update_base_metadata."""
     return (max_loras, vocab_size) if _is_0_35() else (max_loras,)
@@ -70,6 +63,10 @@ def push_ranks(prefiller: object, decoder_engine: str) -> list[int]:
     """The ranks of a decoder to which this rank of a prefiller writes."""
     found = getattr(prefiller, PUSH_RANKS)[decoder_engine]
     return found.all_source_ranks if _is_0_35() else sorted(set().union(*found))
+
+
+# Whether the executor, once one rank's reply is an error, takes the others' for the next call's.
+LEAVES_REPLIES_UNREAD = _is_0_35()
 
 
 # The member of a Mamba-2 mixer that `mamba2_projections` calls.

@@ -17,6 +17,7 @@ NAMES = (
     "HW_PLUGIN_THREADS",
     "HW_PLUGIN_PACK_BF16",
     "HW_PLUGIN_PROFILE_DIR",
+    "HW_PLUGIN_MMPROJ",
 )
 MAX_THREADS = 1024
 
@@ -85,6 +86,13 @@ def allowed_isas(known: list[str]) -> list[str]:
 def profile_dir() -> Path:
     folder = os.environ.get("HW_PLUGIN_PROFILE_DIR", "").strip() or "hw-plugin-profiles"
     return Path(os.path.expanduser(folder)).absolute()
+
+
+def mmproj() -> Path | bool:
+    """The file of a GGUF model's vision tower, or else whether to look for one."""
+    if (value := _read("HW_PLUGIN_MMPROJ")) in ("", "auto", *_ON, *_OFF):
+        return value not in _OFF
+    return Path(os.path.expanduser(os.environ["HW_PLUGIN_MMPROJ"].strip())).absolute()
 
 
 def nearest(name: str, names: Iterable[str], cutoff: float = 0) -> str | None:

@@ -16,6 +16,8 @@ class HwVocabParallelEmbedding(VocabParallelEmbedding):
         shard, weight = self.shard_indices, getattr(self, "weight", None)
         if self.tp_size == 1 or self.num_added_embeddings or not isinstance(weight, PackedWeight):
             return super().forward(input_)
+        if weight.packed.order is not None or weight.packed.input_scales is not None:
+            return super().forward(input_)
         held = shard.org_vocab_start_index, shard.num_org_elements
         rows = ops.shard_rows(weight.packed, weight.shape[1], input_, *held, weight.dtype)
         return (

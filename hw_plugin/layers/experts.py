@@ -20,9 +20,8 @@ from hw_plugin import Refusal
 from hw_plugin.config import default_dtype
 from hw_plugin.config.subclassing import extend
 from hw_plugin.layers import routing
-from hw_plugin.layers.linear import pack_stack
+from hw_plugin.layers.linear import PackedWeight, pack_stack
 from hw_plugin.native import ops, pages
-from hw_plugin.native.formats import Format, Packed
 from hw_plugin.native.ops import Activation, Gating
 
 if TYPE_CHECKING:
@@ -57,15 +56,18 @@ def _gating(layer: RoutedExperts) -> Gating:
     return Gating(function, layer.activation.is_gated, float(limit or math.inf))
 
 
-def _gates_first(rows: Tensor) -> None:
+def alternates_rows(layer: RoutedExperts) -> bool:
     """gpt-oss stores an expert's gate and up projection in alternate rows."""
+    return layer.activation.value == "swigluoai"
+
+
+def _gates_first(rows: Tensor) -> None:
     for expert in rows:
         expert.copy_(torch.cat([expert[0::2], expert[1::2]]))
 
 
 class HwExpertsMethod(UnquantizedFusedMoEMethod):
     is_monolithic = True  # The routing is ours too.
-    bits: int | None = None
     route: routing.Route
     across_ranks: AcrossRanks
 
@@ -75,25 +77,24 @@ class HwExpertsMethod(UnquantizedFusedMoEMethod):
         super().create_weights(layer, *args, **kwargs)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if layer.w13_weight.dim() != 3:  # A quantized layer comes here twice.
-            return
-        if layer.activation.value == "swigluoai":
-            _gates_first(layer.w13_weight.data)
-            if self.moe.has_bias:
-                _gates_first(layer.w13_bias.data)
-        self._formats = self._pack(layer.w13_weight), self._pack(layer.w2_weight)
-
-    def _pack(self, parameter: Tensor) -> Format:
-        """Replaces the data of a parameter that stacks one matrix for each expert."""
-        parameter.data, format = pack_stack(parameter.data, self._halve, self.bits)
-        pages.give_back_freed()
-        return format
+        if alternates_rows(layer) and self.moe.has_bias:
+            _gates_first(layer.w13_bias.data)
+        for name in ("w13_weight", "w2_weight"):
+            # Quantized weights were packed as they loaded.
+            if not isinstance(weight := getattr(layer, name), PackedWeight):
+                if name == "w13_weight" and alternates_rows(layer):
+                    _gates_first(weight.data)
+                setattr(layer, name, PackedWeight(weight, pack_stack(weight.data, self._halve)))
+                weight.data = weight.new_empty(0)
+                pages.give_back_freed()
 
     def run_own_experts(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        up, down = map(Packed, (layer.w13_weight, layer.w2_weight), self._formats)
+        up, *second = (part.packed for part in layer.w13_weight.parts)
         biases = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
-        inner = layer.intermediate_size_per_partition
-        return ops.experts(x, up, down, inner, weights, ids, self._gating, layer.expert_map, biases)
+        stacks = up, layer.w2_weight.packed, layer.intermediate_size_per_partition
+        return ops.experts(
+            x, *stacks, weights, ids, self._gating, layer.expert_map, biases, *second
+        )
 
     def apply_monolithic(
         self,

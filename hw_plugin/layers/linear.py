@@ -17,7 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from hw_plugin.config import slow_paths
 from hw_plugin.config.subclassing import extend
 from hw_plugin.native import compression, formats, ops, pages
-from hw_plugin.native.formats import Format, Packed
+from hw_plugin.native.formats import Format, Packed, Part
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
@@ -26,15 +26,24 @@ if TYPE_CHECKING:
 class PackedWeight(Tensor):
     """Has the weight's shape and type. Code that reads it directly gets an unpacked copy."""
 
-    packed: Packed
+    parts: list[Part]
     original: nn.Parameter  # Emptied, but still holding what vLLM's loaders hang on it.
+    _is_param = True  # So that a module takes it as a parameter, as when vLLM ties two tables.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, original: nn.Parameter, packed: Packed) -> PackedWeight:
+    def __new__(cls, original: nn.Parameter, packed: Packed | list[Part]) -> PackedWeight:
         weight = Tensor._make_wrapper_subclass(cls, original.shape, dtype=original.dtype)
-        weight.packed, weight.original = packed, original
+        is_whole = isinstance(packed, Packed)
+        weight.parts = [Part(packed, original.shape[-2])] if is_whole else packed  # type: ignore[arg-type, assignment]
+        weight.original = original
         return weight
+
+    @property
+    def packed(self) -> Packed:
+        """Of a weight that is in one part, as all but fused quantized ones are."""
+        (part,) = self.parts
+        return part.packed
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({tuple(self.shape)}, {self.dtype})"
@@ -43,7 +52,14 @@ class PackedWeight(Tensor):
         return ops.packed_rows(self.packed, self.shape, ids, self.dtype)
 
     def unpack(self) -> Tensor:
-        return self.rows(torch.arange(self.shape[0]))
+        def matrix(packed: Packed, outputs: int) -> Tensor:
+            shape = outputs, self.shape[-1]
+            return ops.packed_rows(packed, shape, torch.arange(outputs), self.dtype)
+
+        if self.dim() == 2:
+            return torch.cat([matrix(*part) for part in self.parts])
+        stacks = ([matrix(packed.at(i), n) for i in range(len(self))] for packed, n in self.parts)
+        return torch.cat([*map(torch.stack, stacks)], 1)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -56,23 +72,26 @@ class PackedWeight(Tensor):
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError("A packed weight cannot be changed in place. Use reload_weights.")
         if func is torch.ops.aten.linear.default and not isinstance(args[0], cls):
-            return ops.linear(args[0], args[1].packed, args[1].shape[0], *args[2:])
-        slow_paths.note(f"A weight is read outside its layer ({func}), and unpacked each time.")
+            return ops.linear_in_parts(args[0], args[1].parts, *args[2:])
+        if func is torch.ops.aten.detach.default:
+            like = nn.Parameter(torch.empty(args[0].shape, dtype=args[0].dtype, device="meta"))
+            return cls(like, args[0].parts)
+        # vLLM compares tables once, as it loads them, to see whether it can share them.
+        if func is not torch.ops.aten.equal.default:
+            slow_paths.note(f"A weight is read outside its layer ({func}), and unpacked each time.")
         args, kwargs = tree_map_only(cls, cls.unpack, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 class PackedLinearMethod(UnquantizedLinearMethod):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        weight = layer.weight
-        return ops.linear(x, weight.packed, weight.shape[0], bias)
+        return ops.linear_in_parts(x, layer.weight.parts, bias)
 
 
 class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        weight = layer.weight
         # The sums are float32 anyway, and logits rounded to bfloat16 tie and are off by up to 0.06.
-        return ops.linear(x, weight.packed, weight.shape[0], bias, torch.float32)
+        return ops.linear_in_parts(x, layer.weight.parts, bias, torch.float32)
 
     def embedding(self, layer: Any, input_: Tensor) -> Tensor:
         return layer.weight.rows(input_)
@@ -92,12 +111,6 @@ _PACKED_METHODS = {
 }
 
 
-def hold_quantized(layer: nn.Module, packed: Packed, shape: torch.Size, dtype: torch.dtype) -> None:
-    """Makes `packed` the layer's weight, for `pack_model` to find."""
-    like = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
-    layer._parameters["weight"] = PackedWeight(like, packed)  # type: ignore[assignment]
-
-
 def stored_type(weight: Tensor, halve: bool) -> torch.dtype:
     """With `halve`, float16 for a float32 weight that is well within its range."""
     if not (halve and weight.dtype == torch.float32):
@@ -107,14 +120,14 @@ def stored_type(weight: Tensor, halve: bool) -> torch.dtype:
     return torch.float16 if 2**-8 <= max(-low, high) <= 65504 else weight.dtype
 
 
-def _format_for(weights: Tensor, halve: bool, bits: int | None, decodes: bool = True) -> Format:
-    plain = formats.choose(stored_type(weights, halve), bits)
+def _format_for(weights: Tensor, halve: bool, decodes: bool = True) -> Format:
+    plain = formats.choose(stored_type(weights, halve))
     return compression.smallest_format(weights, plain) if compression.is_wanted(decodes) else plain
 
 
-def pack_stack(weights: Tensor, halve: bool, bits: int | None = None) -> Packed:
+def pack_stack(weights: Tensor, halve: bool) -> Packed:
     """Packs [count, outputs, inputs]: a matrix for each expert, or for each head."""
-    format = _format_for(weights, halve, bits)
+    format = _format_for(weights, halve)
     shape, dtype = format.spec(*weights.shape[1:])
     (stack,) = pages.allocate_all([((len(weights), *shape), dtype)])
     for weight, target in zip(weights, stack, strict=True):
@@ -123,40 +136,40 @@ def pack_stack(weights: Tensor, halve: bool, bits: int | None = None) -> Packed:
 
 
 def pack_model(
-    model: nn.Module,
-    table_bits: int | None = None,
-    halve: bool = False,
-    prefill_only: Collection[nn.Module] = (),
+    model: nn.Module, halve: bool = False, prefill_only: Collection[nn.Module] = ()
 ) -> None:
     """Packs every matrix, once however many layers share it, into one allocation.
 
-    With `table_bits`, the embeddings and the LM head are quantized as they are packed.
+    Those that were packed as they loaded are moved there.
     The modules in `prefill_only` never decode, so 12-bit weights would not speed them up.
     """
     layers: dict[Any, type] = {}
-    bits: dict[Any, int | None] = {}
     for module in model.modules():
         # Not getattr: vLLM's stand-in for a layer that it left out forwards that to the layer.
         method, weight = type(vars(module).get("quant_method")), module._parameters.get("weight")
         if isinstance(weight, PackedWeight):
-            layers[module], bits[weight] = PackedLinearMethod, None
+            layers[module] = PackedLinearMethod
         elif method in _PACKED_METHODS and weight is not None and weight.dim() == 2:
             layers[module] = _PACKED_METHODS[method]
-            bits[weight] = table_bits if method is UnquantizedEmbeddingMethod else None
     decoding = {layer.weight for layer in layers if layer not in prefill_only}
-    chosen = {
-        w: w.packed.format
-        if isinstance(w, PackedWeight)
-        else _format_for(w.data, halve, n, w in decoding)
-        for w, n in bits.items()
-    }
-    specs = [format.spec(*weight.shape) for weight, format in chosen.items()]
-    packed = {}
-    for (held, format), memory in zip(chosen.items(), pages.allocate_all(specs), strict=True):
+    weights = dict.fromkeys(layer.weight for layer in layers)
+    chosen: dict[Any, Format] = {}
+    specs: list[tuple[Sequence[int], torch.dtype]] = []
+    for held in weights:
         if isinstance(held, PackedWeight):
-            held.packed = Packed(memory.copy_(held.packed.data), format)
+            specs += [(part.packed.data.shape, part.packed.data.dtype) for part in held.parts]
         else:
-            packed[held] = PackedWeight(held, ops.pack(held.data, Packed(memory, format)))
+            chosen[held] = _format_for(held.data, halve, held in decoding)
+            specs.append(chosen[held].spec(*held.shape))
+    memory, packed = iter(pages.allocate_all(specs)), {}
+    for held in weights:
+        if isinstance(held, PackedWeight):
+            held.parts = [
+                Part(own._replace(data=next(memory).copy_(own.data)), n) for own, n in held.parts
+            ]
+        else:
+            out = Packed(next(memory), chosen[held])
+            packed[held] = PackedWeight(held, ops.pack(held.data, out))
             held.data = held.new_empty(0)
         pages.give_back_freed()
     for layer, method in layers.items():

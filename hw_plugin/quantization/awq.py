@@ -1,59 +1,46 @@
-"""AWQ checkpoints."""
+"""AWQ checkpoints. Codes are packed into int32 words along each row of [inputs, outputs]."""
 
-from __future__ import annotations
-
-import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from vllm.model_executor.layers.linear import register_weight_loader_v2_supported_method
-from vllm.model_executor.layers.quantization import register_quantization_config
-from vllm.model_executor.layers.quantization.auto_awq import (
-    AutoAWQConfig,
-    AutoAWQLinearMethod,
-    AutoAWQMarlinLinearMethod,
-)
+import torch
+from torch import Tensor
 
-from hw_plugin.quantization import AWQ, feature, linear_kernels
-from hw_plugin.quantization.linear_kernels import unsupported_integers
+from hw_plugin.quantization import published
+from hw_plugin.quantization.published import Found, Stored, Weights
+from hw_plugin.quantization.sources import Grouped
 
-if TYPE_CHECKING:
-    from torch import nn
+# Where in its word each of eight outputs lies.
+_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
+
+
+def _group_size(config: dict[str, Any]) -> int | None:
+    return config.get("group_size", config.get("q_group_size"))
 
 
 def unsupported(config: dict[str, Any]) -> Iterator[str]:
-    """The parts of a checkpoint's scheme that the kernels cannot take."""
-    bits = config.get("bits", config.get("w_bit", 4))
-    yield from unsupported_integers(
-        bits, config.get("group_size", config.get("q_group_size")), False
-    )
+    if (bits := config.get("bits", config.get("w_bit", 4))) != 4:
+        yield f"{bits}-bit weights"
+    yield from published.unsupported_integers(4, _group_size(config))
     if not config.get("zero_point", True):
         yield "no zero points"
     if (version := str(config.get("version", "gemm")).lower()) != "gemm":
         yield f"the {version} layout"
 
 
-@register_weight_loader_v2_supported_method
-class HwAwqMethod(AutoAWQMarlinLinearMethod):
-    """vLLM's own constructor asks whether Marlin, a CUDA kernel, can run."""
-
-    def __init__(self, config: AutoAWQConfig) -> None:
-        self.quant_config = config
+def _codes(words: Tensor, outputs: Tensor) -> Tensor:
+    shifts = torch.tensor(_SHIFTS, dtype=torch.int32)[outputs % 8, None]
+    return (words.T[outputs // 8] >> shifts).byte() & 15
 
 
-class HwAwqConfig(AutoAWQConfig):
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
-        feature.check_checkpoint(config | {"quant_method": "awq"})
-        return super().from_config(config)
+def weights(stored: Weights, config: dict[str, Any], dtype: torch.dtype) -> Weights:
+    def find(name: str, tensors: Stored) -> Found | None:
+        if (layer := name.removesuffix(".qweight")) == name:
+            return None
+        words, scales = tensors.pop(name), tensors.pop(f"{layer}.scales").T
+        zeros = _codes(tensors.pop(f"{layer}.qzeros"), torch.arange(len(scales)))
+        groups = published.even_groups(len(words), scales.shape[1], _group_size(config))
+        source = Grouped("int4", lambda rows: _codes(words, rows), groups, scales, zeros)
+        return f"{layer}.weight", source, (len(scales), len(words))
 
-    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        method = super().get_quant_method(layer, prefix)
-        return HwAwqMethod(self) if isinstance(method, AutoAWQLinearMethod) else method
-
-
-@functools.cache
-def register() -> None:
-    linear_kernels.register()
-    for name in AWQ:
-        register_quantization_config(name)(HwAwqConfig)
+    return published.gather(stored, find, dtype)

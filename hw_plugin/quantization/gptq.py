@@ -1,61 +1,53 @@
-"""GPTQ checkpoints."""
+"""GPTQ checkpoints. Codes are packed into int32 words down each column of [inputs, outputs]."""
 
-from __future__ import annotations
-
-import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from vllm.model_executor.layers.linear import register_weight_loader_v2_supported_method
-from vllm.model_executor.layers.quantization import register_quantization_config
-from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig, AutoGPTQLinearMethod
-from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
+import torch
 
-from hw_plugin.quantization import GPTQ, feature, linear_kernels
-from hw_plugin.quantization.linear_kernels import unsupported_integers
+from hw_plugin.quantization import published
+from hw_plugin.quantization.published import Found, Stored, Weights
+from hw_plugin.quantization.sources import Grouped, take, unpack_bits
 
-if TYPE_CHECKING:
-    from torch import nn
+
+def _schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Some layers may have their own."""
+    return [config, *(config | changes for changes in (config.get("dynamic") or {}).values())]
+
+
+def _layout(config: dict[str, Any]) -> str | None:
+    return config.get("checkpoint_format") or config.get("format")
 
 
 def unsupported(config: dict[str, Any]) -> Iterator[str]:
-    """The parts of a checkpoint's scheme that the kernels cannot take."""
-    layout = "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format")
+    layout = "marlin" if config.get("is_marlin_format") else _layout(config)
     if layout in ("marlin", "marlin_24", "bitblas"):
         yield f"the {layout} layout"
-    exceptions: list[dict[str, Any]] = [*(config.get("dynamic") or {}).values()]
-    for changes in ({}, *exceptions):
-        scheme = config | changes
-        yield from unsupported_integers(scheme["bits"], scheme["group_size"], True)
-        if not scheme.get("sym", True):
-            yield "asymmetric weights"
-        if scheme.get("desc_act") and scheme["group_size"] != -1:
-            yield "activation order (desc_act)"
+    for scheme in _schemes(config):
+        yield from published.unsupported_integers(scheme["bits"], scheme["group_size"])
 
 
-@register_weight_loader_v2_supported_method
-class HwGptqMethod(AutoGPTQLinearMethod):
-    """vLLM's own constructor asks whether Marlin, a CUDA kernel, can run."""
+def weights(stored: Weights, config: dict[str, Any], dtype: torch.dtype) -> Weights:
+    is_symmetric = all(scheme.get("sym", True) for scheme in _schemes(config))
 
-    use_batch_invariant = False
+    def find(name: str, tensors: Stored) -> Found | None:
+        if (layer := name.removesuffix(".qweight")) == name:
+            return None
+        words, scales = tensors.pop(name), tensors.pop(f"{layer}.scales").T
+        stored_zeros, groups = tensors.pop(f"{layer}.qzeros"), tensors.pop(f"{layer}.g_idx", None)
+        bits = 32 * stored_zeros.shape[1] // len(scales)
+        inputs = len(words) * 32 // bits
+        if groups is None or not groups.numel():
+            groups = published.even_groups(inputs, scales.shape[1], config["group_size"])
+        # The first version of the format stores each zero less one.
+        zeros = unpack_bits(stored_zeros, bits).T + (_layout(config) != "gptq_v2") & (1 << bits) - 1
+        source = Grouped(
+            f"int{bits}",
+            lambda rows: unpack_bits(take(words, rows, 1).T, bits),
+            groups.long(),
+            scales,
+            None if is_symmetric else zeros,
+        )
+        return f"{layer}.weight", source, (len(scales), inputs)
 
-    def __init__(self, config: AutoGPTQConfig) -> None:
-        self.quant_config = config
-
-
-class HwGptqConfig(AutoGPTQConfig):
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
-        # A scheme in a file of its own, and not in config.json, is first seen here.
-        feature.check_checkpoint(config | {"quant_method": "gptq"})
-        return super().from_config(config)
-
-    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        return get_linear_quant_method(self, layer, prefix, HwGptqMethod)
-
-
-@functools.cache
-def register() -> None:
-    linear_kernels.register()
-    for name in GPTQ:
-        register_quantization_config(name)(HwGptqConfig)
+    return published.gather(stored, find, dtype)

@@ -11,7 +11,6 @@ from vllm.config import VllmConfig, replace
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
-from vllm.platforms import current_platform
 
 from hw_plugin.config.default_dtype import dtype_of
 from hw_plugin.config.subclassing import extend
@@ -19,6 +18,7 @@ from hw_plugin.graph.compiled import compiled_modules
 from hw_plugin.graph.eager import LoweredForward
 from hw_plugin.graph.runner import GraphRunner
 from hw_plugin.layers.attention import HwAttentionMetadata
+from hw_plugin.quantization import feature as quantization
 
 if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -28,8 +28,7 @@ if TYPE_CHECKING:
 def _load(target: nn.Module, config: VllmConfig) -> nn.Module:
     spec = config.speculative_config
     assert spec
-    if quantization := spec.draft_model_config.quantization:
-        current_platform.verify_quantization(quantization)  # Which registers our kernels.
+    quantization.prepare_to_load(spec.draft_model_config, get_draft_load_config(config))
     if spec.method == "draft_model":
         own = replace(
             spec.apply_draft_overrides(config),

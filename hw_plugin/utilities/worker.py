@@ -72,8 +72,16 @@ def get_latency(worker: Worker, first: int, count: int) -> list[tuple[float, flo
 
 
 def _bytes(weight: torch.Tensor) -> int:
-    stored = weight.packed.data if isinstance(weight, linear.PackedWeight) else weight
-    return stored.nbytes if stored.dtype == torch.uint8 else weight.numel() * stored.dtype.itemsize
+    if not isinstance(weight, linear.PackedWeight):
+        return weight.nbytes
+    total = 0
+    for packed, outputs in weight.parts:
+        data, maps = packed.data, (packed.order, packed.input_scales)
+        if data.dtype == torch.uint8:
+            total += sum(each.nbytes for each in (data, *maps) if each is not None)
+        else:  # Without the padding.
+            total += weight.numel() // weight.shape[-2] * outputs * data.itemsize
+    return total
 
 
 def get_memory_usage(worker: Worker) -> tuple[int, int, int]:
@@ -110,7 +118,7 @@ def _experts_cost(layer: Any) -> ExpertsCost:
     return {
         # Every data-parallel rank is taken to send as many tokens as this one has.
         "flops": 2 * matrices * layer.top_k * layer.moe_config.dp_size // layer.global_num_experts,
-        "bytes": layer.w13_weight.nbytes + layer.w2_weight.nbytes,
+        "bytes": _bytes(layer.w13_weight) + _bytes(layer.w2_weight),
         "chance": layer.top_k / layer.global_num_experts,
     }
 

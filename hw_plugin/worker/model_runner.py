@@ -37,7 +37,7 @@ from hw_plugin.layers import (
 from hw_plugin.multi_step.passes import LaterPasses
 from hw_plugin.multi_step.planner import plan_of
 from hw_plugin.parallel import expert_parallel
-from hw_plugin.quantization import ONLINE
+from hw_plugin.quantization import feature as quantization
 from hw_plugin.serving import bad_outputs
 from hw_plugin.serving.containment import ContainedRunner
 from hw_plugin.speculation.runner_mixin import SpeculationMixin
@@ -72,6 +72,7 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with unknown_layers.refused(self.vllm_config):
+            quantization.prepare_to_load(self.model_config, self.load_config)
             super().load_model(*args, **kwargs)
             self.load_draft_network()
         support.check_loaded(self.model, self.vllm_config, self.supports_mm_inputs)
@@ -130,10 +131,7 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
 
     def _pack_model(self) -> None:
         for model, config in self._networks():
-            # Even under hw_int4, because the LM head's errors go straight into the logits.
-            table_bits = 8 if config.quantization in ONLINE else None
-            halve = default_dtype.halves_weights(config)
-            linear.pack_model(model, table_bits, halve, self._prefill_only())
+            linear.pack_model(model, default_dtype.halves_weights(config), self._prefill_only())
         recurrent.prepare_model(self.model)
 
     def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:

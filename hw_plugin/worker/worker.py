@@ -66,8 +66,6 @@ class HwWorker(Worker):
         rotary.register()
         if is_recurrent(self.model_config):
             import hw_plugin.layers.mixers  # noqa: F401
-        if quantization := self.model_config.quantization:
-            current_platform.verify_quantization(quantization)  # Which registers our kernels.
         if self.parallel_config.nnodes > 1:
             # vLLM counts a host's devices to tell which ranks can reply through shared memory.
             set_assigned_physical_gpu_ids(list(range(self.parallel_config.local_world_size)))

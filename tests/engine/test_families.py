@@ -159,7 +159,7 @@ def keep_only_signs(name, weight):
 
 def formats_in_use(runner):
     weights = [w for w in runner.model.parameters() if isinstance(w, PackedWeight)]
-    return {weight.packed.format.name for weight in weights}
+    return {part.packed.format.name for weight in weights for part in weight.parts}
 
 
 @pytest.mark.full

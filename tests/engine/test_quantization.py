@@ -1,21 +1,25 @@
-"""Quantized models, against transformers on the floats that their codes stand for."""
+"""hw_int8 and hw_int4, as a model loads and from a saved checkpoint."""
 
+import os
+import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
-from hw_plugin.native import ops
-from hw_plugin.quantization import ONLINE
+from hw_plugin.quantization import saved
+from hw_plugin_tools import cli
 from tests.engine import tiny
 from tests.engine.families import FAMILIES
 from tests.engine.parity import (
     SMOL,
     TEXTS,
     assert_parity,
+    bits,
     engine,
     on_runner,
     random_prompts,
@@ -33,101 +37,158 @@ def check(llm, plain):
     assert on_runner(llm, lambda runner: runner.graphs.steps["eager"]) == 1  # The warm-up.
 
 
-@torch.no_grad()
-def round_trip(source, folder, bits):
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    for name, weights in model.named_parameters():
-        if weights.dim() > 1 and not name.endswith(("gate.weight", "router.weight")):
-            for weight in weights.view(-1, *weights.shape[-2:]):
-                packed = ops.pack(weight, bits=8 if weights in tables else bits)
-                weight.copy_(
-                    ops.packed_rows(packed, weight.shape, torch.arange(len(weight)), weight.dtype)
-                )
-    model.save_pretrained(folder)
-    return folder
+def quantize_command(source, out, method):
+    command = sys.executable, "-m", "hw_plugin_tools.cli", "quantize"
+    return [*command, source, "--quantization", method, "--out", out]
 
 
-# transformers holds these families' matrices as vLLM does, so round_trip gives the same codes.
-ROUNDED = (
-    *("llama", "qwen2", "qwen3", "mistral", "gemma2", "bloom", "gpt_neox", "cohere"),
-    *("granitemoe", "mixtral", "qwen2_moe", "qwen3_moe"),
-)
-QUICK = {("qwen2", "hw_int4"), ("granitemoe", "hw_int8")}
+def quantize(source, out, method):
+    subprocess.run(quantize_command(source, out, method), check=True)
+    return out
 
 
+def stored_in(folder):
+    return {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
+
+
+def floats_of(folder, plain):
+    """A checkpoint for transformers, of the floats that the saved codes stand for."""
+    plain.mkdir()
+    weights = saved.weights(stored_in(folder).items(), {}, torch.float32)
+    save_file({name: (x + 0).contiguous() for name, x in weights}, plain / "model.safetensors")
+    config = (folder / "config.json").read_text().replace("quantization_config", "was")
+    (plain / "config.json").write_text(config)
+    return plain
+
+
+def answers(llm):
+    return [
+        *map(
+            bits,
+            llm.generate(random_prompts([1, 9, 100]), scored(8, prompt_logprobs=0, logprobs=20)),
+        )
+    ]
+
+
+def every_expert(family):
+    """Rounded activations can tip a router's near-tie."""
+    sizes = FAMILIES[family].config if family in FAMILIES else {}
+    experts = sizes.get("num_experts") or sizes.get("num_local_experts")
+    return {"num_experts_per_tok": experts} if experts else {}
+
+
+# Between them: biases, a tied head, fused and interleaved heads, transposed matrices, experts one
+# by one, stacked and transposed, and a tensor that two layers share.
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        pytest.param(family, method, marks=() if (family, method) in QUICK else full)
-        for family in ROUNDED
-        for method in ONLINE
+        ("gpt_oss", "hw_int4"),
+        *(
+            pytest.param(name, "hw_int4", marks=full)
+            for name in ("qwen2", "bloom", "gpt2", "mixtral")
+        ),
+        pytest.param("granitemoe", "hw_int8", marks=full),
     ],
 )
-def test_as_it_loads(tmp_path, family, method):
-    # Rounded activations can tip a router's near-tie, so every expert is chosen here.
-    sizes = FAMILIES[family].config
-    experts = sizes.get("num_experts") or sizes.get("num_local_experts")
-    changes = {"num_experts_per_tok": experts} if experts else {}
-    model = tiny.save(tmp_path / "model", family, **changes)
+def test_a_saved_checkpoint_has_the_bits_of_quantizing_at_load(tmp_path, family, method):
+    model = tiny.save(tmp_path / "model", family, **every_expert(family))
+    out = quantize(model, tmp_path / "a folder", method)
+    assert not [
+        n for n, x in stored_in(out).items() if ":" not in n and x.numel() > 2000 and "wpe" not in n
+    ]
+    plain = floats_of(out, tmp_path / "plain")
+    for name, weight in stored_in(plain).items():
+        original = stored_in(model)[name]
+        assert (weight - original).norm() <= original.norm() * (
+            0.01 if method == "hw_int8" else 0.1
+        )
     with tiny.start(model, quantization=method) as llm:
-        check(llm, round_trip(model, tmp_path / "plain", ONLINE[method]))
+        check(llm, plain)
+        expected = answers(llm)
+    with tiny.start(out) as llm:
+        assert answers(llm) == expected
+
+
+@full
+def test_a_tensor_that_two_layers_share_is_saved_as_floats(tmp_path):
+    model = tiny.save(tmp_path / "model", "gemma4_text-moe")  # Its keys are also its values.
+    out = quantize(model, tmp_path / "out", "hw_int4")
+    assert "model.layers.1.self_attn.k_proj.weight" in stored_in(out)
+    with tiny.start(model, quantization="hw_int4") as llm:
+        expected = answers(llm)
+    with tiny.start(out) as llm:
+        assert answers(llm) == expected
 
 
 @full
 @pytest.mark.parametrize(
-    ("family", "options"),
-    [("llama", TWO_RANKS), ("mixtral", TWO_RANKS | {"enable_expert_parallel": True})],
+    ("family", "options"), [("llama", {}), ("mixtral", {"enable_expert_parallel": True})]
 )
-def test_as_it_loads_on_two_ranks(tmp_path, family, options):
-    model = tiny.save(tmp_path / "model", family, **tiny.WHOLE_GROUPS)
-    with tiny.start(model, quantization="hw_int4", **options) as llm:
-        check(llm, round_trip(model, tmp_path / "plain", 4))
+def test_a_saved_checkpoint_on_two_ranks(tmp_path, family, options):
+    model = tiny.save(tmp_path / "model", family, **every_expert(family))
+    out = quantize(model, tmp_path / "out", "hw_int4")
+    with tiny.start(out, **TWO_RANKS | options) as llm:
+        check(llm, floats_of(out, tmp_path / "plain"))
+
+
+def test_version_1_of_the_saved_format():
+    """These tensors follow the manual, not the writer. They must open in every later release."""
+    low = torch.arange(16, dtype=torch.uint8).repeat(2, 1) * 17  # Codes 0, 0, 1, 1 and so on.
+    fields = {"shape": torch.tensor([3, 20, 0]), "input_scales": torch.arange(20.0)}
+    pieces = [
+        fields
+        | {
+            "rows": torch.tensor([2, 0]).int(),
+            "low": low,
+            "scales": torch.tensor([[0.5], [-2]]).half(),
+        },
+        fields
+        | {"rows": torch.tensor([1]).int(), "low": low[:1], "scales": torch.ones(1, 1).half()}
+        | {"high": torch.tensor([[1, 0, 8, 0]], dtype=torch.uint8)},
+    ]
+    stored = {f"w:{n}:{key}": x for n, piece in enumerate(pieces) for key, x in piece.items()}
+    codes = torch.arange(20) // 2
+    fifth = 16 * ((torch.arange(20) == 0) | (torch.arange(20) == 19))
+    expected = torch.stack([(codes - 8) * -2, codes + fifth - 16, (codes - 8) / 2]) * torch.arange(
+        20
+    )
+    assert not [*saved.unsupported({"version": 1})]
+    ((name, weight),) = saved.weights(stored.items(), {}, torch.float32)
+    assert name == "w" and torch.equal(weight + 0, expected)
+    with pytest.raises(ValueError, match="lacks some of w"):
+        [*saved.weights([item for item in stored.items() if ":0:" in item[0]], {}, torch.float32)]
+
+
+@full
+def test_an_interrupted_write_leaves_nothing_that_looks_whole(tmp_path):
+    with subprocess.Popen(quantize_command(SMOL, tmp_path / "out", "hw_int4")) as writer:
+        while not [*tmp_path.rglob("codes-00003.safetensors")]:
+            assert writer.poll() is None
+            time.sleep(0.02)
+        os.kill(writer.pid, signal.SIGKILL)
+    assert not (tmp_path / "out").exists()
+    assert not [*tmp_path.rglob("config.json")]
+
+
+def test_quantize_overwrites_nothing(tmp_path, capsys):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert cli.main(["quantize", SMOL, "--quantization", " HW-int8", "--out", str(tmp_path)]) == 2
+    assert "is not an empty folder" in capsys.readouterr().err
+    assert [*map(Path.read_text, tmp_path.iterdir())] == ["mine"]
 
 
 def test_a_real_model_and_its_utilities(tmp_path):
-    with engine(SMOL, quantization="hw_int4", dtype="float32") as llm:
+    out = quantize(SMOL, tmp_path / "out", "hw_int4")
+    with engine(out, dtype="float32") as llm:
         outputs = llm.generate(TEXTS, scored(prompt_logprobs=0), use_tqdm=False)
-        assert_parity(llm, outputs, round_trip(SMOL, tmp_path, 4))
+        assert_parity(llm, outputs, floats_of(out, tmp_path / "plain"))
         core = llm.llm_engine.engine_core
-        # 106 million weights in the layers, at 4.75 bits, and 28 million in the table, at 8.5.
-        size = pytest.approx((106.2e6 * 4.75 + 28.3e6 * 8.5) / 8, rel=0.005)
+        # The values and the down projections have 5.5 bits, the table 6.5, and the rest 4.5.
+        size = pytest.approx((29.9e6 * 5.5 + 28.3e6 * 6.5 + 76.3e6 * 4.5) / 8, rel=0.01)
         assert core.get_memory_usage()["weights_bytes"] == size
         assert core.get_hfu_info(1, 1, 2)["decode"]["bytes"] == size
         with pytest.raises(Exception, match="cannot be reloaded"):
             llm.collective_rpc("reload_weights")
-
-
-@pytest.fixture(scope="module")
-def published(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("published")
-    subprocess.run([sys.executable, "-m", "tests.engine.checkpoints", folder], check=True)
-    return folder
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        *((name, {}) for name in ("w8a8", "w4a16", "gptq", "awq")),
-        *(
-            pytest.param(name, {}, marks=full)
-            for name in ("w8a8-static", "w8a16", "w4a16-asymmetric", "gptq-8")
-        ),
-        *(
-            pytest.param(name, TWO_RANKS, marks=full)
-            for name in ("w8a8", "w4a16-asymmetric", "gptq", "awq")
-        ),
-    ],
-)
-def test_published(published, name, options):
-    plain = published / f"{name}-plain"
-    with tiny.start(published / name, dtype="float16", **options) as llm:
-        check(llm, plain)
-        held = on_runner(
-            llm, lambda r: r.model.model.layers[1].mlp.down_proj.weight.unpack().tolist()
-        )
-    expected = AutoModelForCausalLM.from_pretrained(plain).model.layers[1].mlp.down_proj.weight
-    assert torch.equal(torch.tensor(held), expected[:, : len(held[0])].half().float())
 
 
 @full
@@ -136,6 +197,8 @@ def test_a_weight_that_never_came_is_not_quantized_in_silence(tmp_path, capfd):
     save_file({name: x for name, x in load_file(file).items() if "o_proj" not in name}, file)
     with pytest.raises(RuntimeError), tiny.start(tmp_path, quantization="hw_int8"):
         pass
-    assert "that no weight was loaded into" in "".join(capfd.readouterr())
+    assert "a checkpoint that lacks some of model.layers.0.self_attn.o_proj" in "".join(
+        capfd.readouterr()
+    )
     with tiny.start(tmp_path, quantization="hw_int8", load_format="dummy") as llm:
         assert llm.generate(random_prompts([3]), scored(2))[0].outputs[0].finish_reason == "length"

@@ -72,12 +72,10 @@ def test_what_lmcache_cannot_store(tmp_path, family, message):
     assert_refused(f"LMCache with.*{message}", model, kv_transfer_config=transfer)
 
 
-def test_gguf(tmp_path):
-    file = tmp_path / "model.GGUF"
-    file.write_bytes(b"GGUF")
-    assert_refused("GGUF files", file)
-    with pytest.raises(ValueError, match="Invalid repository"):
-        EngineArgs.create_model_config.__wrapped__(EngineArgs(str(file)))
+def test_quantizing_twice(tmp_path):
+    config = tiny.save(tmp_path, "llama") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": GPTQ}))
+    assert_refused("already quantized", tmp_path, quantization="hw_int4")
 
 
 def test_what_experts_cannot_go_with(tmp_path):
@@ -105,18 +103,15 @@ def compressed(inputs=None, **weights):
     ("family", "scheme", "message"),
     [
         ("llama", GPTQ | {"bits": 3}, "gptq with 3-bit"),
-        ("llama", GPTQ | {"sym": False}, "gptq with asymmetric"),
-        ("llama", GPTQ | {"desc_act": True}, "desc_act"),
         ("llama", GPTQ | {"checkpoint_format": "marlin"}, "the marlin layout"),
-        ("llama", compressed() | {"format": "marlin-24"}, "W4A16 in the marlin-24 layout"),
+        ("llama", compressed() | {"format": "marlin-24"}, "the marlin-24 layout"),
         ("llama", AWQ | {"group_size": 16}, "awq with groups of 16"),
         ("llama", AWQ | {"version": "GEMV"}, "the gemv layout"),
-        ("llama", compressed({"num_bits": 8}), "W4A8"),
-        ("llama", compressed(num_bits=8, type="float"), "floating-point W8A16"),
-        ("llama", compressed(actorder="group"), "actorder"),
+        ("llama", compressed(num_bits=8, type="float"), "blocks of 1 by 32"),
         ("llama", {"quant_method": "bitsandbytes"}, "bitsandbytes quantization"),
-        ("llama", {"quant_method": "fp8"}, "fp8 quantization"),
-        ("mixtral", AWQ, "experts in awq"),
+        ("llama", {"quant_method": "fp8", "fmt": "e5m2"}, "fp8 with e5m2"),
+        ("llama", {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "with W4A8_AWQ"),
+        ("llama", {"quant_method": "hw_int4", "version": 2}, "version 2 of its format"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -127,9 +122,9 @@ def test_schemes_that_we_cannot_run(tmp_path, family, scheme, message):
 
 
 def test_a_scheme_in_a_file_of_its_own(tmp_path):
-    scheme = {"bits": 4, "group_size": 32, "sym": True, "desc_act": True}
+    scheme = {"bits": 2, "group_size": 32, "sym": True, "desc_act": True}
     (tiny.save(tmp_path, "llama") / "quantize_config.json").write_text(json.dumps(scheme))
-    assert_refused("desc_act", tmp_path, dtype="float16", quantization="gptq")
+    assert_refused("2-bit weights", tmp_path, dtype="float16", quantization="gptq")
 
 
 @pytest.mark.full

@@ -12,6 +12,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.exceptions import EngineDeadError
 
 import hijacks
+from hw_plugin.config import releases
 from hw_plugin.native import library
 from tests.engine import test_multi_step, tiny, vision
 from tests.engine.parity import SMOL, on_runner, random_prompts, scored
@@ -60,11 +61,13 @@ def test_every_hijack_has_such_a_test():
 
 
 @full
-def test_without_block_tables(llama):
+def test_without_block_tables(llama, monkeypatch):
     def count_calls(runner):
         encode, runner.calls = library.encode_call, []
         library.encode_call = lambda name, *args: runner.calls.append(name) or encode(name, *args)
 
+    monkeypatch.setenv("HW_PLUGIN_HIJACK_MULTI_STEP", "off")  # Its later passes are not counted.
+    hijacks.declared()["multi_step"].undo()
     with tiny.start(llama) as llm:
         on_runner(llm, count_calls)
         llm.generate(random_prompts([5]), scored(7))
@@ -139,11 +142,17 @@ def test_without_failed_requests(llama, monkeypatch):
         assert output.outputs[0].token_ids == [0, 0, 0]
 
 
+def test_without_gguf_files(tmp_path):
+    with pytest.raises(ValueError, match="GGUF files without the hijack gguf_files"):
+        EngineArgs(str(tmp_path / "model.GGUF")).create_model_config()
+
+
 def test_without_gguf_refusal(tmp_path):
+    hijacks.declared()["gguf_files"].undo()
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     with pytest.raises(Exception) as raised:
         EngineArgs(str(tmp_path / "model.gguf")).create_model_config()
-    assert "GGUF files" not in str(raised.value)
+    assert "vllm-hw-plugin" not in str(raised.value)
 
 
 def test_without_lmcache_connector():
@@ -227,9 +236,12 @@ def test_without_unread_replies(llama):
         raise ValueError("Every rank raises this.")
 
     with tiny.start(llama, tensor_parallel_size=2) as llm:
-        for call in (fail, lambda worker: worker.rank):
+        # vLLM mended this in 0.36, so the hijack goes when 0.35 does.
+        is_stale = releases.LEAVES_REPLIES_UNREAD
+        for call in (fail, *[lambda worker: worker.rank] * is_stale):
             with pytest.raises(Exception, match="Every rank raises this"):
                 llm.collective_rpc(call)
+        assert is_stale or llm.collective_rpc(lambda worker: worker.rank) == [0, 1]
 
 
 @full

@@ -1,0 +1,82 @@
+"""Tells which GGUF file a model's name means, and fetches it from the hub if it is there."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from hw_plugin import Refusal
+
+_ON_HUB = re.compile(r"([\w.-]+/[\w.-]+)\s*:\s*([\w.-]+)")
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+
+
+def _local(name: str) -> Path:
+    return Path(name if os.path.exists(name) else os.path.expanduser(name.strip())).absolute()
+
+
+def is_gguf(name: str) -> bool:
+    """Ollama's files have no extension, so a file is also known by its first bytes."""
+    if os.path.isfile(path := _local(name)) and os.access(path, os.R_OK):
+        with path.open("rb") as file:
+            if file.read(4) == b"GGUF":
+                return True
+    is_named = name.strip().lower().endswith(".gguf") or _ON_HUB.fullmatch(name.strip())
+    return bool(is_named) and not os.path.isdir(path)
+
+
+def is_mmproj(name: str) -> bool:
+    return "mmproj" in name.lower() and name.lower().endswith(".gguf")
+
+
+def choose(files: list[str], tag: str) -> list[str]:
+    """Of a repository's files, the parts of the model of that type, and then one mmproj file."""
+    models = [name for name in files if name.lower().endswith(".gguf") and not is_mmproj(name)]
+    ending = (
+        rf"(^|[-._/]){re.escape(tag.lower().removesuffix('.gguf'))}(-\d{{5}}-of-\d{{5}})?\.gguf$"
+    )
+    parts = sorted(name for name in models if re.search(ending, name.lower()))
+    # Q4_K_M also ends UD-Q4_K_M, and the shorter name is the one meant.
+    firsts = sorted((name for name in parts if not _LATER_PART.search(name)), key=len)
+    if not firsts:
+        offered = sorted(
+            PurePosixPath(name).name for name in models if not _LATER_PART.search(name)
+        )
+        raise Refusal(
+            f"That repository has no GGUF file of type {tag}. It has: {', '.join(offered)}."
+        )
+    stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", firsts[0], flags=re.IGNORECASE)
+    towers = sorted(filter(is_mmproj, files), key=lambda name: ("f16" not in name.lower(), name))
+    return [name for name in parts if name.startswith(stem)] + towers[:1]
+
+
+def _download(repository: str, tag: str, **options: Any) -> tuple[Path, list[Path]]:
+    import httpx
+    import huggingface_hub as hub
+
+    try:
+        if hub.is_offline_mode():
+            folder = Path(hub.snapshot_download(repository, ignore_patterns="*", **options))
+            files = [str(path.relative_to(folder)) for path in folder.rglob("*")]
+        else:
+            asked = {name: options[name] for name in ("revision", "token")}
+            files = hub.list_repo_files(repository, **asked)
+        chosen = choose(files, tag)
+        paths = [Path(hub.hf_hub_download(repository, name, **options)) for name in chosen]
+    except (OSError, httpx.HTTPError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise Refusal(
+            f"Cannot fetch {repository} ({cause}). Check its name, and HF_TOKEN."
+        ) from error
+    return paths[0], [path for path in paths if is_mmproj(path.name)]
+
+
+def find(name: str, **hub_options: object) -> tuple[Path, list[Path]]:
+    """The file, and any mmproj files that may go with it."""
+    path = _local(name)
+    if not path.exists() and (found := _ON_HUB.fullmatch(name.strip())):
+        return _download(found[1], found[2], **hub_options)
+    beside = sorted(path.parent.glob("*")) if path.is_file() else []
+    return path, [other for other in beside if is_mmproj(other.name) and other != path]

@@ -1,0 +1,159 @@
+"""Presents a GGUF file to vLLM: as a folder like any model's, and as the weights for that."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from vllm import envs
+
+from hw_plugin import Refusal
+from hw_plugin.config import settings
+from hw_plugin.quantization import GGUF
+from hw_plugin.quantization.gguf import blocks, configs, locate, names, tokenizer, vision
+from hw_plugin.quantization.gguf.container import File, refuse_file
+
+logger = logging.getLogger("vllm.hw_plugin")
+
+_POOLING = {1: "mean_tokens", 2: "cls_token", 3: "lasttoken"}
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
+    name: name for name in ("top_k", "top_p", "min_p")
+}
+
+
+def _model_name(file: File) -> str:
+    return re.sub(r"\W|_", "", file.get("general.name", "")).lower()
+
+
+def _tower(file: File, beside: list[Path]) -> File | None:
+    if isinstance(wanted := settings.mmproj(), Path):
+        if cause := vision.misfit(file, tower := File(wanted)):
+            refuse_file(wanted, cause, "Unset HW_PLUGIN_MMPROJ")
+        return tower
+    for path in beside if wanted else ():
+        try:
+            cause = vision.misfit(file, tower := File(path))
+        except Refusal as refusal:
+            logger.warning("%s It is ignored.", refusal)
+            continue
+        # One folder may hold many models of the same width.
+        if not cause and _model_name(tower) not in ("", _model_name(file)):
+            cause = "it names another model. If it is this one's, set HW_PLUGIN_MMPROJ to its path"
+        if not cause:
+            return tower
+        logger.warning("%s is not used for images, as %s.", path.name, cause)
+    return None
+
+
+def _sampled_digest(file: File) -> str:
+    """Shared caches know a model by its folder's name, which must then change with its weights."""
+    digest = hashlib.sha256()
+    for tensor in file.tensors.values():
+        data = tensor.data.reshape(-1)
+        digest.update(f"{tensor.name} {tensor.tensor_type}".encode())
+        digest.update(data[len(data) // 2 :][:1024].tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _write_json(path: Path, value: object) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(value, indent=2))
+
+
+def _write_pooling(file: File, folder: Path, width: int) -> None:
+    """As sentence-transformers has it, which is how vLLM knows an embedder."""
+    if mode := _POOLING.get(file.get(".pooling_type", 0)):
+        steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+        modules = [
+            {"type": f"sentence_transformers.models.{s}", "path": p} for s, p in steps.items()
+        ]
+        _write_json(folder / "modules.json", modules)
+        pooling = {"word_embedding_dimension": width, f"pooling_mode_{mode}": True}
+        _write_json(folder / "1_Pooling/config.json", pooling)
+
+
+def _write_folder(file: File, tower: File | None, folder: Path, with_tokenizer: bool) -> None:
+    config = text = configs.text_config(file)
+    files = [file, *filter(None, [tower])]
+    types = {tensor.tensor_type for each in files for tensor in each.tensors.values()}
+    if unknown := [kind.name for kind in types if not blocks.can_read(kind)]:
+        refuse_file(file.path, f"it has tensors of type {unknown[0]}", "Choose a file of a K type")
+    if tower:
+        config, processor = vision.PROJECTORS[vision.projector_name(tower)].describe(
+            file, tower, text
+        )
+        processor.save_pretrained(folder)
+    elif with_tokenizer:
+        tokenizer.build(file).save_pretrained(folder)
+    # An encoder has no KV cache to keep small.
+    is_wide = file.architecture == "bert" or {kind.name for kind in types} == {"F32"}
+    scheme = {
+        "quant_method": GGUF,
+        "file": str(file.path),
+        "mmproj": tower and str(tower.path),
+        "digests": [*map(_sampled_digest, files)],
+    }
+    own = {"dtype": "float32" if is_wide else "bfloat16", "quantization_config": scheme}
+    _write_json(folder / "config.json", config | own)
+    sampling = {name: file.get(f"general.sampling.{key}", None) for key, name in _SAMPLING.items()}
+    generation = {name: value for name, value in sampling.items() if value is not None}
+    generation |= {"do_sample": True, "eos_token_id": tokenizer.ends_of_text(file) or None}
+    _write_json(folder / "generation_config.json", generation)
+    _write_pooling(file, folder, text["hidden_size"])
+
+
+def _keep(made: Path, root: Path) -> Path:
+    """Under a name that its contents decide, so that servers which start together can share it."""
+    digest = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, made.rglob("*"))):
+        digest.update(path.read_bytes())
+    folder = root / digest.hexdigest()[:16]
+    try:
+        made.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise
+    return folder
+
+
+def folder_for(name: str, with_tokenizer: bool = True, **hub_options: object) -> str:
+    """A folder with all that vLLM needs of the model, where config.json points to the weights."""
+    path, beside = locate.find(name, **hub_options)
+    root = Path(envs.VLLM_CACHE_ROOT) / "hw_plugin" / "gguf"
+    try:
+        file = File(path)
+        root.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=root) as temporary:
+            (made := Path(temporary) / "model").mkdir()
+            _write_folder(file, _tower(file, beside), made, with_tokenizer)
+            return str(_keep(made, root))
+    except Refusal:
+        raise
+    except OSError as error:
+        refuse_file(path, f"its configuration cannot be written ({error})", "Set VLLM_CACHE_ROOT")
+    except Exception as error:  # Any value in a header may have any type, and any size.
+        refuse_file(path, f"its header makes no sense ({error!r})", "Download or convert it again")
+
+
+def _tensors(file: File) -> names.Layer:
+    return {name: blocks.tensor_of(tensor) for name, tensor in file.tensors.items()}
+
+
+def weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """`scheme` is the `quantization_config` in the model's folder."""
+    file, prefix = File(Path(scheme["file"])), "model."
+    if scheme["mmproj"]:
+        tower = File(Path(scheme["mmproj"]))
+        prefix = vision.PROJECTORS[vision.projector_name(tower)].text_prefix
+        yield from vision.tower_weights(tower, _tensors(tower))
+    for name, weight in names.text_weights(file, _tensors(file), configs.text_config(file)):
+        if name.startswith("lm_head") and prefix.startswith("language_model."):
+            name = f"language_model.{name}"
+        yield re.sub(r"^model\.", prefix, name), weight

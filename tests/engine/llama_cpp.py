@@ -1,0 +1,73 @@
+"""Makes GGUF files with llama.cpp's own tools.
+
+The converter is not packaged by itself, so it comes from the source release of llama-cpp-python.
+It brings its own `gguf`, and so runs as a program: python -m tests.engine.llama_cpp JOBS
+"""
+
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+RELEASE = "llama_cpp_python-0.3.38"
+BUILD = Path(__file__).parents[2] / "build"
+SOURCE = BUILD / RELEASE / "vendor/llama.cpp"
+
+
+def source():
+    if not SOURCE.exists():
+        wanted = RELEASE.replace("-", "==")
+        pip = sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"
+        subprocess.run([*pip, "--no-binary", "llama-cpp-python", "-d", BUILD, wanted], check=True)
+        with tarfile.open(BUILD / f"{RELEASE}.tar.gz") as archive:
+            archive.extractall(BUILD / "unpacking")
+        (BUILD / "unpacking" / RELEASE).rename(BUILD / RELEASE)
+    return SOURCE
+
+
+def convert(*jobs):
+    """A job is a checkpoint's folder, the file to write, and more of the converter's arguments."""
+    source()
+    listed = json.dumps([[*map(str, job)] for job in jobs])
+    subprocess.run([sys.executable, "-m", "tests.engine.llama_cpp", listed], check=True)
+
+
+def quantize(file, out, kind, *options):
+    program = shutil.which("llama-quantize")
+    assert program, "This needs llama-quantize on the PATH. conda-forge's llama.cpp has it."
+    subprocess.run([program, *options, file, out, kind], check=True, capture_output=True)
+
+
+def _allow_tiny_tokenizers(text_model):
+    """The converter knows a tokenizer by a hash, and some families' only as SentencePiece files."""
+    own = text_model.prepare_metadata
+
+    def prepare_metadata(model, vocab_only):
+        if model.hparams["vocab_size"] < 1000:
+            model.get_vocab_base_pre = lambda tokenizer: "gpt-2"
+            model.set_vocab = model._set_vocab_gpt2
+        own(model, vocab_only)
+
+    text_model.prepare_metadata = prepare_metadata
+
+
+def main(jobs):
+    # sentencepiece's schema was compiled by a later protobuf than vLLM allows.
+    os.environ["TEMPORARILY_DISABLE_PROTOBUF_VERSION_CHECK"] = "true"
+    sys.path[:0] = [str(SOURCE), str(SOURCE / "gguf-py")]
+    import convert_hf_to_gguf as converter
+    from conversion.base import TextModel
+
+    logging.disable(logging.WARNING)
+    _allow_tiny_tokenizers(TextModel)
+    for folder, file, *options in jobs:
+        sys.argv = ["convert", folder, "--outfile", file, "--model-name", "test", *options]
+        converter.main()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

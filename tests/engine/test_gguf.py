@@ -1,0 +1,387 @@
+"""llama.cpp's GGUF files, against transformers on the floats that their codes stand for."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+import requests
+import torch
+import transformers as hf
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from vllm import EngineArgs
+
+import hijacks
+from hw_plugin_tools.bench.server import launch
+from tests.engine import llama_cpp, test_families, tiny, tiny_media
+from tests.engine.families import FAMILIES, WINDOW, rope
+from tests.engine.parity import (
+    SMOL,
+    TEXTS,
+    assert_parity,
+    bits,
+    engine,
+    graph_breaks,
+    on_runner,
+    scored,
+)
+
+full = pytest.mark.full
+# Wide enough for the K types, whose blocks have 256 weights.
+SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
+SIZES |= {"initializer_range": 0.06, "max_position_embeddings": 400}
+ROUTED = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
+LOCAL = {"num_local_experts": 3, "num_experts_per_tok": 3}
+DELTA = {"linear_key_head_dim": 32, "linear_value_head_dim": 64}
+MROPE = rope(mrope_section=[12, 10, 10], mrope_interleaved=True, partial_rotary_factor=1.0)
+HALF_MROPE = rope(mrope_section=[6, 5, 5], mrope_interleaved=True, partial_rotary_factor=0.5)
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 3.0}
+LATENT = {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 2, "topk_group": 1}
+LATENT |= {"num_experts_per_tok": 2, "moe_intermediate_size": 256, "head_dim": 8}
+LATENT |= {"qk_nope_head_dim": 32}
+# llama.cpp assumes these of Gemma.
+GEMMA3 = {"query_pre_attn_scalar": 64, "num_hidden_layers": 6, "layer_types": None}
+GEMMA4 = {"global_head_dim": 128, "num_kv_shared_layers": 0}
+FACTORS = {"short_factor": [1.5] * 32, "long_factor": [1.5] * 32}
+# What each family changes in its row of families.py.
+CHANGES = {
+    "llama": rope("llama3", original_max_position_embeddings=100, **LLAMA3),
+    "mistral": {"sliding_window": None, "tie_word_embeddings": True},
+    "ministral3": {"num_key_value_heads": 2}
+    | rope(
+        "yarn",
+        factor=4.0,
+        original_max_position_embeddings=100,
+        mscale=1.0,
+        mscale_all_dim=1.0,
+        llama_4_scaling_beta=0.5,
+    ),
+    "mixtral": LOCAL,
+    "qwen2": {},
+    "qwen2_moe": ROUTED | {"shared_expert_intermediate_size": 256},
+    "qwen3": {},
+    "qwen3_moe": ROUTED,
+    "qwen3_next": ROUTED | DELTA,
+    "qwen3_5_text": DELTA | HALF_MROPE,
+    "qwen3_5_moe_text": ROUTED | DELTA | HALF_MROPE,
+    "gemma2": {"query_pre_attn_scalar": 64},
+    "gemma3_text": GEMMA3,
+    "gemma4_text": {"global_head_dim": 128, "vocab_size_per_layer_input": 259},
+    "gemma4_text-moe": GEMMA4
+    | {"num_experts": 3, "top_k_experts": 3, "moe_intermediate_size": 256},
+    "phi": {"num_key_value_heads": 4},
+    "phi3": {"num_key_value_heads": 2, "original_max_position_embeddings": 100}
+    | rope("longrope", original_max_position_embeddings=100, **FACTORS),
+    "phimoe": {"num_local_experts": 2} | rope(original_max_position_embeddings=400),
+    "granite": {
+        "attention_multiplier": 0.1,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 2.0,
+    },
+    "granitemoe": LOCAL | {"attention_multiplier": 0.1},
+    "granitemoehybrid": LOCAL
+    | {"attention_multiplier": 0.1, "mamba_n_heads": 8, "position_embedding_type": "nope"},
+    "gpt_oss": LOCAL | WINDOW | {"head_dim": 64},
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT,
+    "gemma3": GEMMA3,
+    "qwen2_5_vl": rope(mrope_section=[12, 10, 10]),
+    "qwen3_vl": MROPE,
+    "qwen3_5": DELTA | HALF_MROPE,
+}
+QUICK = ("llama", "qwen3_5_moe_text", "gemma3")
+# Every type, and different ones in the matrices that vLLM fuses.
+MIXTURE = "attn_q=q2_k attn_k=q5_1 attn_v=f16 attn_output=q5_k attn_qkv=q5_0 attn_gate=iq4_nl "
+MIXTURE += "ffn_gate=iq4_xs ffn_up=q3_k ffn_down=q6_k ssm_out=q4_k ssm_in=q4_1"
+
+
+def has_tower(name):
+    return name in FAMILIES and FAMILIES[name].kind == "vision"
+
+
+def save(name, folder):
+    changes = SIZES | CHANGES[name]
+    if has_tower(name):
+        tiny_media.vision_family(
+            folder, name, **changes | {"vocab_size": 265 if name == "gemma3" else 320}
+        )
+        # Published checkpoints have these where the converter looks.
+        config = json.loads((folder / "processor_config.json").read_text())
+        images = config["image_processor"] | {"image_seq_length": 16}
+        (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    else:
+        tiny.save(folder, name, vocab_size=259, **changes)
+        tiny_media.tokenizer("<|endoftext|>").save_pretrained(folder)
+    config = (folder / "config.json").read_text().replace("PhimoeFor", "PhiMoEFor")
+    if name == "granitemoehybrid":
+        config = config.replace("linear_attention", "mamba").replace("full_attention", "attention")
+    (folder / "config.json").write_text(config)
+    test_families.rewrite(folder, test_families.weaken_experts)
+    return folder
+
+
+class Converted:
+    """A tiny model, with a float32 file in which each weight is its own number."""
+
+    def __init__(self, name, root):
+        self.name, self.root, self.folder = name, root, save(name, root / "original")
+        self.weights = load_file(self.folder / "model.safetensors")
+        sizes = [weight.numel() for weight in self.weights.values()]
+        assert sum(sizes) < 1 << 24
+        self.flat = torch.cat([weight.flatten() for weight in self.weights.values()])
+        self._write(root / "numbered", torch.arange(float(sum(sizes))))
+
+    def _write(self, folder, flat):
+        shutil.copytree(self.folder, folder)
+        parts = flat.split([weight.numel() for weight in self.weights.values()])
+        shaped = {
+            n: part.view(x.shape).clone()
+            for (n, x), part in zip(self.weights.items(), parts, strict=True)
+        }
+        save_file(shaped, folder / "model.safetensors")
+        return folder
+
+    def jobs(self):
+        options = ["--no-mtp"] if self.name.startswith(("qwen3_5", "qwen3_next")) else []
+        yield self.root / "numbered", self.root / "numbered.gguf", "--outtype", "f32", *options
+        for kind in ("f32", "q8_0"):
+            yield self.folder, self.root / f"{kind}.gguf", "--outtype", kind, *options
+        if has_tower(self.name):
+            yield self.folder, self.root / "mmproj-f32.gguf", "--outtype", "f32", "--mmproj"
+
+    def floats_of(self, *files):
+        """The checkpoint with the files' values, put back without any knowledge of their names."""
+        numbers = {t.name: t.data for t in gguf.GGUFReader(self.root / "numbered.gguf").tensors}
+        flat = self.flat.clone()
+        for tensor in (tensor for file in files for tensor in gguf.GGUFReader(file).tensors):
+            if tensor.tensor_type.name != "F32":
+                values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+                flat[torch.tensor(numbers[tensor.name]).long().flatten()] = values.flatten()
+        return self._write(files[0].with_suffix(".plain"), flat)
+
+
+@pytest.fixture(scope="module")
+def converted(request, tmp_path_factory):
+    """All that the chosen tests need, at once, because the converter is slow to start."""
+    chosen = (item for item in request.session.items if item.module is request.module)
+    names = {
+        getattr(item, "callspec", None) and item.callspec.params.get("name") for item in chosen
+    }
+    models = {
+        name: Converted(name, tmp_path_factory.mktemp(name)) for name in names - {None} | {"llama"}
+    }
+    llama_cpp.convert(*(job for model in models.values() for job in model.jobs()))
+    return models
+
+
+def start(name, file, **options):
+    hijacks.install()
+    arguments = EngineArgs(str(file))
+    from hijacks import gguf_files
+
+    gguf_files.use_folders(arguments)
+    tiny.import_architecture(arguments.model)
+    if has_tower(name):
+        options |= {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"video": 0}}
+    if name in ("qwen2_5_vl", "qwen3_vl", "qwen3_5"):  # As the tiny processors have it.
+        options["mm_processor_kwargs"] = {
+            "size": {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}
+        }
+    return engine(
+        file,
+        **tiny.OPTIONS
+        | {"max_model_len": 400, "max_num_batched_tokens": 400, "kv_cache_memory_bytes": 1 << 25}
+        | options,
+    )
+
+
+def check(llm, name, plain):
+    asked = test_families.requests_for(name if has_tower(name) else "llama")
+    assert_parity(llm, test_families.run(llm, asked), plain, [prompt for prompt, _ in asked])
+    assert graph_breaks(llm) == []
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_a_family_in_8_bits(converted, name):
+    file = converted[name].root / "q8_0.gguf"
+    with start(name, file) as llm:
+        assert "int8" in on_runner(llm, test_families.formats_in_use)
+        check(llm, name, converted[name].floats_of(file))
+
+
+def mixed(model, stem, *options):
+    types = [word for pair in MIXTURE.split() for word in ("--tensor-type", pair)]
+    if model.name == "deepseek_v2":  # llama.cpp knows V2-Lite only by its number of layers.
+        types += ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"]
+    llama_cpp.quantize(
+        model.root / "f32.gguf", model.root / f"{stem}.gguf", "Q4_K_M", *types, *options
+    )
+    return model.root / f"{stem}.gguf"
+
+
+@full
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_family_in_a_mixture_of_types(converted, name):
+    file = mixed(converted[name], "mixed")
+    with start(name, file) as llm:
+        assert len(on_runner(llm, test_families.formats_in_use)) > 3
+        check(llm, name, converted[name].floats_of(file))
+
+
+@full
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text"])
+def test_on_two_ranks_which_cut_through_blocks(converted, name):
+    file = mixed(converted[name], "for-two")
+    with start(name, file, tensor_parallel_size=2) as llm:
+        check(llm, name, converted[name].floats_of(file))
+
+
+@full
+def test_a_split_file_with_fused_matrices_and_a_type_that_is_restored(converted, capfd):
+    model = converted["llama"]
+    fused, whole = model.root / "fused.gguf", model.root / "whole.gguf"
+    llama_cpp.convert((model.folder, fused, "--outtype", "f32", "--fuse-qkv"))
+    llama_cpp.quantize(
+        fused, whole, "Q8_0", "--tensor-type", "ffn_up=iq3_s", "--tensor-type", "attn_qkv=f32"
+    )
+    split = "llama-gguf-split", "--split-max-tensors", "5", whole, model.root / "part"
+    subprocess.run(split, check=True, capture_output=True)
+    with start("llama", next(model.root.glob("part-00002-*"))) as llm:
+        check(llm, "llama", model.floats_of(whole))
+    assert "Slow path: GGUF's type IQ3_S is restored to 8 bits" in "".join(capfd.readouterr())
+
+
+@full
+def test_as_a_draft_and_under_an_adapter(converted, tmp_path):
+    import peft
+    from vllm.lora.request import LoRARequest
+
+    model = converted["llama"]
+    file = mixed(model, "target")
+    asked = test_families.requests_for("llama")
+    drafting = {"model": str(model.root / "q8_0.gguf"), "num_speculative_tokens": 3}
+    with start("llama", file, speculative_config=drafting) as llm:
+        drafted = [*map(bits, test_families.run(llm, asked))]
+    torch.manual_seed(0)
+    base = hf.AutoModelForCausalLM.from_pretrained(model.floats_of(file))
+    adapted = peft.get_peft_model(
+        base,
+        peft.LoraConfig(r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False),
+    )
+    adapted.save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    with start("llama", file, enable_lora=True, dtype="float32") as llm:
+        assert [*map(bits, test_families.run(llm, asked))] == drafted
+        adapter = LoRARequest("a", 1, str(tmp_path / "adapter"))
+        outputs = llm.generate(asked[3][0], scored(prompt_logprobs=0), lora_request=adapter)
+        assert_parity(llm, outputs, tmp_path / "merged")
+
+
+def downloaded(name):
+    return snapshot_download(
+        name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"]
+    )
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory):
+    file = tmp_path_factory.mktemp("my models") / "Smol 135M.GGUF"
+    llama_cpp.convert((downloaded(SMOL), file.with_suffix(".gguf"), "--outtype", "q8_0"))
+    return file.with_suffix(".gguf").rename(file)
+
+
+def test_vllm_serve_with_no_other_flag(smol):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with launch(str(smol)) as server:
+        server.wait_until_healthy()
+        body = {"model": str(smol), "messages": messages, "temperature": 0, "max_tokens": 99}
+        reply = requests.post(f"{server.url}/v1/chat/completions", json=body).json()
+    assert "Paris" in reply["choices"][0]["message"]["content"]
+    assert reply["choices"][0]["finish_reason"] == "stop"
+    original = hf.AutoTokenizer.from_pretrained(SMOL)
+    expected = original.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert reply["usage"]["prompt_tokens"] == len(expected)
+
+
+@full
+def test_the_benchmark_finds_llama_cpps_perplexity(smol, tmp_path):
+    text = tmp_path / "licence.txt"
+    text.write_text((Path(__file__).parents[2] / "LICENSE").read_text()[:7000])
+    command = sys.executable, "-m", "hw_plugin_tools.cli", "bench", smol, "--suite", "perplexity"
+    options = "--text", text, "--llama-cpp", "llama-perplexity"
+    subprocess.run([*command, *options], cwd=tmp_path, check=True)
+    (row,) = json.loads((tmp_path / "hw-plugin-bench.json").read_text())["rows"]
+    assert row["ratio"]["llama.cpp"] == pytest.approx(1, abs=0.005)
+
+
+@full
+def test_from_the_hubs_cache_and_beside_vllms_own_plugin(smol, tmp_path):
+    repository, commit = tmp_path / "hub/models--someone--Smol-GGUF", "0" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "snapshots" / commit / "Smol-Q8_0.gguf").symlink_to(smol)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    install = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"
+    subprocess.run([*install, tmp_path / "other", "vllm-gguf-plugin"], check=True)
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(tmp_path / "other")]))
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "hub"), PYTHONPATH=paths)
+    with launch("someone/Smol-GGUF:q8_0", "--load-format", "gguf") as server:
+        server.wait_until_healthy()
+        body = {"prompt": TEXTS[1], "temperature": 0, "max_tokens": 3}
+        assert "Paris" in requests.post(f"{server.url}/v1/completions", json=body).text
+
+
+@full
+@pytest.mark.parametrize(
+    "model",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    ],
+)
+def test_an_embedder_with_no_extension(tmp_path, model):
+    from sentence_transformers import SentenceTransformer
+
+    folder = shutil.copytree(downloaded(model), tmp_path / "original")
+    if (
+        "multilingual" in model
+    ):  # Its tokenizer is XLM-RoBERTa's, which is how the converter knows it.
+        config = json.loads((folder / "config.json").read_text())
+        config |= {"architectures": ["XLMRobertaModel"], "pad_token_id": None}
+        (folder / "config.json").write_text(json.dumps(config))
+    llama_cpp.convert((folder, tmp_path / "model.gguf", "--outtype", "q8_0"))
+    texts = [*TEXTS, "Déjà vu: 你好,  WORLD!"]
+    with engine((tmp_path / "model.gguf").rename(tmp_path / "sha256-0a1b")) as llm:
+        outputs = llm.embed(texts)
+    original = SentenceTransformer(model)
+    assert [output.prompt_token_ids for output in outputs] == original.tokenizer(texts).input_ids
+    found = torch.tensor([output.outputs.embedding for output in outputs])
+    expected = torch.tensor(original.encode(texts, normalize_embeddings=True))
+    assert (found - expected).norm(dim=1).max() < 0.06
+
+
+@full
+def test_a_real_vision_model(tmp_path):
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    folder, file = downloaded(name), tmp_path / "model.gguf"
+    llama_cpp.convert(
+        (folder, file, "--outtype", "bf16"),
+        (folder, tmp_path / "mmproj-f16.gguf", "--outtype", "f16", "--mmproj"),
+    )
+    processor, picture = (
+        hf.AutoProcessor.from_pretrained(name, do_image_splitting=False),
+        tiny_media.image(0),
+    )
+    processor.save_pretrained(reference := shutil.copytree(folder, tmp_path / "reference"))
+    prompt = {
+        "prompt": "<|im_start|>User:<image>What is this?<end_of_utterance>\nAssistant:",
+        "multi_modal_data": {"image": picture},
+    }
+    with engine(file, mm_processor_kwargs={"do_image_splitting": False}, max_model_len=2048) as llm:
+        assert_parity(llm, llm.generate(prompt, scored(48)), reference, [prompt])
