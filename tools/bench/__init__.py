@@ -14,6 +14,7 @@ from hw_plugin import Refusal
 from hw_plugin.config import activation
 from hw_plugin.host import Host
 from hw_plugin.quantization import ONLINE
+from hw_plugin.quantization.gguf import locate
 
 from .workloads import DEFAULT_WORKLOADS, WORKLOADS
 
@@ -32,9 +33,9 @@ SUITES = {
     "all_reduce": "the shared-memory all-reduce, against gloo on loopback",
     "lmcache": "LMCache's copies against memcpy, and a restored prompt against a cold one",
     "embed": "embeddings of texts of mixed lengths, against sentence-transformers",
-    "perplexity": "the rise in perplexity under each of our quantizations, on --text",
+    "perplexity": "the perplexity of --text, under our quantizations or against a --gguf file",
 }
-_QUANTIZING = ("generate", "kernels", "footprint", "embed")
+_QUANTIZING = ("generate", "kernels", "footprint", "embed", "perplexity")
 
 
 def _positive(text: str) -> int:
@@ -45,7 +46,8 @@ def _positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or folder")
+    default = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    add("model", nargs="?", default=default, help="a name, a folder or a GGUF file")
     suites = "; ".join(f"{name}: {does}" for name, does in SUITES.items())
     add("--suite", type=str.lower, choices=SUITES, default="generate", help=suites)
     add("--rows", type=str.lower, nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
@@ -61,9 +63,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--llama-cpp",
         type=Path,
         metavar="BINARY",
-        help="llama.cpp's llama-batched-bench, or its llama-server for `speculate`",
+        help="llama.cpp's llama-batched-bench, its llama-server for `speculate`, or its "
+        "llama-perplexity for `perplexity`",
     )
-    add("--gguf", type=Path, metavar="FILE", help="the same model, for llama.cpp")
+    add(
+        "--gguf",
+        type=Path,
+        metavar="FILE",
+        help="the same model for llama.cpp, if ours is not a GGUF file",
+    )
     add("--text", type=Path, metavar="FILE", help="UTF-8 text, for perplexity")
     add("--draft", metavar="MODEL", help="a small model with the same tokenizer, for `speculate`")
     add("--draft-gguf", type=Path, metavar="FILE", help="that small model, for llama.cpp")
@@ -84,9 +92,16 @@ def run(arguments: argparse.Namespace) -> int:
     from . import chart, report
 
     library.configure()
+    name = arguments.model
+    if locate.is_gguf(name):
+        from hw_plugin.quantization.gguf import model_files
+
+        arguments.model = model_files.folder_for(name)
+        if arguments.llama_cpp and not arguments.gguf:
+            arguments.gguf, _ = locate.find(name)
     result = importlib.import_module(f"{__name__}.{arguments.suite}").measure(arguments)
     setting = {
-        "model": arguments.model,
+        "model": name,
         "processor": Host().processor(),
         "isa": library.chosen_isa(),
         "threads": Host().threads(),

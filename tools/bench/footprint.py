@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import multiprocessing
 import os
 import random
@@ -16,6 +17,9 @@ from typing import TYPE_CHECKING, Any
 import psutil
 from huggingface_hub import try_to_load_from_cache
 from vllm import LLM, SamplingParams
+
+from hw_plugin.quantization import GGUF
+from hw_plugin.quantization.gguf.container import File
 
 from .report import OURS, Result, rounds
 
@@ -114,6 +118,10 @@ def _checkpoint_megabytes(model: str) -> float:
     folder = Path(model)
     if not folder.is_dir():
         folder = Path(str(try_to_load_from_cache(model, "config.json"))).parent
+    scheme = json.loads((folder / "config.json").read_bytes()).get("quantization_config") or {}
+    if scheme.get("quant_method") == GGUF:
+        files = (File(Path(path)) for path in (scheme["file"], scheme["mmproj"]) if path)
+        return sum(tensor.n_bytes for file in files for tensor in file.tensors.values()) / _MB
     return sum(file.stat().st_size for file in folder.glob("*.safetensors")) / _MB
 
 

@@ -46,7 +46,7 @@ def measure(arguments: argparse.Namespace) -> Result:
         ]
         program = array("q")
         for weight, (out, x) in zip(weights, itertools.cycle(sides)):
-            program.extend(library.encode_call("linear", out, x, weight, tag, None))
+            program.extend(library.encode_call("linear", out, x, weight, tag, None, None, None))
         # The best of four, as the read rate is.
         elapsed = min(seconds(library.run, program) for _ in range(4 if rows < 512 else 1))
         read_rate, peak = limits.read_rate(), limits.arithmetic_peak(layer[0].dtype)

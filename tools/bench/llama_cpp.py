@@ -1,8 +1,10 @@
-"""Times workloads on llama.cpp, through its llama-batched-bench or its llama-server."""
+"""Measures llama.cpp, through its llama-batched-bench, llama-server or llama-perplexity."""
 
 import json
+import re
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,6 +42,19 @@ class LlamaCpp:
         with running(command, f"http://127.0.0.1:{port}") as server:
             server.wait_until_healthy()
             yield server
+
+    def perplexity(self, text: str, window: int) -> float:
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+            file.write(f"{text}\n")  # It drops a file's last line end.
+            file.flush()
+            options = "-c", str(window), "-b", str(window), "--no-escape", "-f", file.name
+            done = subprocess.run(
+                [*self._command, *options], capture_output=True, text=True, errors="replace"
+            )
+        if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)):
+            last_words = done.stderr[-800:]
+            raise Refusal(f"{self._command[0]} gave no result. Its last words:\n{last_words}")
+        return float(found[1])
 
     def rate(self, work: Workload) -> float:
         """Tokens a second."""

@@ -1,18 +1,20 @@
-"""Perplexity under each of our quantizations, scored as llama.cpp's llama-perplexity scores it."""
+"""Perplexity of quantized weights, scored as llama.cpp's llama-perplexity scores it."""
 
 from __future__ import annotations
 
 import argparse
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, cast
 
-from vllm import LLM, SamplingParams
+from vllm import LLM, EngineArgs, SamplingParams
 
 from hw_plugin import Refusal
 from hw_plugin.quantization import ONLINE
 
+from .llama_cpp import LlamaCpp
 from .report import OURS, Result
 
 if TYPE_CHECKING:
@@ -48,25 +50,35 @@ def perplexity_of(llm: LLM, text: str) -> tuple[float, int]:
     return math.exp(-fmean(scores)), len(starts) * _WINDOW
 
 
+def _score(model: str, method: str | None, dtype: Any, text: str) -> dict[str, Any]:
+    llm = LLM(model, dtype=dtype, quantization=cast(Any, method), max_model_len=_WINDOW + 1)
+    perplexity, tokens = perplexity_of(llm, text)
+    engine: Any = llm.llm_engine.engine_core
+    megabytes = engine.get_memory_usage()["weights_bytes"] / 1e6
+    engine.shutdown()
+    return {"perplexity": perplexity, "tokens": tokens, "weights, MB": megabytes}
+
+
 def measure(arguments: argparse.Namespace) -> Result:
-    text, result, plain = read_text(arguments.text), Result(), 0.0
-    for method in (None, *ONLINE):
-        llm = LLM(
-            arguments.model,
-            dtype=arguments.dtype,
-            quantization=cast(Any, method),
-            max_model_len=_WINDOW + 1,
-        )
-        perplexity, tokens = perplexity_of(llm, text)
-        engine: Any = llm.llm_engine.engine_core
-        plain = plain or perplexity
-        result.details[method or "unquantized"] = {
-            "tokens": tokens,
-            "rise, %": 100 * (perplexity / plain - 1),
-            "weights, MB": engine.get_memory_usage()["weights_bytes"] / 1e6,
-        }
-        engine.shutdown()
-        if method:
-            result.add(method, "perplexity", OURS, perplexity)
-            result.add(method, "perplexity", "unquantized", plain)
+    """Against llama.cpp on a GGUF file, or our engine on that file, or the unquantized model."""
+    text, result, dtype = read_text(arguments.text), Result(), arguments.dtype
+    peer = arguments.llama_cpp and LlamaCpp(arguments.llama_cpp, arguments.gguf, "llama-perplexity")
+    methods: Iterable[str | None] = [arguments.quantization]
+    base, baseline = "", None
+    if peer:
+        base, baseline = "llama.cpp", peer.perplexity(text, _WINDOW)
+    is_stored = EngineArgs(arguments.model).create_model_config().quantization
+    if not (is_stored or arguments.quantization):
+        methods = ONLINE
+    if not peer and (arguments.gguf or not is_stored):
+        base = arguments.gguf.name if arguments.gguf else "unquantized"
+        figures = _score(str(arguments.gguf or arguments.model), None, dtype, text)
+        result.details[base], baseline = figures | {"rise, %": 0.0}, figures["perplexity"]
+    for method in methods:
+        label, figures = method or "as stored", _score(arguments.model, method, dtype, text)
+        rise = baseline and 100 * (figures["perplexity"] / baseline - 1)
+        result.details[label] = figures | {"rise, %": rise}
+        result.add(label, "perplexity", OURS, figures["perplexity"])
+        if baseline:
+            result.add(label, "perplexity", base, baseline)
     return result
