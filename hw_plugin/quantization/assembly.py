@@ -38,8 +38,7 @@ def _runs(target: Target, outputs: Tensor) -> Iterator[Run]:
     """Of the matrix whose outputs are these rows of the target. Zeros have none."""
     numbers = target.piece_of_row[outputs]
     changes = (numbers[1:] != numbers[:-1]).nonzero()[:, 0] + 1
-    counts = itertools.accumulate(count for count, _ in target.bits)
-    for first, last in itertools.pairwise(sorted({0, len(outputs), *changes.tolist(), *counts})):
+    for first, last in itertools.pairwise([0, *changes.tolist(), len(outputs)]):
         if piece := target.pieces[max(0, int(numbers[first]))]:
             source = piece.source
             selection = source.select(piece.columns) if isinstance(source, Quantized) else None
@@ -54,15 +53,7 @@ def _rounded(run: Run, bits: int, input_scales: Tensor | None = None) -> Run:
 
 
 def _round_floats(target: Target, runs: Sequence[Run]) -> Iterator[Run]:
-    ends = [*itertools.accumulate(count for count, _ in target.bits)]
-
-    def bits_of(run: Run) -> int | None:
-        spans = zip(ends, target.bits, strict=True)
-        return (
-            None if run.selection else next((n for end, (_, n) in spans if run.first < end), None)
-        )
-
-    for bits, alike in itertools.groupby(runs, bits_of):
+    for bits, alike in itertools.groupby(runs, lambda run: None if run.selection else target.bits):
         group, sizes = list(alike), None
         # Wider codes gain little from scaled columns, and a table's rows are read with no product.
         if bits and bits < 6 and not hasattr(target.layer, "num_embeddings"):

@@ -39,8 +39,7 @@ class Target:
     def __init__(self, name: str, layer: nn.Module, parameter: nn.Parameter) -> None:
         self.name, self.layer, self.parameter = name, layer, parameter
         self.inputs = parameter.shape[-1]
-        # How many of each matrix's rows to round to how many bits, if they come as floats.
-        self.bits: list[tuple[int, int]] = []
+        self.bits: int | None = None  # What to round its rows to, if they come as floats.
         self.packed: PackedWeight | None = None
         self.is_plain = False  # Its values are in the parameter.
         self.was_quantized = False  # Some of those came from codes.

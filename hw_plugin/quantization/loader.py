@@ -93,7 +93,7 @@ def _pack_from_parameter(target: Target) -> None:
         slow_paths.note(
             "The model rearranges some quantized weights, which are restored to 8 bits."
         )
-        target.bits = [(target.parameter.shape[-2], 8)]
+        target.bits = 8
     values = target.parameter.data
     lazy = LazyWeight.of(Floats(values), values.shape, values.dtype)
     target.note(torch.arange(target.missing_rows), lazy)

@@ -3,7 +3,6 @@
 import re
 
 from torch import nn
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -25,23 +24,31 @@ def _table_bits(target: Target, model: nn.Module, may_be_tied: bool) -> int:
     return 6 if may_be_tied or any(head is target.parameter for head in alike) else 4
 
 
-def bits_for(
-    target: Target, model: nn.Module, usual: int, may_be_tied: bool
-) -> list[tuple[int, int]]:
+def _depth(target: Target, model: nn.Module) -> tuple[int, int]:
+    """The index of the block that it is in, and how many blocks there are, on all ranks."""
+    found = re.match(r"(.*?)\.(\d+)\.", target.name)
+    if not found:
+        return 0, 1
+    return int(found[2]), len([*model.get_submodule(found[1]).children()])
+
+
+def bits_for(target: Target, model: nn.Module, usual: int, may_be_tied: bool) -> int | None:
     """Target's `bits`. `may_be_tied` says that vLLM will tie the two tables if they are equal."""
-    layer, rows = target.layer, target.parameter.shape[-2]
+    layer = target.layer
     is_table = isinstance(layer, VocabParallelEmbedding)
     if not (is_table or getattr(layer, OFFERED, False)):
-        return []
+        return None
     if usual == 8:
-        return [(rows, 8)]
+        return 8
     if is_table:
-        return [(rows, _table_bits(target, model, may_be_tied))]
-    # For each weight, rounding costs most in attention's values and in the MLP's down projection.
-    if isinstance(layer, QKVParallelLinear):
-        queries, keys, *_ = layer.output_partition_sizes
-        return [(queries + keys, 4), (rows - queries - keys, 5)]
-    if isinstance(layer, RoutedExperts):
-        return [(rows, 5 if target.name.endswith("w2_weight") else 4)]
+        return _table_bits(target, model, may_be_tied)
+    # For each weight, rounding costs most in attention's queries, keys and values, and in the last
+    # block. Next come the MLP's down projections near either end of the model.
+    index, blocks = _depth(target, model)
+    if isinstance(layer, QKVParallelLinear) or index == blocks - 1:
+        return 5
     mixes_tokens = re.search(r"att(n|ention)|\.out_proj\.", target.name)
-    return [(rows, 5 if isinstance(layer, RowParallelLinear) and not mixes_tokens else 4)]
+    is_down = target.name.endswith("w2_weight") or (
+        isinstance(layer, RowParallelLinear) and not mixes_tokens
+    )
+    return 5 if is_down and not blocks / 8 <= index < blocks * 3 / 4 else 4

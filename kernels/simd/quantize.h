@@ -45,6 +45,15 @@ inline V fit(const V* weights, float middle) {
   return storable(best);
 }
 
+// Least squares shrinks every group a little. Those errors all lie along the weights, so in a
+// product they add up, where the others cancel. This scale leaves no error in that direction.
+inline V without_bias(const V* weights, const V* levels, V scale) {
+  V squares{}, products{};
+  for (int k = 0; k < kQuantGroup; ++k)
+    squares += weights[k] * weights[k], products += levels[k] * weights[k];
+  return products != 0 ? storable(squares / products) : scale;
+}
+
 inline void round_rows(const Rounding& job) {
   const i64 rows = job.weight.shape[0], inputs = job.weight.cols();
   const float middle = 1 << (job.bits - 1);
@@ -64,10 +73,14 @@ inline void round_rows(const Rounding& job) {
         nan_if_not_finite += 0 * weights[k];
       }
       const V scale = fit(weights, middle), inverse = 1 / scale;
-      const Halves stored = to_f16(scale + nan_if_not_finite);
+      V levels[kQuantGroup];
       U codes[kQuantGroup];
-      for (i64 k = 0; k < count; ++k)
-        codes[k] = U(level(weights[k], inverse, middle) + middle + kRounder);
+      for (int k = 0; k < kQuantGroup; ++k) {
+        levels[k] = level(weights[k], inverse, middle);
+        codes[k] = U(levels[k] + middle + kRounder);
+      }
+      const V final_scale = job.bits < 8 ? without_bias(weights, levels, scale) : scale;
+      const Halves stored = to_f16(final_scale + nan_if_not_finite);
       for (int lane = 0; lane < lanes; ++lane) {
         *job.scales.at<uint16_t>(row + lane, first / kQuantGroup) = stored[lane];
         uint8_t* to = job.codes.at<uint8_t>(row + lane, first);

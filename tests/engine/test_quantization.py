@@ -183,8 +183,8 @@ def test_a_real_model_and_its_utilities(tmp_path):
         outputs = llm.generate(TEXTS, scored(prompt_logprobs=0), use_tqdm=False)
         assert_parity(llm, outputs, floats_of(out, tmp_path / "plain"))
         core = llm.llm_engine.engine_core
-        # The values and the down projections have 5.5 bits, the table 6.5, and the rest 4.5.
-        size = pytest.approx((29.9e6 * 5.5 + 28.3e6 * 6.5 + 76.3e6 * 4.5) / 8, rel=0.01)
+        # QKV, the last block and 10 other down projections have 5.5 bits, and the table 6.5.
+        size = pytest.approx((28.4e6 * 5.5 + 28.3e6 * 6.5 + 77.8e6 * 4.5) / 8, rel=0.01)
         assert core.get_memory_usage()["weights_bytes"] == size
         assert core.get_hfu_info(1, 1, 2)["decode"]["bytes"] == size
         with pytest.raises(Exception, match="cannot be reloaded"):

@@ -196,6 +196,14 @@ def test_weights_are_no_worse_than_rounded_between_their_extremes(rng, dtype, bi
     assert share < (0.8 if bits == 4 else 1.05)
 
 
+@pytest.mark.parametrize("bits", [4, 5, 6])
+def test_rounding_does_not_shrink_the_weights(rng, bits):
+    weight = strided(rng, 37, 1024, dtype=torch.float32)
+    rounded = restored(ops.pack(weight, bits=bits), weight.shape)
+    # Least squares alone gives 0.993 at 4 bits, and 0.9996 at 6.
+    assert abs((rounded * weight).sum() / weight.square().sum() - 1) < 1e-4
+
+
 def test_columns_of_uneven_size_are_rounded_each_to_its_own(rng, dtype):
     sizes = 2.0 ** torch.randint(-3, 4, [70])
     weight = (torch.randn(300, 70) * sizes * torch.logspace(-2, 0, 300)[:, None]).to(dtype)
