@@ -40,10 +40,15 @@ struct Linear {
 // The inputs of a quantized weight come in groups of this many.
 constexpr i64 kQuantGroup = 32;
 
-// weight = (codes - the middle code) * scales * input_scales, as nearly as `bits` allow.
+// In two-level scales, this many groups share a float16 scale, and each has a multiplier of it.
+constexpr i64 kTwoLevelGroups = 8;
+
+// weight = (codes - the middle code) * scales * (multipliers - 128) * input_scales, as nearly as
+// `bits` allow.
 struct Rounding {
   Tensor codes;   // [outputs, inputs], one in each byte.
-  Tensor scales;  // [outputs, groups], in float16.
+  Tensor scales;  // In float16: [outputs, groups], or [outputs, groups / kTwoLevelGroups].
+  MaybeTensor multipliers;  // [outputs, groups], in bytes. Only two-level scales have them.
   Tensor weight;
   MaybeTensor input_scales;  // [inputs], in float32. They are given, not chosen here.
   i64 bits;

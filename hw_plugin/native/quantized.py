@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hw_plugin.native.formats import Format, Packed
+from hw_plugin.native.formats import Format, Packed, named
 from hw_plugin.native.library import call
 
 GROUP = 32
+TWO_LEVEL_INPUTS = 256  # That share the float16 part of a two-level scale.
 # How far a column's scale may be from the median's. Past it, a column is all but unused.
 _SCALE_RANGE = 16
 
@@ -42,13 +43,23 @@ def pack(format: Format, rows: Codes) -> Packed:
     return out
 
 
-def quantize(weight: Tensor, bits: int, input_scales: Tensor | None = None) -> Codes:
-    """For the format int4, int5, int6 or int8. The codes stand for weight / input_scales."""
+def integer_format(bits: int, two_level: bool = False) -> Format:
+    return named(f"int{bits}" + "_two_level" * two_level)
+
+
+def quantize(
+    weight: Tensor, bits: int, input_scales: Tensor | None = None, two_level: bool = False
+) -> Codes:
+    """For `integer_format(bits, two_level)`. The codes stand for weight / input_scales."""
     rows, inputs = weight.shape
-    codes = torch.empty(rows, inputs, dtype=torch.uint8)
-    scales = torch.empty(rows, -(-inputs // GROUP), dtype=torch.float16)
-    call("quantize", codes, scales, weight.contiguous(), input_scales, bits)
-    return Codes(codes, scales)
+    records = -(-inputs // integer_format(bits, two_level).step_inputs)
+    codes = Codes(
+        torch.empty(rows, inputs, dtype=torch.uint8),
+        torch.empty(rows, records, dtype=torch.float16),
+        torch.empty(rows, inputs // GROUP, dtype=torch.uint8) if two_level else None,
+    )
+    call("quantize", *codes, weight.contiguous(), input_scales, bits)
+    return codes
 
 
 def column_sizes(pieces: Iterable[Tensor], inputs: int) -> Tensor:

@@ -46,10 +46,14 @@ def _runs(target: Target, outputs: Tensor) -> Iterator[Run]:
 
 
 def _rounded(run: Run, bits: int, input_scales: Tensor | None = None) -> Run:
-    def read(rows: Tensor) -> Codes:
-        return quantized.quantize(run.floats(rows), bits, input_scales)
+    # Two-level scales are smaller, but too coarse for 8-bit codes.
+    two_level = bits < 8 and len(run.piece.columns) % quantized.TWO_LEVEL_INPUTS == 0
 
-    return run._replace(selection=Selection(formats.named(f"int{bits}"), read, None, input_scales))
+    def read(rows: Tensor) -> Codes:
+        return quantized.quantize(run.floats(rows), bits, input_scales, two_level)
+
+    format = quantized.integer_format(bits, two_level)
+    return run._replace(selection=Selection(format, read, None, input_scales))
 
 
 def _round_floats(target: Target, runs: Sequence[Run]) -> Iterator[Run]:

@@ -119,8 +119,8 @@ def _change_in_place(func: OpOverload, args: Sequence[Any], kwargs: dict[str, An
     return args[0]
 
 
-# Each rule takes a torch operator and its arguments, and gives the result without decoding anything,
-# or else NotImplemented.
+# Each rule takes a torch operator and its arguments, and gives the result without decoding
+# anything, or else NotImplemented.
 
 
 def _same(

@@ -42,13 +42,11 @@ def bits_for(target: Target, model: nn.Module, usual: int, may_be_tied: bool) ->
         return 8
     if is_table:
         return _table_bits(target, model, may_be_tied)
-    # For each weight, rounding costs most in attention's queries, keys and values, and in the last
-    # block. Next come the MLP's down projections near either end of the model.
+    # The gate and up projections are half of a model, and for each weight their rounding costs
+    # least, except in the last block.
     index, blocks = _depth(target, model)
     if isinstance(layer, QKVParallelLinear) or index == blocks - 1:
         return 5
-    mixes_tokens = re.search(r"att(n|ention)|\.out_proj\.", target.name)
-    is_down = target.name.endswith("w2_weight") or (
-        isinstance(layer, RowParallelLinear) and not mixes_tokens
-    )
-    return 5 if is_down and not blocks / 8 <= index < blocks * 3 / 4 else 4
+    # Rounding costs least halfway through a model. Saving there keeps it smaller than Q4_K_M.
+    writes_residual = target.name.endswith("w2_weight") or isinstance(layer, RowParallelLinear)
+    return 5 if writes_residual and index != blocks // 2 else 4

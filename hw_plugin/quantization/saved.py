@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hw_plugin.config.features import refuse
-from hw_plugin.native.quantized import GROUP, Codes
+from hw_plugin.native.quantized import GROUP, Codes, integer_format
 from hw_plugin.quantization.lazy import LazyWeight
 from hw_plugin.quantization.published import Stored, Weights
 from hw_plugin.quantization.sources import Blocked, pack_bits, take, unpack_bits
@@ -36,21 +36,24 @@ def piece(rows: Tensor, codes: Codes, bits: int, input_scales: Tensor | None) ->
         "low": values if bits == 8 else pack_bits(values & 15, 4),
         "high": pack_bits(values >> 4, bits - 4) if 4 < bits < 8 else None,
         "scales": codes.words,
+        "multipliers": codes.bytes,
         "input_scales": input_scales,
     }
     return {name: field.clone() for name, field in fields.items() if field is not None}
 
 
 def _source(fields: Stored, inputs: int) -> Blocked:
-    width = fields["scales"].shape[1] * GROUP
+    width, multipliers = -(-inputs // GROUP) * GROUP, fields.get("multipliers")
     planes = [fields[name] for name in ("low", "high") if name in fields]
     bits = [8 * plane.shape[1] // width for plane in planes]
 
     def read(rows: Tensor) -> Codes:
         low, *high = (unpack_bits(take(x, rows), n) for x, n in zip(planes, bits, strict=True))
-        return Codes(low | high[0] << 4 if high else low, take(fields["scales"], rows))
+        scales = (x if x is None else take(x, rows) for x in (fields["scales"], multipliers))
+        return Codes(low | high[0] << 4 if high else low, *scales)
 
-    return Blocked(f"int{sum(bits)}", inputs, read, fields.get("input_scales"))
+    format = integer_format(sum(bits), multipliers is not None)
+    return Blocked(format.name, inputs, read, fields.get("input_scales"))
 
 
 def _weight(name: str, pieces: list[Stored], dtype: torch.dtype) -> Tensor:

@@ -70,7 +70,7 @@ class _Layers:
         if name:
             uses = self._uses_of_row.setdefault(name, torch.zeros(source.weights.shape[:2].numel()))
             uses.index_add_(0, rows, torch.ones(len(rows), dtype=uses.dtype))
-            bits = int(run.selection.format.name.removeprefix("int"))
+            bits = int(run.selection.format.name.partition("_")[0].removeprefix("int"))
             fields = saved.piece(rows, codes, bits, run.selection.input_scales)
             fields["shape"] = torch.tensor([*source.shape, source.is_transposed])
             self._pending |= {f"{name}:{self._pieces}:{key}": x for key, x in fields.items()}

@@ -16,15 +16,20 @@ void check_bytes(const Tensor& t, const char* name, i64 rows, i64 cols) {
 }
 
 // Rounding, in isa.h, describes the arguments.
-void quantize(const Tensor& codes, const Tensor& scales, const Tensor& weight,
-              const MaybeTensor& input_scales, i64 bits) {
+void quantize(const Tensor& codes, const Tensor& scales, const MaybeTensor& multipliers,
+              const Tensor& weight, const MaybeTensor& input_scales, i64 bits) {
   check_floats(weight, "weight", {kAny, kAny});
   check_bytes(codes, "codes", weight.shape[0], weight.cols());
-  check_shape(scales, "scales", {weight.shape[0], ceil_div(weight.cols(), kQuantGroup)});
+  const i64 block = kQuantGroup * (multipliers ? kTwoLevelGroups : 1);
+  check_shape(scales, "scales", {weight.shape[0], ceil_div(weight.cols(), block)});
+  if (multipliers) {
+    require(weight.cols() % block == 0, "two-level scales need a multiple of 256 inputs");
+    check_bytes(*multipliers, "multipliers", weight.shape[0], weight.cols() / kQuantGroup);
+  }
   require(scales.type == DType::f16, "scales must be float16");
   if (input_scales) check_float32(*input_scales, "input_scales", {weight.cols()});
   require(bits >= 2 && bits <= 8, "bits must be from 2 to 8");
-  kernels().quantize({codes, scales, weight, input_scales, bits});
+  kernels().quantize({codes, scales, multipliers, weight, input_scales, bits});
 }
 HW_OPERATOR(quantize);
 

@@ -1,4 +1,4 @@
-// Rounds weights to evenly spaced integers around zero, with a float16 scale for each 32 inputs.
+// Rounds weights to evenly spaced integers around zero, with a scale for each 32 inputs.
 #pragma once
 
 #include "simd/bytes.h"
@@ -47,45 +47,87 @@ inline V fit(const V* weights, float middle) {
 
 // Least squares shrinks every group a little. Those errors all lie along the weights, so in a
 // product they add up, where the others cancel. This scale leaves no error in that direction.
-inline V without_bias(const V* weights, const V* levels, V scale) {
+inline V without_bias(const V* weights, V step, float middle) {
+  const V inverse = 1 / step;
   V squares{}, products{};
   for (int k = 0; k < kQuantGroup; ++k)
-    squares += weights[k] * weights[k], products += levels[k] * weights[k];
-  return products != 0 ? storable(squares / products) : scale;
+    squares += weights[k] * weights[k], products += level(weights[k], inverse, middle) * weights[k];
+  return products != 0 ? storable(squares / products) : step;
+}
+
+// One group of a few rows, with a row in each lane.
+struct Group {
+  void read(const Rounding& job, i64 row, i64 lanes, i64 first_input) {
+    first = first_input, count = std::min(kQuantGroup, job.weight.cols() - first);
+    std::fill_n(weights, kQuantGroup, V{});
+    for (int lane = 0; lane < lanes; ++lane) {
+      alignas(64) float line[kQuantGroup];
+      const char* from = job.weight.row(row + lane) + first * size_of(job.weight.type);
+      widen(line, from, job.weight.type, count);
+      for (i64 k = 0; k < count; ++k) weights[k][lane] = line[k];
+    }
+    for (i64 k = 0; k < count && job.input_scales; ++k)
+      weights[k] *= 1 / *job.input_scales->at<float>(first + k);
+  }
+
+  V nan_if_not_finite() const {
+    V sum{};
+    for (i64 k = 0; k < count; ++k) sum += 0 * weights[k];
+    return sum;
+  }
+
+  void write_codes(const Tensor& codes, i64 row, i64 lanes, float middle) const {
+    const V inverse = 1 / step;
+    U found[kQuantGroup];
+    for (int k = 0; k < kQuantGroup; ++k)
+      found[k] = U(level(weights[k], inverse, middle) + middle + kRounder);
+    for (int lane = 0; lane < lanes; ++lane) {
+      uint8_t* to = codes.at<uint8_t>(row + lane, first);
+      for (i64 k = 0; k < count; ++k) to[k] = found[k][lane];
+    }
+  }
+
+  V weights[kQuantGroup];
+  V step, scale;  // The weights are rounded to multiples of `step`, and restored with `scale`.
+  i64 first, count;
+};
+
+// Writes each group's scale as a multiple of a shared one, which it returns.
+inline V share_scale(Group* groups, const Tensor& multipliers, i64 row, i64 lanes) {
+  V largest{};
+  for (int g = 0; g < kTwoLevelGroups; ++g) largest = max(largest, -minus_abs(groups[g].scale));
+  const V shared = storable(largest / 127);
+  for (Group* group = groups; group < groups + kTwoLevelGroups; ++group) {
+    const V size = (clamp(-minus_abs(group->scale) / shared, 1, 127) + kRounder) - kRounder;
+    const V multiplier = group->scale < 0 ? -size : size;
+    group->step *= multiplier * shared / group->scale;  // So that the codes suit what is stored.
+    for (int lane = 0; lane < lanes; ++lane)
+      *multipliers.at<uint8_t>(row + lane, group->first / kQuantGroup) = multiplier[lane] + 128;
+  }
+  return shared;
 }
 
 inline void round_rows(const Rounding& job) {
-  const i64 rows = job.weight.shape[0], inputs = job.weight.cols();
+  const i64 rows = job.weight.shape[0], sharing = job.multipliers ? kTwoLevelGroups : 1;
   const float middle = 1 << (job.bits - 1);
   parallel_for(ceil_div(rows, kLanes), [&](i64 task) {
     const i64 row = task * kLanes, lanes = std::min<i64>(kLanes, rows - row);
-    for (i64 first = 0; first < inputs; first += kQuantGroup) {
-      const i64 count = std::min(kQuantGroup, inputs - first);
-      V weights[kQuantGroup] = {}, nan_if_not_finite{};
-      for (int lane = 0; lane < lanes; ++lane) {
-        alignas(64) float line[kQuantGroup];
-        const char* from = job.weight.row(row + lane) + first * size_of(job.weight.type);
-        widen(line, from, job.weight.type, count);
-        for (i64 k = 0; k < count; ++k) weights[k][lane] = line[k];
+    for (i64 block = 0; block < job.scales.cols(); ++block) {
+      Group groups[kTwoLevelGroups];
+      V nan_if_not_finite{};
+      for (i64 g = 0; g < sharing; ++g) {
+        Group& group = groups[g];
+        group.read(job, row, lanes, (block * sharing + g) * kQuantGroup);
+        group.step = fit(group.weights, middle);
+        group.scale = job.bits < 8 ? without_bias(group.weights, group.step, middle) : group.step;
+        nan_if_not_finite += group.nan_if_not_finite();
       }
-      for (i64 k = 0; k < count; ++k) {
-        if (job.input_scales) weights[k] *= 1 / *job.input_scales->at<float>(first + k);
-        nan_if_not_finite += 0 * weights[k];
-      }
-      const V scale = fit(weights, middle), inverse = 1 / scale;
-      V levels[kQuantGroup];
-      U codes[kQuantGroup];
-      for (int k = 0; k < kQuantGroup; ++k) {
-        levels[k] = level(weights[k], inverse, middle);
-        codes[k] = U(levels[k] + middle + kRounder);
-      }
-      const V final_scale = job.bits < 8 ? without_bias(weights, levels, scale) : scale;
-      const Halves stored = to_f16(final_scale + nan_if_not_finite);
-      for (int lane = 0; lane < lanes; ++lane) {
-        *job.scales.at<uint16_t>(row + lane, first / kQuantGroup) = stored[lane];
-        uint8_t* to = job.codes.at<uint8_t>(row + lane, first);
-        for (i64 k = 0; k < count; ++k) to[k] = codes[k][lane];
-      }
+      const V scale =
+          job.multipliers ? share_scale(groups, *job.multipliers, row, lanes) : groups[0].scale;
+      const Halves stored = to_f16(scale + nan_if_not_finite);
+      for (int lane = 0; lane < lanes; ++lane)
+        *job.scales.at<uint16_t>(row + lane, block) = stored[lane];
+      for (i64 g = 0; g < sharing; ++g) groups[g].write_codes(job.codes, row, lanes, middle);
     }
   });
 }

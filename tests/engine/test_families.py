@@ -170,7 +170,8 @@ def test_quantized(tmp_path, name, method):
     rewrite(folder, weaken_experts)
     rewrite(folder, keep_only_signs)
     with start(name, folder, quantization=method) as llm:
-        assert f"int{ONLINE[method]}" in on_runner(llm, formats_in_use)
+        formats = {format.partition("_")[0] for format in on_runner(llm, formats_in_use)}
+        assert f"int{ONLINE[method]}" in formats
         check(llm, name, folder)
 
 

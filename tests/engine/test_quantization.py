@@ -159,6 +159,19 @@ def test_version_1_of_the_saved_format():
         [*saved.weights([item for item in stored.items() if ":0:" in item[0]], {}, torch.float32)]
 
 
+def test_two_level_scales_in_version_1():
+    fields = {
+        "shape": torch.tensor([1, 512, 0]),
+        "rows": torch.tensor([0]).int(),
+        "low": torch.full((1, 256), 0xA3, dtype=torch.uint8),
+        "scales": torch.tensor([[0.5, 4]]).half(),
+        "multipliers": torch.arange(120, 136, dtype=torch.uint8)[None],
+    }
+    ((_, weight),) = saved.weights([(f"w:0:{k}", x) for k, x in fields.items()], {}, torch.float32)
+    steps = torch.cat([0.5 * torch.arange(-8, 0), 4 * torch.arange(8)]).repeat_interleave(32)
+    assert torch.equal(weight + 0, (torch.tensor([-5, 2]).repeat(256) * steps)[None])
+
+
 @full
 def test_an_interrupted_write_leaves_nothing_that_looks_whole(tmp_path):
     with subprocess.Popen(quantize_command(SMOL, tmp_path / "out", "hw_int4")) as writer:
@@ -183,8 +196,9 @@ def test_a_real_model_and_its_utilities(tmp_path):
         outputs = llm.generate(TEXTS, scored(prompt_logprobs=0), use_tqdm=False)
         assert_parity(llm, outputs, floats_of(out, tmp_path / "plain"))
         core = llm.llm_engine.engine_core
-        # QKV, the last block and 10 other down projections have 5.5 bits, and the table 6.5.
-        size = pytest.approx((28.4e6 * 5.5 + 28.3e6 * 6.5 + 77.8e6 * 4.5) / 8, rel=0.01)
+        # Only the down projections have a width that suits two-level scales.
+        weights = {6.5: 28.3e6, 5.5: 28.0e6, 5.3125: 25.7e6, 4.5: 51.6e6, 4.3125: 0.9e6}
+        size = pytest.approx(sum(bits * count for bits, count in weights.items()) / 8, rel=0.01)
         assert core.get_memory_usage()["weights_bytes"] == size
         assert core.get_hfu_info(1, 1, 2)["decode"]["bytes"] == size
         with pytest.raises(Exception, match="cannot be reloaded"):

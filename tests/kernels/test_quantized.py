@@ -204,6 +204,30 @@ def test_rounding_does_not_shrink_the_weights(rng, bits):
     assert abs((rounded * weight).sum() / weight.square().sum() - 1) < 1e-4
 
 
+@pytest.mark.parametrize("bits", [4, 5, 6])
+def test_two_level_scales_lose_next_to_nothing(rng, bits):
+    sizes = torch.logspace(-2.5, 1, 19)[:, None] * 2.0 ** (torch.arange(512) // 32 % 3)
+    weight = strided(rng, 19, 512, dtype=torch.float32).mul_(sizes)
+    weight[3, :256] = weight[4, 32:64] = 0
+    codes, scales, multipliers = stored = quantized.quantize(weight, bits, two_level=True)
+    steps = scales.float().repeat_interleave(8, 1) * (multipliers - 128.0)
+    values = (codes - 2.0 ** (bits - 1)) * steps.repeat_interleave(32, 1)
+    packed = quantized.pack(quantized.integer_format(bits, True), stored)
+    assert torch.equal(restored(packed, weight.shape), values)
+    assert not values[weight == 0].any()
+    plain = restored(ops.pack(weight, bits=bits), weight.shape)
+    assert ((values - weight).norm(dim=1) < 1.1 * (plain - weight).norm(dim=1)).all()
+    x = exact_inputs(rng, 13, 512)
+    together = ops.linear(x, packed, 19)
+    assert ((together - x @ values.T).abs() <= 1e-6 * (x.abs() @ values.abs().T)).all()
+    assert torch.equal(ops.linear(x[:1], packed, 19), together[:1])
+    weight[7, 300] = torch.nan
+    scales = quantized.quantize(weight, bits, two_level=True).words
+    assert scales.isnan().nonzero().tolist() == [[7, 1]]
+    with pytest.raises(KernelError, match="a multiple of 256 inputs"):
+        quantized.quantize(weight[:, :288], bits, two_level=True)
+
+
 def test_columns_of_uneven_size_are_rounded_each_to_its_own(rng, dtype):
     sizes = 2.0 ** torch.randint(-3, 4, [70])
     weight = (torch.randn(300, 70) * sizes * torch.logspace(-2, 0, 300)[:, None]).to(dtype)

@@ -21,6 +21,15 @@ struct Symmetric : Scaled<Bits, Groups, 1, 0> {
   static constexpr int kCenter = 1 << (Bits - 1), kOffsets = false;
 };
 
+// The same, where a group's scale is a shared one times the group's byte less 128.
+template <int Bits>
+struct TwoLevel : Scaled<Bits, kTwoLevelGroups, 1, 1> {
+  static constexpr int kCenter = 1 << (Bits - 1), kOffsets = false;
+  HW_INLINE V scale(i64 col, int) const {
+    return this->half(0, col) * to_floats(this->byte(0, col) - 128);
+  }
+};
+
 // code * scale + minimum, which is the second word.
 template <int Bits>
 struct WithMinimum : Scaled<Bits, 1, 2, 0> {
