@@ -23,6 +23,10 @@ ELSEWHERE = {
     "ec_connector": "test_encoder_runner.py::test_without_the_hijack_a_lost_entry_kills_the_engine",
     "lost_adapters": "test_lora.py::test_an_evicted_adapter_whose_files_have_gone",
     **dict.fromkeys(
+        ("speech_formats", "speech_seams"),
+        "test_transcripts.py::test_without_the_hijacks_sentences_are_lost_and_text_is_json",
+    ),
+    **dict.fromkeys(
         ("nixl_idle", "push_expiry", "push_withdrawal"),
         "test_disaggregation_without_hijacks.py::test_a_thread_spins_a_request_hangs_and_blocks_leak",
     ),
