@@ -11,6 +11,7 @@
 #include "ops/check.h"
 #include "ops/registry.h"
 #include "pool.h"
+#include "tiles.h"
 
 namespace hw {
 
@@ -42,6 +43,27 @@ class Reader {
     return *next_++;
   }
 
+  // Passes the next word if it is `expected`.
+  bool skips(i64 expected) { return !done() && *next_ == expected && (word(), true); }
+
+  // The start of a call.
+  const Operator& callee(const char*& context) {
+    const Operator& op = operators()[in_range(word(), operators().size(), "operator")];
+    context = op.name;
+    require(word() == op.arity, "wrong number of arguments");
+    return op;
+  }
+
+  TiledArgument tiled_argument(const std::vector<Value>& inputs, i64 rows) {
+    using Kind = TiledArgument::Kind;
+    const Kind kind = skips(kRows) ? Kind::rows : skips(kScratch) ? Kind::scratch : Kind::whole;
+    if (kind == Kind::whole) return {kind, argument(inputs), 0};
+    const i64 start = kind == Kind::scratch ? word() : 0;
+    const Tensor t = tensor(static_cast<DType>(word()), kind == Kind::rows);
+    require(t.shape[0] == rows, "a tensor does not have its group's rows");
+    return {kind, t, start};
+  }
+
   Value argument(const std::vector<Value>& inputs) {
     switch (const i64 kind = word()) {
       case kNone:
@@ -62,7 +84,7 @@ class Reader {
   }
 
  private:
-  Tensor tensor(DType type) {
+  Tensor tensor(DType type, bool has_address = true) {
     require(type >= DType::f32 && type <= DType::boolean, "unknown kind of argument");
     const i64 dims = word();
     require(dims >= 1 && dims <= kMaxDims, "tensors must have 1 to 4 dimensions");
@@ -70,13 +92,25 @@ class Reader {
     for (int d = 0; d < dims; ++d) t.shape[d] = word();
     for (int d = 0; d < dims; ++d) t.stride[d] = word();
     for (int d = 0; d < dims; ++d) require(t.shape[d] >= 0, "a tensor has a negative size");
-    require(t.data || t.rows() * t.cols() == 0, "a tensor has no memory");
+    require(t.data || !has_address || t.rows() * t.cols() == 0, "a tensor has no memory");
     return t;
   }
 
   const i64* next_;
   i64 left_;
 };
+
+void run_group(Reader& reader, const std::vector<Value>& inputs, const char*& context) {
+  const i64 rows = reader.word(), row_bytes = reader.word();
+  std::vector<TiledCall> calls;
+  for (i64 count = reader.word(); count > 0; --count) {
+    TiledCall& call = calls.emplace_back(TiledCall{&reader.callee(context), {}});
+    for (i64 i = 0; i < call.op->arity; ++i)
+      call.arguments.push_back(reader.tiled_argument(inputs, rows));
+  }
+  context = "a group of calls";
+  run_in_tiles(calls, rows, row_bytes);
+}
 
 // Runs `body(context)` alone, and turns an exception into a message.
 template <class Body>
@@ -133,9 +167,11 @@ const char* hw_run(const i64* program, i64 words, const i64* inputs, i64 input_w
       given.push_back(reader.argument(given));
     }
     for (Reader reader(program, words); !reader.done();) {
-      const Operator& op = operators()[in_range(reader.word(), operators().size(), "operator")];
-      context = op.name;
-      require(reader.word() == op.arity, "wrong number of arguments");
+      if (reader.skips(kTiled)) {
+        run_group(reader, given, context);
+        continue;
+      }
+      const Operator& op = reader.callee(context);
       arguments.clear();
       for (i64 i = 0; i < op.arity; ++i) arguments.push_back(reader.argument(given));
       op.run(arguments.data());

@@ -6,13 +6,16 @@
 //   call:     operator id, argument count, arguments
 //   argument: kNone | kInt, value | kFloat, bits of a double | kInput, index
 //             | DType, dimensions, address, shape..., strides...
+//   group:    kTiled, rows, scratch bytes for each row, call count, calls
 //
-// kInput stands for one of the arguments in `inputs`, which are given anew on each run.
+// A group runs as tiles.h describes. In its calls a tensor may follow kRows, or kScratch and a
+// start. kInput stands for one of the arguments in `inputs`, which are given anew on each run.
 #pragma once
 
 #include <cstdint>
 
-enum ArgumentKind : int64_t { kNone, kInt, kFloat, kInput };
+enum ArgumentKind : int64_t { kNone, kInt, kFloat, kInput, kRows, kScratch };
+constexpr int64_t kTiled = -1;
 
 #pragma GCC visibility push(default)
 extern "C" {

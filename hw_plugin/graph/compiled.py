@@ -11,8 +11,13 @@ from torch import nn
 from vllm.compilation.decorators import IGNORE_COMPILE_KEY
 from vllm.config import VllmConfig
 
+# vLLM leaves these uncompiled, but they are plain stacks of layers that keep no state.
+_TEXT_TOWERS = "CLIPTextTransformer", "SiglipTextTransformer"
+
 
 def _is_compiled(module: nn.Module, config: VllmConfig) -> bool:
+    if type(module).__name__ in _TEXT_TOWERS:
+        return True
     if "do_not_compile" not in vars(module) or getattr(module, IGNORE_COMPILE_KEY, False):
         return False
     # With compilation off, the arguments of @support_torch_compile are kept nowhere but in the

@@ -1,5 +1,7 @@
 """Gives a trace's temporaries their places in one block of memory."""
 
+from collections.abc import Iterable, Mapping
+
 import torch
 
 from hw_plugin.graph.trace import Trace, temporaries
@@ -10,8 +12,14 @@ _STAGGER = 5 * pages.CACHE_LINE
 
 
 def plan(trace: Trace) -> tuple[dict[int, int], int]:
+    return share((*trace.steps, trace.results), dict(enumerate(trace.sizes)), _STAGGER)
+
+
+def share(
+    steps: Iterable[object], sizes: Mapping[int, int], gap: int = 0
+) -> tuple[dict[int, int], int]:
     """Each temporary's offset, and the total size. Those never alive together share a slot."""
-    uses = [sorted(set(temporaries(step))) for step in (*trace.steps, trace.results)]
+    uses = [sorted(set(temporaries(step))) for step in steps]
     last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
     slot_of: dict[int, int] = {}
     capacities: list[int] = []
@@ -20,17 +28,17 @@ def plan(trace: Trace) -> tuple[dict[int, int], int]:
         for buffer in buffers:
             if buffer in slot_of:
                 continue
-            fitting = [slot for slot in free if capacities[slot] >= trace.sizes[buffer]]
+            fitting = [slot for slot in free if capacities[slot] >= sizes[buffer]]
             if fitting:
                 slot_of[buffer] = min(fitting, key=capacities.__getitem__)
                 free.remove(slot_of[buffer])
             else:
                 slot_of[buffer] = len(capacities)
-                capacities.append(trace.sizes[buffer])
+                capacities.append(sizes[buffer])
         free += (slot_of[buffer] for buffer in buffers if last_use[buffer] == time)
     starts = [0]
     for capacity in capacities:
-        starts.append(starts[-1] + capacity + -capacity % pages.CACHE_LINE + _STAGGER)
+        starts.append(starts[-1] + capacity + -capacity % pages.CACHE_LINE + gap)
     return {buffer: starts[slot] for buffer, slot in slot_of.items()}, starts[-1]
 
 

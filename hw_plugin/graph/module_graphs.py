@@ -20,6 +20,7 @@ from hw_plugin.graph.memory import Arena
 from hw_plugin.graph.recorder import record
 from hw_plugin.graph.replay import Graph
 from hw_plugin.graph.signature import Signature, flatten, unflatten
+from hw_plugin.graph.tiling import tile
 from hw_plugin.graph.trace import Trace, Uncapturable, extrapolate
 
 Shapes = list[tuple[int, ...]]
@@ -42,8 +43,8 @@ class Call(NamedTuple):
 class ModuleGraphs:
     """One graph serves every token count where it can. Otherwise each count needs its own."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self._forward = forward
+    def __init__(self, forward: Callable[..., Any], in_tiles: bool = False) -> None:
+        self._forward, self._in_tiles = forward, in_tiles
         self._signature: Signature | None = None
         self._arena, self._second_arena = Arena(), Arena()
         self._twins: dict[Graph, Graph] = {}  # Each graph again, on the second arena.
@@ -98,6 +99,8 @@ class ModuleGraphs:
             # token count. The largest step checks that it is linear in it as well.
             first, second = samples[2][0], samples[3][0]
             if extrapolate(first, second, len(tokens) - 1) == samples[max_tokens][0]:
+                if self._in_tiles:
+                    first, second = tile(first, second, samples[max_tokens][0])
                 self.general = Graph(first, second, tokens, self._arena)
         if prefill_tokens and not self.find(prefill_tokens):
             self._add_exact(prefill_tokens, *samples[prefill_tokens][:2])

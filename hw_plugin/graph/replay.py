@@ -10,7 +10,7 @@ from the graph's first. Binding works this out, and is kept until the count chan
 
 import itertools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from hw_plugin.graph import memory
 from hw_plugin.graph.eager import run_on_torch
+from hw_plugin.graph.tiling import Rows, Scratch, Tiled
 from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, View, extrapolate, rebuild
 from hw_plugin.native import library
 
@@ -49,14 +50,15 @@ class Graph:
         breaks = [step for step in first.steps if isinstance(step, Break)]
         self.breaks = [str(step.operator) for step in breaks]
         self.slow_breaks = [str(step.operator) for step in breaks if _is_slow(step)]
-        self.kernels = len(first.steps) - len(self.breaks)
+        counts = (len(step.kernels) if isinstance(step, Tiled) else 1 for step in first.steps)
+        self.kernels = sum(counts) - len(self.breaks)
         # Holding the trace keeps alive all the memory that the programs point into.
         self._first, self._second = first, second
         self._offsets, size = memory.plan(extrapolate(first, second, len(tokens) - 1))
         self._storage = arena.at_least(size)
         self._binders: list[Callable[[int], Segment]] = []
         pairs = zip(first.steps, second.steps, strict=True)
-        for native, group in itertools.groupby(pairs, lambda pair: isinstance(pair[0], Kernel)):
+        for native, group in itertools.groupby(pairs, lambda pair: not isinstance(pair[0], Break)):
             if native:
                 self._binders.append(self._program(*zip(*group, strict=True)))
             else:
@@ -83,9 +85,27 @@ class Graph:
             return rebuild(value, [self._realise(item) for item in value])
         return value
 
-    def _encode(self, kernels: Sequence[Kernel]) -> np.ndarray:
-        calls = (library.encode_call(k.name, *self._realise(k.arguments)) for k in kernels)
-        return np.fromiter(itertools.chain.from_iterable(calls), np.int64)
+    def _argument_words(self, value: object) -> list[int]:
+        if isinstance(value, Rows):
+            return [library.ROWS, *library.encode(self._realise(value))]
+        if isinstance(value, Scratch):
+            _, dtype, offset, shape, stride = value.view
+            tensor = library.TYPE_CODES[dtype], len(shape), offset * dtype.itemsize, *shape, *stride
+            return [library.SCRATCH, value.start, *tensor]
+        return library.encode([self._realise(value)])
+
+    def _words(self, steps: Sequence[Kernel | Tiled]) -> Iterator[int]:
+        for step in steps:
+            if isinstance(step, Tiled):
+                yield from (library.TILED, step.rows, step.row_bytes, len(step.kernels))
+                yield from self._words(step.kernels)
+                continue
+            yield from (library.operator_id(step.name), len(step.arguments))
+            for argument in step.arguments:
+                yield from self._argument_words(argument)
+
+    def _encode(self, steps: Sequence[Kernel | Tiled]) -> np.ndarray:
+        return np.fromiter(self._words(steps), np.int64)
 
     def _program(self, first: Sequence[Any], second: Sequence[Any]) -> Callable[[int], Segment]:
         base = self._encode(first)

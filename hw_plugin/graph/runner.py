@@ -35,8 +35,15 @@ class GraphRunner:
     """Captures a model's graphs from dummy runs, and then serves each call from one if it can."""
 
     def __init__(
-        self, model: nn.Module, compiled: Sequence[nn.Module], max_requests: int, max_tokens: int
+        self,
+        model: nn.Module,
+        compiled: Sequence[nn.Module],
+        max_requests: int,
+        max_tokens: int,
+        in_tiles: bool = False,
     ) -> None:
+        """`in_tiles` suits a model whose steps are long. See tiling.py."""
+        self._in_tiles = in_tiles
         self._name, self._compiled = type(model).__name__, bool(compiled)
         self._max_requests, self._max_tokens = max_requests, max_tokens
         self._forwards = {module: module.forward for module in compiled or [model]}
@@ -130,7 +137,8 @@ class GraphRunner:
 
     def _forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._dummy_tokens:
-            graphs = self._graphs.setdefault(module, ModuleGraphs(self._forwards[module]))
+            new = ModuleGraphs(self._forwards[module], self._in_tiles)
+            graphs = self._graphs.setdefault(module, new)
             return graphs.sample(self._dummy_tokens, Call(*flatten((args, kwargs))))
         if module in self._graphs:
             context = get_forward_context()

@@ -18,7 +18,8 @@ from hw_plugin import Refusal
 from hw_plugin.config import settings
 from hw_plugin.host import Host
 
-NONE, INT, FLOAT, INPUT = range(4)
+NONE, INT, FLOAT, INPUT, ROWS, SCRATCH = range(6)
+TILED = -1
 MAX_DIMS = 4
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 TYPE_CODES = {

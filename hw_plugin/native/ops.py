@@ -154,6 +154,19 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: f
     return out
 
 
+def normalize(x: Tensor) -> Tensor:
+    """Scales each row to a length of 1. A row of zeros stays as it is."""
+    size = x.shape[-1]
+    return rms_norm(x, torch.full((size,), size**-0.5, dtype=torch.float32), 1e-24 / size)
+
+
+def segment_means(x: Tensor, lengths: Tensor) -> Tensor:
+    """In float32, the mean of each of the sequences that lie end to end in x."""
+    out = x.new_empty((len(lengths), x.shape[1]), dtype=torch.float32)
+    call("segment_means", out, _dense_rows(x), lengths)
+    return out
+
+
 def rotary(
     x: Tensor,
     positions: Tensor,

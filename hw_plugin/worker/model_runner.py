@@ -31,6 +31,7 @@ from hw_plugin.layers import (
     linear,
     lora,
     per_layer_embeddings,
+    pooling,
     recurrent,
     tower,
 )
@@ -99,13 +100,14 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
                 self.prompt_logprobs_worker, self.attempt
             )
         if self.pooling_runner is not None:
-            extend(self.model.pooler, LoweredForward)
+            pooling.prepare_model(self.model)
         compiled = compiled_modules(self.model, self.vllm_config)
         if self.model_config.enforce_eager or self.vllm_config.is_mm_encoder_only:
             for module in compiled or [self.model]:
                 extend(module, LoweredForward)
         else:
-            self.graphs = GraphRunner(self.model, compiled, self.max_num_reqs, self.max_num_tokens)
+            limits = self.max_num_reqs, self.max_num_tokens
+            self.graphs = GraphRunner(self.model, compiled, *limits, in_tiles=self.is_pooling_model)
         if self.draft_network:
             self.draft_network.prepare_graphs()
         self._later_passes = LaterPasses(self)
@@ -133,6 +135,8 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         for model, config in self._networks():
             linear.pack_model(model, default_dtype.halves_weights(config), self._prefill_only())
         recurrent.prepare_model(self.model)
+        if self.pooling_runner is not None:
+            pooling.pack_heads(self.model)
 
     def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:
         if self.vllm_config.ec_transfer_config:

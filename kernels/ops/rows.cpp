@@ -1,5 +1,6 @@
 // Operators that treat each row alone: norms, rotary embedding, activations, arithmetic, copies.
 #include <cstring>
+#include <vector>
 
 #include "isa.h"
 #include "ops/check.h"
@@ -85,6 +86,29 @@ void arithmetic(const Tensor& out, const Tensor& a, const MaybeTensor& b, double
   if (!empty(a)) kernels().arithmetic(out, a, b, float(scalar), Arithmetic(operation));
 }
 HW_OPERATOR(arithmetic);
+
+// out[i] = the mean of the next lengths[i] rows of x, which are summed in order.
+void segment_means(const Tensor& out, const Tensor& x, const Tensor& lengths) {
+  check_ints(lengths, "lengths", {kAny});
+  check_floats(x, "x", {kAny, kAny});
+  check_floats(out, "out", {lengths.shape[0], x.cols()});
+  require(out.type == DType::f32, "out must be float32");
+  std::vector<i64> starts{0};
+  for (i64 i = 0; i < lengths.shape[0]; ++i) {
+    const i64 length = lengths.index(i);
+    require(length > 0 && length <= x.shape[0] - starts[i], "each length must be of rows of x");
+    starts.push_back(starts[i] + length);
+  }
+  if (empty(out)) return;
+  parallel_for(out.shape[0], [&](i64 i) {
+    std::vector<Tensor> rows;
+    for (i64 row = starts[i]; row < starts[i + 1]; ++row) rows.push_back(x.slice(0, row, 1));
+    const Tensor mean = out.slice(0, i, 1);
+    kernels().sum(mean, rows.data(), rows.size());
+    kernels().arithmetic(mean, mean, {}, float(rows.size()), Arithmetic::divide);
+  });
+}
+HW_OPERATOR(segment_means);
 
 template <class From, class To>
 void cast_row(char* to, const char* from, i64 count) {

@@ -72,16 +72,18 @@ def with_media(text, **media):
     return {"prompt": text, "multi_modal_data": media}
 
 
-def test_clip_embeds_images_and_text_as_transformers_does(tmp_path):
-    folder = tiny_media.clip(tmp_path)
+@pytest.mark.parametrize("make", [tiny_media.clip, tiny_media.siglip])
+def test_a_dual_encoder_embeds_images_and_text_as_transformers_does(tmp_path, make):
+    folder = make(tmp_path)
     prompts = [with_media("", image=image(0)), "a cat", with_media("", image=image(1)), "a dog"]
     with engine(folder, runner="pooling", **tiny_media.OPTIONS) as llm:
-        found = check(llm, lambda given: llm.embed(given, use_tqdm=False), prompts, replays=False)
+        found = check(llm, lambda given: llm.embed(given, use_tqdm=False), prompts)
+        assert graph_breaks(llm) == []
     given = hf.AutoProcessor.from_pretrained(folder)(
         text=["a cat", "a dog"], images=[image(0), image(1)], return_tensors="pt"
     )
     with torch.no_grad():
-        expected = hf.CLIPModel.from_pretrained(folder)(**given)
+        expected = hf.AutoModel.from_pretrained(folder)(**given)
     expected = torch.stack([expected.image_embeds, expected.text_embeds], 1).flatten(0, 1)
     ours = torch.tensor([output.outputs.embedding for output in found])
     assert torch.cosine_similarity(ours, expected).min() > 0.9999

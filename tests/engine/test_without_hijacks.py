@@ -14,7 +14,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 import hijacks
 from hw_plugin.config import releases
 from hw_plugin.native import library
-from tests.engine import test_multi_step, tiny, vision
+from tests.engine import test_embedders, test_multi_step, tiny, vision
 from tests.engine.parity import SMOL, on_runner, random_prompts, scored
 
 full = pytest.mark.full
@@ -89,6 +89,12 @@ def test_without_ungated_experts(tmp_path, capfd):
     with pytest.raises(RuntimeError), tiny.start(tiny.save(tmp_path, "nemotron_h")):
         pass
     assert "is_act_and_mul=False is supported only" in "".join(capfd.readouterr())
+
+
+def test_without_roberta_positions(tmp_path):
+    test_embedders.build("xlm-roberta", tmp_path)
+    with pytest.raises(AttributeError, match="position_embedding_type"):
+        EngineArgs(str(tmp_path)).create_model_config()
 
 
 def test_without_default_dtype(llama):

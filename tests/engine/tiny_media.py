@@ -91,6 +91,12 @@ def clip(folder):
     return _save(folder, hf.CLIPModel, config, processor)
 
 
+def siglip(folder):
+    config = hf.SiglipConfig(text_config=TEXT | {"projection_size": 64}, vision_config=VISION)
+    images = hf.SiglipImageProcessor(size={"height": 32, "width": 32})
+    return _save(folder, hf.SiglipModel, config, hf.SiglipProcessor(images, tokenizer()))
+
+
 def llava(folder, *more_tokens):
     config = hf.LlavaConfig(
         text_config=hf.LlamaConfig(**TEXT),

@@ -27,6 +27,19 @@ def shapes(rng):
         yield (*(rng.randint(1, 4) for _ in range(dims)), rng.randint(2, 100))
 
 
+def test_pooling(rng, dtype):
+    for width in (1, 37, 384):
+        lengths = [rng.randint(1, 60) for _ in range(9)]
+        x = strided(rng, sum(lengths), width, dtype=dtype)
+        means = torch.stack([part.double().mean(0) for part in x.split(lengths)])
+        assert_close(ops.segment_means(x, torch.tensor(lengths)), means)
+        x[0] = 0
+        assert_close(ops.normalize(x), F.normalize(x.double()))
+        for wrong in ([0], [-1], [len(x), 1]):
+            with pytest.raises(KernelError, match="each length"):
+                ops.segment_means(x, torch.tensor(wrong))
+
+
 def test_norms(rng, dtype):
     for shape in shapes(rng):
         x, residual = (strided(rng, *shape, dtype=dtype, scale=4) for _ in range(2))

@@ -32,7 +32,7 @@ SUITES = {
     "overlap": "two-batch overlap, across a slow link and on one host (needs root)",
     "all_reduce": "the shared-memory all-reduce, against gloo on loopback",
     "lmcache": "LMCache's copies against memcpy, and a restored prompt against a cold one",
-    "embed": "embeddings of texts of mixed lengths, against sentence-transformers",
+    "embed": "embedding or reranking, against ONNX Runtime and OpenVINO, and through vllm serve",
     "perplexity": "the perplexity of --text, under our quantizations or against a --gguf file",
 }
 _QUANTIZING = ("generate", "kernels", "footprint", "embed", "perplexity")
@@ -72,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the same model for llama.cpp, if ours is not a GGUF file",
     )
+    add("--onnx", type=Path, metavar="FILE", help="the model in floats, for the peers of `embed`")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text, for perplexity")
     add("--draft", metavar="MODEL", help="a small model with the same tokenizer, for `speculate`")
     add("--draft-gguf", type=Path, metavar="FILE", help="that small model, for llama.cpp")

@@ -1,74 +1,147 @@
-"""Embeddings of texts of mixed lengths, beside sentence-transformers at its best."""
+"""Embedding or reranking, beside ONNX Runtime and OpenVINO at their best, and through a server."""
 
 import argparse
-import itertools
+import asyncio
 import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
 
+import aiohttp
 import torch
+from torch import Tensor
 from vllm import LLM
 
 from hw_plugin import Refusal
-from hw_plugin.host import Host
 from hw_plugin.native.machine import seconds
 
 from .report import OURS, Result, rounds
+from .server import launch
 
-_PEER = "sentence-transformers"
 _TEXTS, _SHORTEST, _LONGEST = 1024, 4, 250
-_DTYPES = torch.float32, torch.bfloat16, torch.float16
-_BATCHES = 8, 16, 32, 64, 128
+_QUERIES, _QUERY_WORDS = 300, 10
+_BATCHES = 1, 2, 4, 8, 16, 32, 64
+_CLIENTS = 32
+_BULK, _SINGLE = "texts of mixed lengths", f"one {_QUERY_WORDS}-word text at a time"
+_SERVED = f"vllm serve, {_CLIENTS} clients"
+
+Run = Callable[[Sequence[str]], object]
 
 
-def _texts(llm: LLM) -> list[str]:
+class _Workload:
     """Lengths are spread evenly on a log scale, from a query's to a passage's."""
-    rng, tokenizer = random.Random(0), llm.get_tokenizer()
-    words = sorted(word for word in tokenizer.get_vocab() if word.isascii() and word.isalpha())
-    longest = min(_LONGEST, llm.model_config.max_model_len - 6)
-    lengths = (_SHORTEST * (longest / _SHORTEST) ** rng.random() for _ in range(_TEXTS))
-    return [" ".join(rng.choices(words, k=round(length))) for length in lengths]
+
+    def __init__(self, llm: LLM) -> None:
+        rng, vocabulary = random.Random(0), llm.get_tokenizer().get_vocab()
+        words = sorted(word for word in vocabulary if word.isascii() and word.isalpha())
+        is_reranker = "embed" not in llm.supported_tasks
+        room = llm.model_config.max_model_len - 6 - is_reranker * _QUERY_WORDS
+        longest = min(_LONGEST, room)
+        lengths = (_SHORTEST * (longest / _SHORTEST) ** rng.random() for _ in range(_TEXTS))
+        self.texts = [" ".join(rng.choices(words, k=round(length))) for length in lengths]
+        self.short = [" ".join(rng.choices(words, k=_QUERY_WORDS)) for _ in range(_QUERIES)]
+        # What a reranker scores every text against.
+        self.query = self.short[0] if is_reranker else None
 
 
-def _best_peer(name: str, texts: list[str], result: Result) -> tuple[Any, int]:
-    from sentence_transformers import SentenceTransformer
+def _ours(llm: LLM, query: str | None, texts: Sequence[str]) -> list[list[float]]:
+    if query:
+        return [[item.outputs.score] for item in llm.score(query, [*texts], use_tqdm=False)]
+    return [item.outputs.embedding for item in llm.embed(texts, use_tqdm=False)]  # type: ignore[union-attr]
 
-    models = {
-        d: SentenceTransformer(name, device="cpu", model_kwargs={"dtype": d}) for d in _DTYPES
+
+def _rate(run: Run, texts: Sequence[str]) -> float:
+    time.sleep(0.5)  # Each runtime's threads spin for a while after its last call.
+    return len(texts) / seconds(run, texts)
+
+
+def _one_at_a_time(run: Run, texts: Sequence[str]) -> None:
+    for text in texts:
+        run([text])
+
+
+def _error(found: Tensor, expected: Tensor) -> dict[str, float | None]:
+    if expected.shape[1] == 1:
+        return {"worst difference, thousandths": float((found - expected).abs().max()) * 1000}
+    least = float(torch.cosine_similarity(found, expected).min())
+    return {"1 - least cosine, millionths": (1 - least) * 1e6}
+
+
+def _best_peers(
+    arguments: argparse.Namespace, llm: LLM, work: _Workload, result: Result
+) -> dict[str, dict[str, Run]]:
+    """For each row, each runtime on its fastest file and batch size. Notes everyone's error."""
+    from .onnx_peers import Peers
+
+    pooler = llm.model_config.pooler_config
+    pooling = None if work.query or not pooler else pooler.seq_pooling_type
+    if pooling == "LAST":
+        raise Refusal("This suite's peers pool by the mean or the first token. Choose an encoder.")
+    trials: dict[str, list[tuple[float, str, Run]]] = {_BULK: [], _SINGLE: []}
+    # Few padded tokens are among a thousand sorted texts, and so among this slice of them too.
+    ordered = sorted(work.texts, key=len)
+    sample = ordered[192:256] + ordered[704:768]
+    with tempfile.TemporaryDirectory() as folder:
+        peers = Peers(arguments.model, pooling, Path(folder))
+        expected = peers.run(peers.reference(), 4, work.query, sample)
+        errors = {OURS: _error(torch.tensor(_ours(llm, work.query, sample)), expected)}
+        for name, kind, network in peers.networks(bool(arguments.quantization), arguments.onnx):
+            runs = [partial(peers.run, network, batch, work.query) for batch in _BATCHES]
+            errors[f"{name}, {kind}"] = _error(runs[0](sample), expected)
+            trials[_BULK] += [(_rate(run, sample), name, run) for run in runs]
+            single = partial(_one_at_a_time, runs[0])
+            trials[_SINGLE].append((_rate(single, work.short), name, single))
+    result.details |= errors
+    return {
+        label: {name: run for _, name, run in sorted(tried, key=lambda trial: trial[0])}
+        for label, tried in trials.items()
     }
-    rates: dict[tuple[torch.dtype, int], float] = {}
-    for dtype, batch in itertools.product(_DTYPES, _BATCHES):
-        # On a type that the processor lacks, torch is many times slower at every batch size.
-        few = texts[:32]
-        if len(few) / seconds(models[dtype].encode, few) < max(rates.values(), default=0) / 10:
-            rate = None
-        else:
-            rate = len(texts) / seconds(lambda: models[dtype].encode(texts, batch_size=batch))  # noqa: B023
-            rates[dtype, batch] = rate
-        result.details.setdefault(f"{_PEER}, {dtype}", {})[f"batch {batch}"] = rate
-    dtype, batch = max(rates, key=rates.__getitem__)
-    return models[dtype], batch
+
+
+async def _post_all(url: str, query: str | None, texts: Sequence[str]) -> None:
+    async def client(session: aiohttp.ClientSession, waiting: Iterator[str]) -> None:
+        for text in waiting:
+            # base64 is what OpenAI's own client asks for.
+            route, body = (
+                ("/score", {"queries": query, "documents": text})
+                if query
+                else ("/v1/embeddings", {"input": text, "encoding_format": "base64"})
+            )
+            async with session.post(url + route, json=body) as reply:
+                await reply.read()
+
+    waiting = iter(texts)
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        await asyncio.gather(*(client(session, waiting) for _ in range(_CLIENTS)))
 
 
 def measure(arguments: argparse.Namespace) -> Result:
-    if not find_spec("sentence_transformers"):
-        raise Refusal(f"This suite needs {_PEER}. Install the package's `bench` extra.")
+    if missing := [name for name in ("onnx", "onnxruntime", "openvino") if not find_spec(name)]:
+        raise Refusal(f"This suite needs {missing[0]}. Install the package's `bench` extra.")
+    if arguments.onnx and not arguments.onnx.is_file():
+        raise Refusal(f"--onnx names {arguments.onnx}, which is not a file.")
+    model, dtype, quantization = arguments.model, arguments.dtype, arguments.quantization
     llm = LLM(
-        arguments.model,
-        runner="pooling",
-        dtype=arguments.dtype,
-        quantization=arguments.quantization,
-        enable_prefix_caching=False,
+        model, runner="pooling", dtype=dtype, quantization=quantization, enable_prefix_caching=False
     )
-    texts, result = _texts(llm), Result()
-    torch.set_num_threads(Host().threads())
-    peer, batch = _best_peer(arguments.model, texts, result)
-    runs = [
-        (OURS, lambda: llm.embed(texts, use_tqdm=False)),
-        (_PEER, lambda: peer.encode(texts, batch_size=batch)),
-    ]
-    llm.embed(texts, use_tqdm=False)
-    for number, label in rounds(arguments.rounds, ["texts of mixed lengths"]):
-        for name, run in reversed(runs) if number % 2 else runs:
-            result.add(label, "texts/s", name, len(texts) / seconds(run))
+    work, result = _Workload(llm), Result()
+    runs, ours = _best_peers(arguments, llm, work, result), partial(_ours, llm, work.query)
+    runs[_BULK] = {OURS: ours, **runs[_BULK]}
+    runs[_SINGLE] = {OURS: partial(_one_at_a_time, ours), **runs[_SINGLE]}
+    options = ["--runner", "pooling", "--dtype", dtype, "--no-enable-prefix-caching"]
+    with launch(model, *options, *(["-q", quantization] if quantization else [])) as server:
+        server.wait_until_healthy()
+
+        def served(texts: Sequence[str]) -> None:
+            asyncio.run(_post_all(server.url, work.query, texts))
+
+        served(work.short)
+        runs[_SERVED] = {OURS: served, "offline": ours}
+        for number, label in rounds(arguments.rounds, runs):
+            texts, turns = work.short if label == _SINGLE else work.texts, [*runs[label].items()]
+            for name, run in reversed(turns) if number % 2 else turns:
+                result.add(label, "texts/s", name, _rate(run, texts))
     return result

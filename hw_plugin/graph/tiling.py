@@ -1,0 +1,126 @@
+"""Groups a trace's kernels so that one thread takes a tile of tokens through many of them.
+
+Between one attention and the next, an encoder treats each token alone. Run kernel by kernel, a
+large step writes every intermediate result to memory and reads it back. In a tile they stay in the
+core's cache, and the threads meet once. A row has the same bits however the rows are cut.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from hw_plugin.graph import memory
+from hw_plugin.graph.trace import Kernel, Trace, View, temporaries
+
+# The kernels that treat each row alone. So many of their first arguments have those rows.
+_ROW_ARGUMENTS = {"linear": 2, "norm": 4, "activation": 3, "arithmetic": 3, "copy": 2}
+
+
+class Rows(NamedTuple):
+    """Each tile has its own rows of this tensor."""
+
+    view: View
+
+
+class Scratch(NamedTuple):
+    """A temporary that lives within a group, and so needs room for only a tile's rows."""
+
+    start: int  # In bytes for each row.
+    view: View  # Its `buffer` is None.
+
+
+class Tiled(NamedTuple):
+    rows: int
+    row_bytes: int  # Of scratch memory.
+    kernels: tuple[Kernel, ...]
+
+
+def _row_views(kernel: Kernel) -> list[Any]:
+    given = kernel.arguments[: _ROW_ARGUMENTS[kernel.name]]
+    return [argument for argument in given if argument is not None]
+
+
+def _outputs(kernels: Sequence[Any]) -> list[View]:
+    """A norm also writes the sum with its residual."""
+    return [view for k in kernels for view in k.arguments[: 1 + (k.name == "norm")] if view]
+
+
+def _pitch(view: View) -> int:
+    return view.stride[0] * view.dtype.itemsize
+
+
+def _keeps_to_its_row(view: View) -> bool:
+    inner = zip(view.shape[1:], view.stride[1:], strict=True)
+    return view.offset + sum((size - 1) * stride for size, stride in inner) < view.stride[0]
+
+
+def _can_tile(steps: Sequence[Any]) -> bool:
+    """Whether no tile would touch memory that another writes."""
+    if not all(isinstance(step, Kernel) and step.name in _ROW_ARGUMENTS for step in steps):
+        return False
+    views = [view for step in steps for view in _row_views(step)]
+    if not all(isinstance(view, View) and len(view.shape) > 1 for view in views):
+        return False
+    outputs = _outputs(steps)
+    written = {*temporaries(outputs)}
+    whole = [step.arguments[_ROW_ARGUMENTS[step.name] :] for step in steps]
+    changing = [view for view in views if {*temporaries(view)} & written]
+    return (
+        len({view.shape[0] for view in views}) == 1
+        and all(isinstance(view.buffer, int) for view in outputs)
+        and written.isdisjoint(temporaries(whole))
+        and all(map(_keeps_to_its_row, changing))
+        and len({(view.buffer, _pitch(view)) for view in changing}) == len(written)
+    )
+
+
+def _pitches(steps: Sequence[Any]) -> list[int]:
+    return [_pitch(view) for step in steps for view in _row_views(step)]
+
+
+def _groups(small: Trace, large: Trace) -> Iterator[slice]:
+    """Sizes are linear in the token count, so what holds in both traces holds between them."""
+    start = 0
+    while start < len(small.steps):
+        stop = start
+        while stop < len(small.steps):
+            both = small.steps[start : stop + 1], large.steps[start : stop + 1]
+            if not all(map(_can_tile, both)) or _pitches(both[0]) != _pitches(both[1]):
+                break
+            stop += 1
+        if stop > start + 1:
+            yield slice(start, stop)
+        start = max(stop, start + 1)
+
+
+def _tiled(kernels: Sequence[Any], private: set[int]) -> Tiled:
+    views = [[view for view in _row_views(k) if {*temporaries(view)} & private] for k in kernels]
+    pitches = {view.buffer: _pitch(view) for own in views for view in own}
+    starts, row_bytes = memory.share(views, pitches)
+
+    def cut(view: Any) -> Any:
+        if view is None:
+            return None
+        if {*temporaries(view)} & private:
+            return Scratch(starts[view.buffer], view._replace(buffer=None))
+        return Rows(view)
+
+    def rewrite(kernel: Kernel) -> Kernel:
+        count = _ROW_ARGUMENTS[kernel.name]
+        return Kernel(kernel.name, (*map(cut, kernel.arguments[:count]), *kernel.arguments[count:]))
+
+    return Tiled(kernels[0].arguments[0].shape[0], row_bytes, tuple(map(rewrite, kernels)))
+
+
+def tile(first: Trace, second: Trace, largest: Trace) -> tuple[Trace, Trace]:
+    """The first two traces of a general graph, with a Tiled step for each group of kernels."""
+    uses: dict[int, list[int]] = {}
+    for time, step in enumerate((*first.steps, first.results)):
+        for buffer in temporaries(step):
+            uses.setdefault(buffer, []).append(time)
+    steps: list[list[Any]] = [[*first.steps], [*second.steps]]
+    for group in reversed([*_groups(first, largest)]):
+        outputs = {*temporaries(_outputs(first.steps[group]))}
+        private = {b for b in outputs if group.start <= uses[b][0] and uses[b][-1] < group.stop}
+        for own in steps:
+            own[group] = [_tiled(own[group], private)]
+    return first._replace(steps=(*steps[0],)), second._replace(steps=(*steps[1],))

@@ -1,0 +1,90 @@
+"""Groups of kernels that run tile by tile have the bits of the same kernels run one by one."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hw_plugin.graph.memory import Arena
+from hw_plugin.graph.replay import Graph
+from hw_plugin.graph.tiling import Tiled, tile
+from hw_plugin.native import library, ops
+from tests.unit.test_graph import BROKEN, NATIVE, WEIGHT, trace
+
+MOST = 1500
+UP, DOWN = ops.pack(torch.randn(24, 8)), ops.pack(torch.randn(8, 24))
+
+
+@pytest.fixture(autouse=True)
+def _three_threads():
+    library.configure(threads=3)
+    yield
+    library.configure()
+
+
+@torch.inference_mode()
+def check(function):
+    first, second, largest = (trace(function, tokens) for tokens in (2, 3, MOST))
+    traces = tile(first, second, largest)
+    plain, tiled = (Graph(*two, range(2, MOST + 1), Arena()) for two in ((first, second), traces))
+    for tokens in (2, 191, 192, 577, MOST, 30):
+        x = torch.randn(tokens, 8)
+        found, expected = tiled.replay(tokens, [x]), plain.replay(tokens, [x])
+        torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
+    return [step for step in traces[0].steps if isinstance(step, Tiled)]
+
+
+def feed_forward(x):
+    return F.layer_norm(x + ops.linear(F.gelu(ops.linear(x, UP, 24)), DOWN, 8), (8,), WEIGHT)
+
+
+def shifted_in_place(x):
+    y = torch.cat([x, x[:1]]) * 2
+    z = y[1:] + 1
+    y[:-1] *= z
+    return y[1:] + z
+
+
+def test_layers_are_one_group_and_share_their_scratch_memory():
+    (one,), (three,) = (
+        check(feed_forward),
+        check(lambda x: feed_forward(feed_forward(feed_forward(x)))),
+    )
+    assert (len(one.kernels), len(three.kernels)) == (4, 12)
+    assert three.row_bytes < 2 * one.row_bytes
+
+
+# In each of these, a row of the result depends on other rows of something just computed.
+ACROSS_ROWS = {
+    "shifted in place": shifted_in_place,
+    "the first row for all": lambda x: (y := x * 2 + 1) * y[:1] + 3,
+    "a row as a weight": lambda x: F.layer_norm(y := x * 2, (8,), y[1]) + 1,
+    "overlapping rows": lambda x: (y := x * 2)[:-1] + y[1:],
+    "another pitch": lambda x: (x * 2).as_strided((len(x), 4), (4, 1)) + 1,
+}
+CASES = NATIVE | BROKEN | ACROSS_ROWS
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_tiles_change_nothing(name):
+    check(CASES[name])
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_random_programs(seed):
+    steps = [
+        torch.add,
+        lambda a, b: feed_forward(a) * b,
+        lambda a, b: a - b.flip(0),
+        lambda a, b: a.add_(b),
+        lambda a, b: torch.cat([a[:, 3:], b[:, :3].half().float()], 1),
+    ]
+
+    def program(x):
+        rng, values = random.Random(seed), [x]
+        for _ in range(12):
+            values.append(rng.choice(steps)(*rng.choices(values, k=2)).tanh())
+        return values[-1] + rng.choice(values)
+
+    assert check(program)
