@@ -6,9 +6,12 @@
 namespace hw {
 namespace {
 
-// A tile reads every weight once. Below the lower bound that costs more than the cache saves.
-// The upper one is the rows of a task in simd/linear.h, past which a product gains nothing.
-constexpr i64 kFewestRows = 64, kMostRows = 192;
+// A tile reads every weight once. Below the lower bound that costs more than the cache saves, and
+// above the upper one a small encoder's feed-forward layer outgrows L2.
+constexpr i64 kFewestRows = 48, kMostRows = 96;
+
+// Whole register tiles of the matrix products, on every instruction set.
+constexpr i64 kUnit = 12;
 
 void run_tile(const std::vector<TiledCall>& calls, i64 first, i64 rows, i64 row_bytes) {
   thread_local ScratchMatrix memory;
@@ -36,8 +39,8 @@ void run_in_tiles(const std::vector<TiledCall>& calls, i64 rows, i64 row_bytes) 
   // Too few rows make one tile, and each of its calls shares its own work among the threads.
   const i64 tiles = rows < threads * kFewestRows ? 1 : round_up(ceil_div(rows, kMostRows), threads);
   parallel_for(tiles, [&](i64 tile) {
-    const i64 first = rows * tile / tiles;
-    run_tile(calls, first, rows * (tile + 1) / tiles - first, row_bytes);
+    const auto start = [&](i64 i) { return std::min(rows, round_up(rows * i / tiles, kUnit)); };
+    run_tile(calls, start(tile), start(tile + 1) - start(tile), row_bytes);
   });
 }
 

@@ -88,15 +88,23 @@ struct Strip {
 
 template <class T>
 void begin(const Batch& b, const Task& task, i64 first, Strip& strip) {
-  alignas(64) float row[kMaxHeadSize];
+  alignas(64) float queries[kLanes][kMaxHeadSize];
+  const float* rows[kLanes];
+  const i64 words = b.key_words<T>();
   const i64 last = std::min(first + kStrip, task.first_row + task.rows) - 1;
   strip.first_position = b.position(task.request, first);
   strip.last_position = b.position(task.request, last);
   strip.shared_last_key = b.last_key(task.request, strip.first_position);
   for (int lane = 0; lane < kStrip; ++lane) {
     const i64 r = std::min(first + lane, last), head = b.head(task, r);
-    b.read_query<T>(row, task, r);
-    for (i64 w = 0; w < b.key_words<T>(); ++w) strip.q[w * kStrip + lane] = row[w];
+    b.read_query<T>(queries[lane % kLanes], task, r);
+    rows[lane % kLanes] = queries[lane % kLanes];
+    for (i64 w = 0; w < words && lane % kLanes == kLanes - 1; w += 4) {
+      U columns[4];
+      load_transposed(columns, rows, w);
+      for (i64 c = 0; c < 4 && w + c < words; ++c)
+        store(strip.q + (w + c) * kStrip + lane + 1 - kLanes, V(columns[c]));
+    }
     strip.position[lane] = float(b.position(task.request, r));
     strip.last_key[lane] = float(b.last_key(task.request, b.position(task.request, r)));
     strip.slope[lane] = b.slope(head);
@@ -145,17 +153,25 @@ inline Rescale block_softmax(const Batch& b, Strip& strip, int lane, float* scor
 // Writes the strip's outputs, and returns whether they are all finite.
 inline bool end(const Batch& b, const Task& task, i64 first, const Strip& strip) {
   const V inverse[2] = {1 / load(strip.total), 1 / load(strip.total + kLanes)};
+  const i64 size = b.value_size,
+            queries = std::min<i64>(kStrip, task.first_row + task.rows - first);
   V zeros{};
-  for (i64 i = 0; i < 2 * b.value_size; ++i) {
+  for (i64 i = 0; i < 2 * size; ++i) {
     const V output = load(strip.out + i * kLanes) * inverse[i % 2];
     store(strip.out + i * kLanes, output);
     zeros += 0 * output;
   }
-  alignas(64) float row[kMaxHeadSize];
-  std::fill(row + b.value_size, row + b.padded, 0.0f);
-  for (int lane = 0; lane < kStrip && first + lane < task.first_row + task.rows; ++lane) {
-    for (i64 d = 0; d < b.value_size; ++d) row[d] = strip.out[d * kStrip + lane];
-    narrow(b.row_of(b.out, task, first + lane), b.out.type, row, b.value_size);
+  alignas(64) float outputs[4][kMaxHeadSize];
+  for (i64 lane = 0; lane < queries; lane += 4) {
+    for (i64 d = 0; d < size; d += kLanes) {
+      const float* rows[kLanes];
+      for (int i = 0; i < kLanes; ++i) rows[i] = strip.out + std::min(d + i, size - 1) * kStrip;
+      U columns[4];
+      load_transposed(columns, rows, lane);
+      for (int c = 0; c < 4; ++c) store(outputs[c] + d, V(columns[c]));
+    }
+    for (i64 c = 0; c < 4 && lane + c < queries; ++c)
+      narrow(b.row_of(b.out, task, first + lane + c), b.out.type, outputs[c], size);
   }
   return sum_of(zeros) == 0;
 }
@@ -203,6 +219,11 @@ bool attend(const Batch& b, const Task& task) {
   float* scores = thread_scratch(kBlock * (kStrip + stride) + strip_count * strip_floats);
   float* kv = scores + kBlock * kStrip;
   Strip strips[kTaskRows / kStrip];
+  // A head's rows lie far apart, where the processor's own prefetcher does not follow.
+  for (i64 row = task.first_row; row < task.first_row + task.rows; ++row) {
+    const uintptr_t query = uintptr_t(b.row_of(b.query, task, row));
+    for (i64 at = 0; at < b.size * size_of(b.query.type); at += kCacheLine) prefetch(query + at);
+  }
   for (i64 s = 0; s < strip_count; ++s) {
     strips[s].q = kv + kBlock * stride + s * strip_floats;
     strips[s].out = strips[s].q + b.size * kStrip;

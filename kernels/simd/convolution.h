@@ -44,7 +44,7 @@ inline void run_task(const Convolution& c, i64 request, i64 first, i64 count) {
       for (i64 i = 0; i < count; i += kLanes)
         store(sum + i, fused(load(before + i), load(in + i), load(w + i)));
     }
-    if (c.silu) rows::activate(sum, count, Activation::silu);
+    if (c.silu) rows::activate(sum, sum, count, Activation::silu);
     narrow(part(c.out, start + t), c.out.type, sum, count);
     if (t + 1 < tokens && c.sequences.keeps_every_state(request)) save(t + 1, t + 1);
   }

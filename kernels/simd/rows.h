@@ -21,6 +21,18 @@ inline void write(const Tensor& t, i64 row, float* from) {
   narrow(t.row(row), t.type, from, t.cols());
 }
 
+// Whether its rows can be worked on where they lie.
+inline bool is_whole_vectors(const Tensor& t) {
+  return t.type == DType::f32 && t.cols() % kLanes == 0;
+}
+
+// A row as floats: itself, or else a copy in `spare`.
+inline const float* floats_of(float* spare, const Tensor& t, i64 row) {
+  if (is_whole_vectors(t)) return reinterpret_cast<const float*>(t.row(row));
+  read(spare, t, row);
+  return spare;
+}
+
 template <class Function>
 HW_INLINE void update(float* a, i64 count, Function f) {
   for (i64 i = 0; i < count; i += kLanes) store(a + i, f(load(a + i)));
@@ -45,8 +57,7 @@ inline void combine(float* a, const float* b, i64 count, Arithmetic operation) {
 }
 
 inline void combine(float* a, float* spare, const Tensor& t, i64 row, Arithmetic operation) {
-  read(spare, t, row);
-  combine(a, spare, t.cols(), operation);
+  combine(a, floats_of(spare, t, row), t.cols(), operation);
 }
 
 inline void sum(const Tensor& out, const Tensor* parts, i64 count) {
@@ -65,7 +76,7 @@ inline void norm(const Norm& n) {
       combine(x, spare, *n.residual, row, Arithmetic::add);
       write(*n.residual_out, row, x);
       // As it was stored, so that this gives the bits of a sum and then a norm.
-      read(x, *n.residual_out, row);
+      if (n.residual_out->type != DType::f32) read(x, *n.residual_out, row);
     }
     if (n.center) {
       V sum{};
@@ -157,40 +168,43 @@ inline void rotate_halves(const Tensor& out, const Tensor& x, const Tensor& cos,
   });
 }
 
-inline void activate(float* a, i64 count, Activation function) {
+inline void activate(float* to, const float* from, i64 count, Activation function) {
+  const auto apply = [&](auto f) {
+    for (i64 i = 0; i < count; i += kLanes) store(to + i, f(load(from + i)));
+  };
   switch (function) {
     case Activation::silu:
-      return update(a, count, [](V x) { return x * sigmoid(x); });
+      return apply([](V x) { return x * sigmoid(x); });
     case Activation::gelu:
-      return update(a, count, [](V x) { return x * normal_cdf(x); });
+      return apply([](V x) { return x * normal_cdf(x); });
     case Activation::gelu_tanh:  // (1 + tanh(u)) / 2 is sigmoid(2u), and this is 2 * sqrt(2 / pi).
-      return update(a, count,
-                    [](V x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
+      return apply([](V x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
     case Activation::quick_gelu:
-      return update(a, count, [](V x) { return x * sigmoid(1.702f * x); });
+      return apply([](V x) { return x * sigmoid(1.702f * x); });
     case Activation::relu:
-      return update(a, count, [](V x) { return max(V{}, x); });
+      return apply([](V x) { return max(V{}, x); });
     case Activation::relu2:
-      return update(a, count, [](V x) { return max(V{}, x) * max(V{}, x); });
+      return apply([](V x) { return max(V{}, x) * max(V{}, x); });
     case Activation::tanh:
-      return update(a, count, [](V x) { return tanh(x); });
+      return apply([](V x) { return tanh(x); });
     case Activation::sigmoid:
-      return update(a, count, [](V x) { return sigmoid(x); });
+      return apply([](V x) { return sigmoid(x); });
     // Rotary angles reach millions of radians and come once a step, so libm's exactness wins.
     case Activation::cos:
-      return void(std::transform(a, a + count, a, [](float x) { return std::cos(x); }));
+      return void(std::transform(from, from + count, to, [](float x) { return std::cos(x); }));
     default:
-      return void(std::transform(a, a + count, a, [](float x) { return std::sin(x); }));
+      return void(std::transform(from, from + count, to, [](float x) { return std::sin(x); }));
   }
 }
 
 inline void activation(const Tensor& out, const Tensor& x, const MaybeTensor& gated,
                        Activation function) {
   each_row(x, [&](i64 row, float* a, float* spare) {
-    read(a, x, row);
-    activate(a, x.cols(), function);
+    const bool direct = is_whole_vectors(out) && !gated;
+    float* to = direct ? reinterpret_cast<float*>(out.row(row)) : a;
+    activate(to, floats_of(a, x, row), x.cols(), function);
     if (gated) combine(a, spare, *gated, row, Arithmetic::multiply);
-    write(out, row, a);
+    if (!direct) write(out, row, a);
   });
 }
 
@@ -203,7 +217,7 @@ inline void gate(const Tensor& out, const Tensor& x, const Gating& g) {
     if (g.function == Activation::silu) {
       update(a, count, [&](V v) { return v * sigmoid(g.sharpness * v); });
     } else {
-      activate(a, count, g.function);
+      activate(a, a, count, g.function);
     }
     if (g.limit_after) update(a, count, below_limit);
     if (g.gated) {

@@ -52,12 +52,13 @@ struct Tile {
       }
     }
     const bool non_temporal = Panels == kStreams && prefetching.non_temporal;
-    i64 offset = prefetching.offset;
-    for (i64 s = 0; s < steps; ++s, offset += prefetching.advance - kStepBytes) {
+    uintptr_t ahead = prefetching.offset;
+    const auto step = [&](int prefetched_steps) __attribute__((always_inline)) {
       HW_UNROLL
-      for (int p = 0; p < Panels; ++p)
-        prefetch(uintptr_t(w[p]) + offset + (Panels == kTilePanels ? p * prefetching.skew : 0),
+      for (int p = 0; p < Panels && prefetched_steps; ++p)
+        prefetch(uintptr_t(panels[p]) + ahead + (Panels == kTilePanels ? p * prefetching.skew : 0),
                  non_temporal);
+      ahead += prefetched_steps * prefetching.advance;
       HW_UNROLL
       for (int word = 0; word < kWordsPerStep; ++word, ++x) {
         V weights[kVectors];
@@ -87,11 +88,21 @@ struct Tile {
         }
         // Makes the compiler load the pairs again, where keeping them would spill the sums.
         HW_UNROLL
-        for (int p = 0; p < Panels; ++p) asm("" : "+r"(w[p]));
+        for (int p = 0; p < Panels && kWordsPerStep > 1; ++p) asm("" : "+r"(w[p]));
       }
       HW_UNROLL
       for (int p = 0; p < Panels; ++p) w[p] += kPanel * kGroup;
+    };
+    // A core that is shared with another thread runs short of slots for instructions. So the
+    // tallest tiles, which do nearly all of a long step's work, count and prefetch less often.
+    if constexpr (Panels == kTilePanels && (Rows + 1) * kVectors >= kSums) {
+      constexpr int kStepsPerLine = kCacheLine / kStepBytes;
+      for (; steps >= 4; steps -= 4) {
+        HW_UNROLL
+        for (int s = 0; s < 4; ++s) step(s % kStepsPerLine ? 0 : kStepsPerLine);
+      }
     }
+    for (; steps > 0; --steps) step(1);
     HW_UNROLL
     for (int r = 0; r < Rows; ++r) {
       HW_UNROLL
