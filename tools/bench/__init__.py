@@ -29,13 +29,14 @@ SUITES = {
     "footprint": "start-up time and resident memory",
     "growth": "the cache that a request holds at 2,000 and at 20,000 tokens",
     "encoder": "a vision model's encoder on its own instance, against one instance for all",
+    "image": "an image's time to its first token, against llama.cpp, and a stream's gaps meanwhile",
     "overlap": "two-batch overlap, across a slow link and on one host (needs root)",
     "all_reduce": "the shared-memory all-reduce, against gloo on loopback",
     "lmcache": "LMCache's copies against memcpy, and a restored prompt against a cold one",
     "embed": "embedding or reranking, against ONNX Runtime and OpenVINO, and through vllm serve",
     "perplexity": "the perplexity of --text, under our quantizations or against a --gguf file",
 }
-_QUANTIZING = ("generate", "kernels", "footprint", "embed", "perplexity")
+_QUANTIZING = ("generate", "kernels", "footprint", "embed", "image", "perplexity")
 
 
 def _positive(text: str) -> int:
@@ -63,8 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--llama-cpp",
         type=Path,
         metavar="BINARY",
-        help="llama.cpp's llama-batched-bench, its llama-server for `speculate`, or its "
-        "llama-perplexity for `perplexity`",
+        help="llama.cpp's llama-batched-bench, its llama-server for `speculate` and `image`, or "
+        "its llama-perplexity for `perplexity`",
     )
     add(
         "--gguf",

@@ -23,7 +23,7 @@ from .server import launch
 
 _TEXTS, _SHORTEST, _LONGEST = 1024, 4, 250
 _QUERIES, _QUERY_WORDS = 300, 10
-_BATCHES = 1, 2, 4, 8, 16, 32, 64
+_BATCHES = 1, 2, 4, 8, 16, 32
 _CLIENTS = 32
 _BULK, _SINGLE = "texts of mixed lengths", f"one {_QUERY_WORDS}-word text at a time"
 _SERVED = f"vllm serve, {_CLIENTS} clients"
@@ -42,7 +42,15 @@ class _Workload:
         longest = min(_LONGEST, room)
         lengths = (_SHORTEST * (longest / _SHORTEST) ** rng.random() for _ in range(_TEXTS))
         self.texts = [" ".join(rng.choices(words, k=round(length))) for length in lengths]
-        self.short = [" ".join(rng.choices(words, k=_QUERY_WORDS)) for _ in range(_QUERIES)]
+        ordered = sorted(self.texts, key=len)
+        # For choosing the peers' settings. Like the whole when sorted, these need little padding.
+        self.sample = ordered[224:288] + ordered[736:800]
+        # A base-sized model takes eight times as long over a text as a small one.
+        share = 1 if llm.model_config.get_hidden_size() <= 512 else 4
+        self.texts, self.sample = self.texts[::share], self.sample[::share]
+        self.short = [
+            " ".join(rng.choices(words, k=_QUERY_WORDS)) for _ in range(_QUERIES // share)
+        ]
         # What a reranker scores every text against.
         self.query = self.short[0] if is_reranker else None
 
@@ -81,9 +89,7 @@ def _best_peers(
     if pooling == "LAST":
         raise Refusal("This suite's peers pool by the mean or the first token. Choose an encoder.")
     trials: dict[str, list[tuple[float, str, Run]]] = {_BULK: [], _SINGLE: []}
-    # Few padded tokens are among a thousand sorted texts, and so among this slice of them too.
-    ordered = sorted(work.texts, key=len)
-    sample = ordered[192:256] + ordered[704:768]
+    sample = work.sample
     with tempfile.TemporaryDirectory() as folder:
         peers = Peers(arguments.model, pooling, Path(folder))
         expected = peers.run(peers.reference(), 4, work.query, sample)

@@ -1,0 +1,44 @@
+"""An image on one instance: its time to the first token, and what it does to a stream."""
+
+import argparse
+from contextlib import ExitStack
+
+from hw_plugin import Refusal
+from hw_plugin.quantization.gguf import locate
+
+from .llama_cpp import LlamaCpp
+from .pictures import beside_a_stream, send_image
+from .report import OURS, Result, rounds
+from .server import launch
+
+_FIRST, _BESIDE, _GAP = (
+    "first token of an image",
+    "the same beside a stream",
+    "the stream's worst gap",
+)
+_PEER = "llama.cpp"
+
+
+def measure(arguments: argparse.Namespace) -> Result:
+    result, options = Result(), ["--dtype", arguments.dtype]
+    options += ["--quantization", arguments.quantization] if arguments.quantization else []
+    with ExitStack() as stack:
+        servers = {}
+        if arguments.llama_cpp or arguments.gguf:
+            peer = LlamaCpp(arguments.llama_cpp, arguments.gguf, "llama-server")
+            if not (towers := locate.find(str(arguments.gguf))[1]):
+                raise Refusal(f"llama.cpp needs the model's mmproj file beside {arguments.gguf}.")
+            servers[_PEER] = stack.enter_context(peer.serving("--mmproj", str(towers[0])))
+        ours = servers[OURS] = stack.enter_context(launch(arguments.model, *options))
+        ours.wait_until_healthy()
+        send_image(ours.url)  # A server's first image is slower.
+        for number, _ in rounds(arguments.rounds, [_FIRST]):
+            for name, server in reversed(servers.items()) if number % 2 else servers.items():
+                seconds, tokens = send_image(server.url)
+                result.add(_FIRST, "s", name, seconds)
+                result.details[name] = {"tokens in the prompt": tokens}
+            gap, seconds = beside_a_stream(ours.url)
+            result.add(_BESIDE, "s", OURS, seconds)
+            result.add(_BESIDE, "s", "alone", result.rows[_FIRST].series[OURS][-1])
+            result.add(_GAP, "s", OURS, gap)
+    return result
