@@ -78,4 +78,5 @@ def execute_mm_encoder(
     start = time.perf_counter()
     proceed()
     if scheduled_encoder_inputs and (timer := getattr(state, "hw_timer", None)):
-        timer.encoder += time.perf_counter() - start
+        before = getattr(state.encoder_runner, "seconds_in_slices", 0.0)
+        timer.encoder += before + time.perf_counter() - start

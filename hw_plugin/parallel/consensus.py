@@ -1,11 +1,15 @@
 """Lets tensor-parallel ranks act alike on what only some of them have seen."""
 
-from typing import TypeVar
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 from vllm.distributed import get_tp_group
 
 Name = TypeVar("Name")
+
+# How long a rank waits to learn that the others have met the same exception.
+AGREEMENT_TIMEOUT = timedelta(seconds=10)
 
 
 def on_any_rank(flags: dict[Name, bool]) -> list[Name]:
@@ -15,3 +19,14 @@ def on_any_rank(flags: dict[Name, bool]) -> list[Name]:
     if flags:
         counts = get_tp_group().all_reduce(counts)
     return [name for name, count in zip(flags, counts.tolist(), strict=True) if count]
+
+
+def raise_unless_on_every_rank(error: Exception) -> None:
+    """If only this rank has raised, the others are in a collective, and the engine must end."""
+    if get_tp_group().world_size > 1:
+        try:
+            # Not monitored_barrier, whose time limit binds only the first rank.
+            barrier: Any = torch.distributed.barrier(get_tp_group().cpu_group, async_op=True)
+            barrier.wait(AGREEMENT_TIMEOUT)
+        except RuntimeError:
+            raise error from None

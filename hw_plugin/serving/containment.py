@@ -12,13 +12,11 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
@@ -34,6 +32,7 @@ from hw_plugin.config import features
 from hw_plugin.config.model_defaults import is_recurrent
 from hw_plugin.config.subclassing import extend
 from hw_plugin.graph.signature import flatten, unflatten
+from hw_plugin.parallel.consensus import raise_unless_on_every_rank
 from hw_plugin.serving.step_errors import StepError, StepErrors
 
 if TYPE_CHECKING:
@@ -44,9 +43,6 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.hw_plugin")
 
 Result = TypeVar("Result")
-
-# How long a tensor-parallel rank waits to learn that the others have met the same exception.
-AGREEMENT_TIMEOUT = timedelta(seconds=10)
 
 _LOST_STATE = StepError(
     "The model raised in a step that had begun to change this request's recurrent state. The "
@@ -130,14 +126,7 @@ class ContainedRunner(StandaloneCPUModelRunner):
     def _check_can_retry(self, error: Exception) -> None:
         if self._step is None or self._retrying or not self._contains:
             raise error
-        if get_tp_group().world_size > 1:
-            # If only this rank raised, the others are in a collective, and the engine must end.
-            try:
-                # Not monitored_barrier, whose time limit binds only the first rank.
-                barrier: Any = torch.distributed.barrier(get_tp_group().cpu_group, async_op=True)
-                barrier.wait(AGREEMENT_TIMEOUT)
-            except RuntimeError:
-                raise error from None
+        raise_unless_on_every_rank(error)
 
     def _prepare(self, step: SchedulerOutput) -> InputBatch:
         """Fills the runner's input buffers for `step`, and selects its adapters."""

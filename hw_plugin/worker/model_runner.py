@@ -41,6 +41,7 @@ from hw_plugin.parallel import expert_parallel
 from hw_plugin.quantization import feature as quantization
 from hw_plugin.serving import bad_outputs
 from hw_plugin.serving.containment import ContainedRunner
+from hw_plugin.slicing.encoder_runner import SlicedEncoder
 from hw_plugin.speculation.runner_mixin import SpeculationMixin
 from hw_plugin.worker import support, unknown_layers
 from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs
@@ -69,6 +70,7 @@ class _WithTokenTypes(ModelState):
 
 class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
     graphs: GraphRunner | None = None
+    sliced_encoder: SlicedEncoder | None = None
     _lmcache_keys: TaggedKeys | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -90,8 +92,11 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         per_layer_embeddings.prepare_model(self.model)
         if "token_type_ids" in inspect.signature(self.model.forward).parameters:
             extend(self.model_state, _WithTokenTypes)  # type: ignore[type-abstract]
-        if self.supports_mm_inputs:
+        if self.supports_mm_inputs and self.is_first_pp_rank:
             tower.prepare_model(self.model, self.model_state.encoder_runner)
+            if not self.is_pooling_model:
+                self.sliced_encoder = extend(self.model_state.encoder_runner, SlicedEncoder)
+                self.sliced_encoder.pause_before_products(self._prefill_only())
         self.sampler: HwSampler | None
         if self.sampler is not None:
             self.sampler = HwSampler(self.vllm_config, self.req_states)
@@ -152,6 +157,7 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
             )
         if self.graphs:
             self.graphs.clear()
+        self._drop_slices()
         linear.unpack_model(self.model)
         from_checkpoint = False
         try:
@@ -271,7 +277,17 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
                     self._fail_not_finite(name)
         return output
 
+    def _drop_slices(self) -> None:
+        if self.sliced_encoder:
+            self.sliced_encoder.keep_only()
+
+    def reset_encoder_cache(self) -> None:
+        self._drop_slices()
+        super().reset_encoder_cache()
+
     def shutdown(self) -> None:
+        self._drop_slices()
+        self.sliced_encoder = None
         if self.graphs:
             self.graphs.close()
             self.graphs = None

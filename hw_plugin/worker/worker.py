@@ -27,6 +27,7 @@ from hw_plugin.worker import kv_cache, support
 from hw_plugin.worker.model_runner import HwModelRunner
 
 if TYPE_CHECKING:
+    from vllm.multimodal.inputs import MultiModalKwargsItem
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 logger = init_logger("vllm.hw_plugin")
@@ -116,6 +117,18 @@ class HwWorker(Worker):
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         with self._telling_the_others():
             return self._with_errors(super().sample_tokens(grammar_output))
+
+    def encode_slice(
+        self, wanted: list[str], new: tuple[str, str, MultiModalKwargsItem] | None, seconds: float
+    ) -> bool:
+        """Drops all items but those `wanted`, begins a `new` one, and says if that has ended."""
+        if not (encoder := self.model_runner.sliced_encoder):  # A later pipeline stage.
+            return True
+        with self._telling_the_others():
+            encoder.keep_only(wanted)
+            if new:
+                encoder.begin(*new)
+            return seconds > 0 and encoder.encode_for(seconds)
 
     def _with_errors(self, output: Any) -> Any:
         return output and self.model_runner.errors.attach(output)

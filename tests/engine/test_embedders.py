@@ -33,7 +33,7 @@ GEMMA = GROUPED | {
     "sliding_window": 24,
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
-# transformers' model type, how it pools, and what its configuration needs. Rerankers have no pooling.
+# By transformers' model type: how it pools, unless it reranks, and what its configuration needs.
 FAMILIES = {
     "bert": ("MEAN", {}),
     "bert-reranker": (None, {}),

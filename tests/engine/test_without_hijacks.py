@@ -21,6 +21,7 @@ full = pytest.mark.full
 # These need the helpers or the servers of another file.
 ELSEWHERE = {
     "ec_connector": "test_encoder_runner.py::test_without_the_hijack_a_lost_entry_kills_the_engine",
+    "encoder_slices": "test_slices.py::test_without_the_hijack_one_step_encodes_the_image",
     "lost_adapters": "test_lora.py::test_an_evicted_adapter_whose_files_have_gone",
     **dict.fromkeys(
         ("speech_formats", "speech_seams"),

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from hw_plugin_tools.bench.encoder import image_part
+from hw_plugin_tools.bench.pictures import image_part
 from tests.engine.http import metric, post
 from tests.engine.parity import LIMITS
 
