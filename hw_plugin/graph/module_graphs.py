@@ -19,6 +19,7 @@ from hw_plugin.graph.fusion import fuse
 from hw_plugin.graph.memory import Arena
 from hw_plugin.graph.recorder import record
 from hw_plugin.graph.replay import Graph
+from hw_plugin.graph.shape_graphs import ShapeGraphs
 from hw_plugin.graph.signature import Signature, flatten, unflatten
 from hw_plugin.graph.tiling import tile
 from hw_plugin.graph.trace import Trace, Uncapturable, extrapolate
@@ -50,10 +51,12 @@ class ModuleGraphs:
         self._twins: dict[Graph, Graph] = {}  # Each graph again, on the second arena.
         self._samples: dict[int, list[Trace]] = {}
         self._shapes: dict[int, Shapes] = {}
+        # For an encoder-decoder's first steps, whose sizes follow the encoder's output too.
+        self.by_shape = ShapeGraphs(forward, Arena())
         self.general: Graph | None = None
         self.exact: dict[int, Graph] = {}
 
-    def _metadata(self) -> list[Tensor]:
+    def metadata(self) -> list[Tensor]:
         by_layer: Any = get_forward_context().attn_metadata
         return [tensor for layer in self._layers for tensor in by_layer[layer].tensors()]
 
@@ -63,7 +66,7 @@ class ModuleGraphs:
             self._returned, results = flatten(self._forward(*args, **kwargs))
             return results
 
-        return fuse(record(forward, call.tensors, self._metadata()))
+        return fuse(record(forward, call.tensors, self.metadata()))
 
     def sample(self, tokens: int, call: Call) -> Any:
         """Traces a call of a dummy run, for `build`, and returns zeros in place of its result."""
@@ -136,4 +139,4 @@ class ModuleGraphs:
                 self._twins[graph] = graph.on(self._second_arena)
             graph = self._twins[graph]
         inputs = [x if x.stride(-1) == 1 else x.contiguous() for x in call.tensors]
-        return unflatten(self._returned, graph.replay(tokens, inputs + self._metadata()))
+        return unflatten(self._returned, graph.replay(tokens, inputs + self.metadata()))

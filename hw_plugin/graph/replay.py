@@ -39,10 +39,18 @@ def _is_slow(step: Break) -> bool:
 class Graph:
     """Serves `tokens`, a range of token counts, given the traces at the first two of them.
 
-    Every size, stride and offset is taken to be linear in the token count.
+    Every size, stride and offset is taken to be linear in the token count. With `step_by_step`,
+    Python gets a turn before each step.
     """
 
-    def __init__(self, first: Trace, second: Trace, tokens: range, arena: memory.Arena) -> None:
+    def __init__(
+        self,
+        first: Trace,
+        second: Trace,
+        tokens: range,
+        arena: memory.Arena,
+        step_by_step: bool = False,
+    ) -> None:
         self.tokens = tokens
         # A constant that each pass builds anew has another address in each trace. This gives the
         # second trace the first one's constants, so that no address changes with the token count.
@@ -59,7 +67,9 @@ class Graph:
         self._binders: list[Callable[[int], Segment]] = []
         pairs = zip(first.steps, second.steps, strict=True)
         for native, group in itertools.groupby(pairs, lambda pair: not isinstance(pair[0], Break)):
-            if native:
+            if native and step_by_step:
+                self._binders += (self._program([one], [other]) for one, other in group)
+            elif native:
                 self._binders.append(self._program(*zip(*group, strict=True)))
             else:
                 self._binders += (self._break(*pair) for pair in group)
@@ -132,12 +142,15 @@ class Graph:
 
         return bind
 
-    def replay(self, tokens: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def replay(
+        self, tokens: int, inputs: Sequence[Tensor], before_step: Callable[[], None] = lambda: None
+    ) -> list[Tensor]:
         if self._bound is None or self._bound[0] != tokens:
             distance = self.tokens.index(tokens)
             result = extrapolate(self._first.results, self._second.results, distance)
             self._bound = tokens, [bind(distance) for bind in self._binders], self._realise(result)
         _, segments, results = self._bound
         for segment in segments:
+            before_step()
             segment(inputs)
         return [result.clone() for result in results]  # The next replay reuses the arena.

@@ -64,7 +64,8 @@ class GraphRunner:
 
     def all(self) -> list[Graph]:
         graphs = self._graphs.values()
-        return [graph for own in graphs for graph in (own.general, *own.exact.values()) if graph]
+        found = ((own.general, *own.exact.values(), *own.by_shape.all()) for own in graphs)
+        return [graph for own in found for graph in own if graph]
 
     def covers(self, tokens: int) -> bool:
         return bool(self._graphs) and all(own.find(tokens) for own in self._graphs.values())
@@ -123,6 +124,9 @@ class GraphRunner:
     def _choose(self, graphs: ModuleGraphs, arguments: object) -> Callable[[], Any] | None:
         """What replays this call, if a graph can."""
         try:
+            if get_forward_context().skip_compiled:
+                replay = graphs.by_shape.find(arguments, graphs.metadata())
+                return replay and functools.partial(replay, lambda: None)
             call = Call(*flatten(arguments))
             if not (tokens := graphs.tokens_of(call)):
                 slow_paths.note(f"{self._name} runs eagerly in steps with unusual arguments.")
@@ -141,8 +145,7 @@ class GraphRunner:
             graphs = self._graphs.setdefault(module, new)
             return graphs.sample(self._dummy_tokens, Call(*flatten((args, kwargs))))
         if module in self._graphs:
-            context = get_forward_context()
-            usual = context.attn_metadata and not context.skip_compiled
+            usual = get_forward_context().attn_metadata
             if usual and (replay := self._choose(self._graphs[module], (args, kwargs))):
                 self.steps["replayed"] += 1
                 return replay()

@@ -5,6 +5,8 @@ large step writes every intermediate result to memory and reads it back. In a ti
 core's cache, and the threads meet once. A row has the same bits however the rows are cut.
 """
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +15,10 @@ from hw_plugin.graph.trace import Kernel, Trace, View, temporaries
 
 # The kernels that treat each row alone. So many of their first arguments have those rows.
 _ROW_ARGUMENTS = {"linear": 2, "norm": 4, "activation": 3, "arithmetic": 3, "copy": 2}
+
+# The most rows in a step of a tower, which can pause only between steps. Ranks must have the same
+# steps, so this cannot follow the number of threads.
+STEP_ROWS = 3072
 
 
 class Rows(NamedTuple):
@@ -124,3 +130,52 @@ def tile(first: Trace, second: Trace, largest: Trace) -> tuple[Trace, Trace]:
         for own in steps:
             own[group] = [_tiled(own[group], private)]
     return first._replace(steps=(*steps[0],)), second._replace(steps=(*steps[1],))
+
+
+def _as_matrix(view: Any) -> View | None:
+    """The same memory with one dimension of rows, if they are evenly spaced."""
+    if not isinstance(view, View) or len(view.shape) < 2:
+        return None
+    dims = [(n, s) for n, s in zip(view.shape[:-1], view.stride, strict=False) if n > 1]
+    if not dims or any(outer != n * s for (_, outer), (n, s) in itertools.pairwise(dims)):
+        return None
+    shape = math.prod(view.shape[:-1]), view.shape[-1]
+    return view._replace(shape=shape, stride=(dims[-1][1], view.stride[-1]))
+
+
+def _on_matrices(step: Any) -> Any:
+    """A tower's tensors have a dimension for its images, and another for their patches."""
+    if not (isinstance(step, Kernel) and step.name in _ROW_ARGUMENTS):
+        return step
+    if not all(map(_as_matrix, _row_views(step))):
+        return step
+    count = _ROW_ARGUMENTS[step.name]
+    return Kernel(step.name, (*map(_as_matrix, step.arguments[:count]), *step.arguments[count:]))
+
+
+def _some_rows(group: Tiled, start: int, stop: int) -> Tiled:
+    def cut(argument: Any) -> Any:
+        if not isinstance(argument, Rows | Scratch):
+            return argument
+        view = argument.view
+        offset = view.offset + (start * view.stride[0] if isinstance(argument, Rows) else 0)
+        shape = stop - start, *view.shape[1:]
+        return argument._replace(view=view._replace(offset=offset, shape=shape))
+
+    kernels = (Kernel(k.name, tuple(map(cut, k.arguments))) for k in group.kernels)
+    return Tiled(stop - start, group.row_bytes, tuple(kernels))
+
+
+def _in_pieces(step: Any) -> list[Any]:
+    if not isinstance(step, Tiled) or step.rows <= STEP_ROWS:
+        return [step]
+    count = math.ceil(step.rows / STEP_ROWS)
+    bounds = (step.rows * index // count for index in range(count + 1))
+    return [_some_rows(step, *pair) for pair in itertools.pairwise(bounds)]
+
+
+def tile_exactly(trace: Trace) -> Trace:
+    """For a graph of this one trace. A group of many rows becomes several steps."""
+    trace = trace._replace(steps=tuple(map(_on_matrices, trace.steps)))
+    steps = tile(trace, trace, trace)[0].steps
+    return trace._replace(steps=tuple(piece for step in steps for piece in _in_pieces(step)))

@@ -1,7 +1,6 @@
 """Runs a multimodal tower on our kernels.
 
-Its shapes change with every image, and its operators are large, so each is lowered as it comes
-and nothing is captured.
+Each operator is lowered as it comes. tower_blocks.py replays the blocks, where the time goes.
 """
 
 from __future__ import annotations

@@ -15,6 +15,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
 
+from hw_plugin.native import library
 from hw_plugin.parallel.consensus import on_any_rank, raise_unless_on_every_rank
 from hw_plugin.slicing.pausable import Pausable, checkpoint
 
@@ -22,6 +23,12 @@ if TYPE_CHECKING:
     from vllm.multimodal.inputs import MultiModalKwargsItem
 
 logger = init_logger("vllm.hw_plugin")
+
+
+def _pause_unless_tracing(*_: object) -> None:
+    """Ranks agree on a pause through an all-reduce, which must not become part of a graph."""
+    if not library.is_diverted():
+        checkpoint()
 
 
 class SlicedEncoder(EncoderRunner):
@@ -35,7 +42,7 @@ class SlicedEncoder(EncoderRunner):
         self._finished = {}
         for module in tower:
             if isinstance(module, LinearBase | nn.Linear):
-                module.register_forward_pre_hook(lambda *_: checkpoint())
+                module.register_forward_pre_hook(_pause_unless_tracing)
 
     def keep_only(self, identifiers: Collection[str] = ()) -> None:
         self._finished = {name: x for name, x in self._finished.items() if name in identifiers}

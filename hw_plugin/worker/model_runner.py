@@ -35,6 +35,7 @@ from hw_plugin.layers import (
     recurrent,
     tower,
 )
+from hw_plugin.layers.tower_blocks import TowerBlocks
 from hw_plugin.multi_step.passes import LaterPasses
 from hw_plugin.multi_step.planner import plan_of
 from hw_plugin.parallel import expert_parallel
@@ -42,6 +43,7 @@ from hw_plugin.quantization import feature as quantization
 from hw_plugin.serving import bad_outputs
 from hw_plugin.serving.containment import ContainedRunner
 from hw_plugin.slicing.encoder_runner import SlicedEncoder
+from hw_plugin.slicing.pausable import checkpoint
 from hw_plugin.speculation.runner_mixin import SpeculationMixin
 from hw_plugin.worker import support, unknown_layers
 from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs
@@ -71,6 +73,7 @@ class _WithTokenTypes(ModelState):
 class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
     graphs: GraphRunner | None = None
     sliced_encoder: SlicedEncoder | None = None
+    tower_blocks: TowerBlocks | None = None
     _lmcache_keys: TaggedKeys | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -94,9 +97,11 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
             extend(self.model_state, _WithTokenTypes)  # type: ignore[type-abstract]
         if self.supports_mm_inputs and self.is_first_pp_rank:
             tower.prepare_model(self.model, self.model_state.encoder_runner)
+            replays = not self.model_config.enforce_eager
+            self.tower_blocks = TowerBlocks(self.model, self._towers(), replays, checkpoint)
             if not self.is_pooling_model:
                 self.sliced_encoder = extend(self.model_state.encoder_runner, SlicedEncoder)
-                self.sliced_encoder.pause_before_products(self._prefill_only())
+                self.sliced_encoder.pause_before_products(self._towers())
         self.sampler: HwSampler | None
         if self.sampler is not None:
             self.sampler = HwSampler(self.vllm_config, self.req_states)
@@ -129,9 +134,10 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         return [(self.model, self.model_config), (draft.model, draft.model_config)]
 
     def _prefill_only(self) -> set[nn.Module]:
-        """All of a pooling model, and a multimodal model's towers."""
-        if self.is_pooling_model:
-            return set(self.model.modules())
+        return set(self.model.modules()) if self.is_pooling_model else self._towers()
+
+    def _towers(self) -> set[nn.Module]:
+        """Every module in them."""
         towers = self.model._tower_model_names if self.supports_mm_inputs else ()
         roots = (module for name, module in self.model.named_modules() if name in towers)
         return {module for root in roots for module in root.modules()}
@@ -158,6 +164,8 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         if self.graphs:
             self.graphs.clear()
         self._drop_slices()
+        if self.tower_blocks:
+            self.tower_blocks.clear()
         linear.unpack_model(self.model)
         from_checkpoint = False
         try:
@@ -287,7 +295,9 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
 
     def shutdown(self) -> None:
         self._drop_slices()
-        self.sliced_encoder = None
+        if self.tower_blocks:
+            self.tower_blocks.close()
+        self.sliced_encoder = self.tower_blocks = None
         if self.graphs:
             self.graphs.close()
             self.graphs = None

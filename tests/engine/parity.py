@@ -50,6 +50,10 @@ def graph_steps(llm):
     return on_runner(llm, lambda runner: dict(runner.graphs.steps))
 
 
+def tower_calls(llm):
+    return on_runner(llm, lambda runner: dict(runner.tower_blocks.calls))
+
+
 def graph_breaks(llm):
     return on_runner(llm, lambda runner: [b for graph in runner.graphs.all() for b in graph.breaks])
 

@@ -15,10 +15,11 @@ def test_a_vision_model_sees_its_image_and_the_encoder_is_timed():
             (output,) = llm.generate({"prompt": prompt, "multi_modal_data": image}, scored(10))
             assert colour in output.outputs[0].text.lower()
         client = llm.llm_engine.engine_core
+        # The text before an image is a step of its own.
         assert [seconds > 0 for seconds in client.get_latency()["encoder_s"]] == (
-            [True] + [False] * 9
+            [False, True] + [False] * 9
         ) * 2
         assert client.get_hfu_info(1, 8, 2)["decode"]["flops"] == pytest.approx(2 * 135e6, rel=0.01)
-        assert graph_steps(llm)["replayed"] == 20
+        assert graph_steps(llm)["replayed"] == 22
         assert graph_breaks(llm) == []
     support.matched(llm.llm_engine.vllm_config)

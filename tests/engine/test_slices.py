@@ -8,9 +8,10 @@ import pytest
 from vllm.model_executor.layers.linear import LinearBase
 
 import hijacks
+from hw_plugin.native import library
 from hw_plugin.slicing import planner
 from tests.engine import tiny_media
-from tests.engine.parity import assert_parity, bits, engine, on_runner, scored
+from tests.engine.parity import assert_parity, bits, engine, on_runner, scored, tower_calls
 
 TEXT, FAMILY = "Some plain words.", "qwen2_5_vl"
 OPTIONS = tiny_media.OPTIONS | {"limit_mm_per_prompt": {"video": 0}, "enable_prefix_caching": False}
@@ -29,11 +30,20 @@ def folder(tmp_path_factory):
 
 
 def watch(runner, seconds=0.005):
-    """Notes a T for each product of the tower, and the tokens of each pass of the text layers."""
+    """Notes a T for each product or replayed step of the tower, and the tokens of each text pass."""
     runner.events = events = []
+
+    def note(*_):
+        if not library.is_diverted():
+            events.append("T")
+            time.sleep(seconds)
+
     for module in runner.model.visual.modules():
         if isinstance(module, LinearBase):
-            module.register_forward_hook(lambda *_: events.append("T") or time.sleep(seconds))
+            module.register_forward_hook(note)
+    if blocks := runner.tower_blocks:
+        pause = blocks._before_step
+        blocks._before_step = lambda: pause() or note()
     runner.model.register_forward_pre_hook(
         lambda _, args, given: events.append(given["positions"].shape[-1]), with_kwargs=True
     )
@@ -67,13 +77,11 @@ def test_a_stream_flows_while_images_are_encoded(folder, monkeypatch, options):
     monkeypatch.setattr("hw_plugin.multi_step.planner.STEP_SECONDS", 0)
     with engine(folder, **OPTIONS | options) as llm:
         prompts, outputs, events, longest = beside_a_stream(llm)
-        products = on_runner(
-            llm,
-            lambda runner: sum(isinstance(m, LinearBase) for m in runner.model.visual.modules()),
-        )
-        assert events.count("T") == 2 * products  # The repeated image is encoded once.
+        # The second image has the shapes of the first, and the repeated one is not encoded again.
+        blocks = on_runner(llm, lambda runner: len(runner.model.visual.blocks))
+        assert tower_calls(llm) == {"eager": blocks, "replayed": blocks}
         # With two stages, every other step has no tokens.
-        assert longest <= (4 if "pipeline_parallel_size" in options else 2) < products
+        assert longest <= (4 if "pipeline_parallel_size" in options else 2) < events.count("T") / 2
         assert max(event for event in events[events.index("T") :] if event != "T") <= 3 * 32 + 1
         assert_parity(llm, outputs[1:], prompts=prompts[1:])
         llm.llm_engine.reset_encoder_cache()

@@ -11,7 +11,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from hw_plugin_tools.bench.server import launch
 from tests import support
-from tests.engine.parity import LIMITS, engine, graph_breaks, graph_steps, scored
+from tests.engine.parity import LIMITS, bits, engine, graph_breaks, graph_steps, scored, tower_calls
 
 MODEL, RATE = "openai/whisper-tiny", 16_000
 PROMPT = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
@@ -31,6 +31,13 @@ def test_parity_as_requests_join_and_leave():
         prompts = [{"prompt": PROMPT, "multi_modal_data": {"audio": (s, RATE)}} for s in sounds]
         outputs = llm.generate(prompts, [scored(n) for n in (4, 14, 8)], use_tqdm=False)
         assert graph_steps(llm)["replayed"] >= 10
+        assert tower_calls(llm) == {"eager": 4, "replayed": 2 * 4}
+        # A first step is replayed too, once its shapes have come before.
+        alone = [llm.generate(prompts[:1], scored(4), use_tqdm=False)[0] for _ in range(2)]
+        eager = graph_steps(llm)["eager"]
+        alone += llm.generate(prompts[:1], scored(4), use_tqdm=False)
+        assert graph_steps(llm)["eager"] == eager
+        assert [*map(bits, alone)] == [bits(outputs[0])] * 3
         assert graph_breaks(llm) == []
     for audio, output in zip(sounds, outputs, strict=True):
         tokens, ours = output.outputs[0].token_ids, output.outputs[0].logprobs

@@ -1,49 +1,21 @@
 """Whisper's routes on recordings longer than its 30 seconds. espeak-ng speaks them."""
 
 import difflib
-import io
 import random
 import re
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import requests
-import soundfile
-from scipy.signal import resample_poly
 
 from hw_plugin_tools.bench.server import launch
+from hw_plugin_tools.bench.voice import RATE, SENTENCES, speak, wav, words
 
 pytestmark = pytest.mark.full
-MODEL, RATE = "openai/whisper-base", 16_000
-SENTENCES = [
-    "The morning train was late again because snow had covered the line during the night.",
-    "She opened the window and listened to the children playing in the garden below.",
-    "Most people in the village believe that the old bridge should be replaced next year.",
-    "After dinner we walked along the river and talked about our plans for the summer.",
-    "The doctor told him to drink more water and to sleep for at least eight hours.",
-    "Nobody could remember where the key to the small green door had been hidden.",
-    "Prices at the market have been rising quickly since the beginning of the winter.",
-    "My brother is learning to play the piano although he has very little free time.",
-    "The teacher asked every student to write a short story about a family holiday.",
-    "A strong wind from the mountains brought down several trees beside the main road.",
-]
+MODEL = "openai/whisper-base"
 # A sentence has 14 words or more. Whisper mishears a few in a row at most.
 LONGEST_LOSS = 4
-
-
-def speak(text):
-    assert shutil.which("espeak-ng"), "This needs espeak-ng on the PATH. Debian has it."
-    spoken = subprocess.check_output(["espeak-ng", "-v", "en-us", "-s", "150", "--stdout", text])
-    samples, rate = soundfile.read(io.BytesIO(spoken))
-    return resample_poly(samples, RATE, rate)
-
-
-def wav(samples):
-    soundfile.write(file := io.BytesIO(), samples, RATE, format="WAV")
-    return file.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +39,7 @@ def post(server, audio, kind, route="transcriptions", **fields):
 
 def longest_loss(said, heard):
     """The most words in a row that the transcript lacks, or has in excess."""
-    said, heard = (re.findall(r"\w+", text.lower()) for text in (said, heard))
+    said, heard = words(said), words(heard)
     edits = difflib.SequenceMatcher(None, said, heard, autojunk=False).get_opcodes()
     return max(abs((b - a) - (d - c)) for _, a, b, c, d in edits)
 

@@ -1,14 +1,17 @@
 """Groups of kernels that run tile by tile have the bits of the same kernels run one by one."""
 
+import math
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from hw_plugin.graph.eager import Lowered
 from hw_plugin.graph.memory import Arena
 from hw_plugin.graph.replay import Graph
-from hw_plugin.graph.tiling import Tiled, tile
+from hw_plugin.graph.shape_graphs import MOST_GRAPHS, ShapeGraphs
+from hw_plugin.graph.tiling import STEP_ROWS, Tiled, tile
 from hw_plugin.native import library, ops
 from tests.unit.test_graph import BROKEN, NATIVE, WEIGHT, trace
 
@@ -88,3 +91,38 @@ def test_random_programs(seed):
         return values[-1] + rng.choice(values)
 
     assert check(program)
+
+
+ON_IMAGES = {
+    "feed forward": feed_forward,
+    "the same positions for each image": lambda x: feed_forward(x + x[:1]) * 2,
+    "patches first": lambda x: feed_forward((x * 2).transpose(0, 1) + 1),
+    "some of the patches": lambda x: (feed_forward(x)[:, 1:] * 2).tanh(),
+    "shifted in place": lambda x: shifted_in_place(x.flatten(0, 1)),
+}
+
+
+@pytest.mark.parametrize("name", ON_IMAGES)
+@pytest.mark.parametrize("shape", [(1, 700, 8), (700, 1, 8), (5, 1401, 8), (2, 3, 8)])
+@torch.inference_mode()
+def test_a_graph_by_shape_is_captured_at_the_second_call_and_changes_nothing(name, shape):
+    function = ON_IMAGES[name]
+    graphs, steps = ShapeGraphs(function, Arena()), []
+    assert not graphs.find(((torch.randn(shape),), {}))
+    for x in torch.randn(2, *shape):
+        found = graphs.find(((x,), {}))(lambda: steps.append(1))
+        with Lowered():
+            torch.testing.assert_close(found, function(x), atol=0, rtol=0)
+    assert len(graphs.all()) == 1
+    if name == "feed forward":  # The copy of the input, and then one group in pieces.
+        assert len(steps) == 2 * (1 + math.ceil(shape[0] * shape[1] / STEP_ROWS))
+
+
+@torch.inference_mode()
+def test_graphs_by_shape_are_bounded_and_tell_constants_apart():
+    graphs = ShapeGraphs(lambda x, scale, shift: x * scale + shift, Arena())
+    for scale in range(MOST_GRAPHS + 3):
+        arguments = (torch.ones(2, 8), scale), {"shift": torch.tensor(0.5)}
+        assert not graphs.find(arguments)
+        assert graphs.find(arguments)(lambda: None).eq(scale + 0.5).all()
+    assert len(graphs.all()) == MOST_GRAPHS

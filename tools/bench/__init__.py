@@ -34,9 +34,10 @@ SUITES = {
     "all_reduce": "the shared-memory all-reduce, against gloo on loopback",
     "lmcache": "LMCache's copies against memcpy, and a restored prompt against a cold one",
     "embed": "embedding or reranking, against ONNX Runtime and OpenVINO, and through vllm serve",
+    "speech": "Whisper through vllm serve, against faster-whisper (needs espeak-ng)",
     "perplexity": "the perplexity of --text, under our quantizations or against a --gguf file",
 }
-_QUANTIZING = ("generate", "kernels", "footprint", "embed", "image", "perplexity")
+_QUANTIZING = ("generate", "kernels", "footprint", "embed", "image", "speech", "perplexity")
 
 
 def _positive(text: str) -> int:
