@@ -36,11 +36,15 @@ def _is_slow(step: Break) -> bool:
     return step.operator.namespace != "aten" or any(view.dtype.is_floating_point for view in views)
 
 
+def _may_be_long(step: Any) -> bool:
+    return isinstance(step, Tiled) or step.name in ("linear", "packed_attention")
+
+
 class Graph:
     """Serves `tokens`, a range of token counts, given the traces at the first two of them.
 
-    Every size, stride and offset is taken to be linear in the token count. With `step_by_step`,
-    Python gets a turn before each step.
+    Every size, stride and offset is taken to be linear in the token count. `pause` is called before
+    each step that may be long, and so never between the two halves of an all-reduce.
     """
 
     def __init__(
@@ -49,7 +53,7 @@ class Graph:
         second: Trace,
         tokens: range,
         arena: memory.Arena,
-        step_by_step: bool = False,
+        pause: Callable[[], None] | None = None,
     ) -> None:
         self.tokens = tokens
         # A constant that each pass builds anew has another address in each trace. This gives the
@@ -67,12 +71,15 @@ class Graph:
         self._binders: list[Callable[[int], Segment]] = []
         pairs = zip(first.steps, second.steps, strict=True)
         for native, group in itertools.groupby(pairs, lambda pair: not isinstance(pair[0], Break)):
-            if native and step_by_step:
-                self._binders += (self._program([one], [other]) for one, other in group)
-            elif native:
+            if not native:
+                self._binders += (self._break(*pair) for pair in group)
+            elif not pause:
                 self._binders.append(self._program(*zip(*group, strict=True)))
             else:
-                self._binders += (self._break(*pair) for pair in group)
+                for one, other in group:
+                    if _may_be_long(one):
+                        self._binders.append(lambda _: lambda inputs: pause())
+                    self._binders.append(self._program([one], [other]))
         self._bound: tuple[int, list[Segment], Sequence[Tensor]] | None = None
 
     def on(self, arena: memory.Arena) -> "Graph":
@@ -142,15 +149,12 @@ class Graph:
 
         return bind
 
-    def replay(
-        self, tokens: int, inputs: Sequence[Tensor], before_step: Callable[[], None] = lambda: None
-    ) -> list[Tensor]:
+    def replay(self, tokens: int, inputs: Sequence[Tensor]) -> list[Tensor]:
         if self._bound is None or self._bound[0] != tokens:
             distance = self.tokens.index(tokens)
             result = extrapolate(self._first.results, self._second.results, distance)
             self._bound = tokens, [bind(distance) for bind in self._binders], self._realise(result)
         _, segments, results = self._bound
         for segment in segments:
-            before_step()
             segment(inputs)
         return [result.clone() for result in results]  # The next replay reuses the arena.

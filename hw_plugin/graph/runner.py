@@ -125,8 +125,7 @@ class GraphRunner:
         """What replays this call, if a graph can."""
         try:
             if get_forward_context().skip_compiled:
-                replay = graphs.by_shape.find(arguments, graphs.metadata())
-                return replay and functools.partial(replay, lambda: None)
+                return graphs.by_shape.find(arguments, graphs.metadata())
             call = Call(*flatten(arguments))
             if not (tokens := graphs.tokens_of(call)):
                 slow_paths.note(f"{self._name} runs eagerly in steps with unusual arguments.")

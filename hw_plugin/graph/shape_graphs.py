@@ -21,8 +21,10 @@ MOST_GRAPHS = 16
 
 
 class ShapeGraphs:
-    def __init__(self, forward: Callable[..., Any], arena: Arena) -> None:
-        self._forward, self._arena = forward, arena
+    def __init__(
+        self, forward: Callable[..., Any], arena: Arena, pause: Callable[[], None] | None = None
+    ) -> None:
+        self._forward, self._arena, self._pause = forward, arena, pause
         self._seen: LRUCache[Hashable, None] = LRUCache(4 * MOST_GRAPHS)
         self._graphs: LRUCache[Hashable, tuple[Graph, Signature]] = LRUCache(MOST_GRAPHS)
 
@@ -42,12 +44,10 @@ class ShapeGraphs:
             return results
 
         trace = tile_exactly(fuse(record(forward, _for_kernels(tensors), metadata)))
-        return Graph(trace, trace, range(1), self._arena, step_by_step=True), returned
+        return Graph(trace, trace, range(1), self._arena, self._pause), returned
 
-    def find(
-        self, arguments: object, metadata: Sequence[Tensor] = ()
-    ) -> Callable[[Callable[[], None]], Any] | None:
-        """What replays the call, given a function to call before each step. Capturing may raise."""
+    def find(self, arguments: object, metadata: Sequence[Tensor] = ()) -> Callable[[], Any] | None:
+        """What replays the call, if its shapes have come before. Capturing may raise."""
         signature, tensors = flatten(arguments)
         key = repr(signature), len(metadata), *(tensor.shape for tensor in tensors)
         if key not in self._graphs:
@@ -57,7 +57,7 @@ class ShapeGraphs:
             self._graphs[key] = self._capture(signature, tensors, metadata)
             del self._seen[key]
         (graph, returned), inputs = self._graphs[key], [*_for_kernels(tensors), *metadata]
-        return lambda before_step: unflatten(returned, graph.replay(0, inputs, before_step))
+        return lambda: unflatten(returned, graph.replay(0, inputs))
 
 
 def _for_kernels(tensors: list[Tensor]) -> list[Tensor]:

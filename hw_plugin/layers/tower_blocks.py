@@ -59,9 +59,9 @@ class TowerBlocks:
         model: nn.Module,
         tower: Collection[nn.Module],
         replays: bool,
-        before_step: Callable[[], None],
+        pause: Callable[[], None],
     ) -> None:
-        self._replays, self._before_step = replays, before_step
+        self._replays, self._pause = replays, pause
         self._forwards = {block: block.forward for block in _blocks(model, tower)}
         self._graphs: dict[nn.Module, tuple[ShapeGraphs, list[object]]] = {}
         self._uncapturable: set[nn.Module] = set()
@@ -93,7 +93,7 @@ class TowerBlocks:
             return graphs
         if any(isinstance(m, BaseLayerWithLoRA | AttentionLayerBase) for m in block.modules()):
             raise Uncapturable("it has LoRA adapters or a KV cache")
-        self._graphs[block] = ShapeGraphs(partial(self._run, block), self._arena), now
+        self._graphs[block] = ShapeGraphs(partial(self._run, block), self._arena, self._pause), now
         return self._graphs[block][0]
 
     def _find(self, block: nn.Module, arguments: object) -> Callable[..., Any] | None:
@@ -115,6 +115,6 @@ class TowerBlocks:
             self.calls["replayed" if replay else "eager"] += 1
             if replay:
                 with self._arena_in_use:
-                    return replay(self._before_step)
+                    return replay()
             with Lowered():
                 return self._run(block, *args, **kwargs)

@@ -38,7 +38,9 @@ def bits_for(target: Target, model: nn.Module, usual: int, may_be_tied: bool) ->
     is_table = isinstance(layer, VocabParallelEmbedding)
     if not (is_table or getattr(layer, OFFERED, False)):
         return None
-    if usual == 8:
+    # A tower is bound by arithmetic, so fewer bits would cost accuracy and gain no speed.
+    towers = getattr(model, "_tower_model_names", ())
+    if usual == 8 or any(target.name.startswith(f"{name}.") for name in towers):
         return 8
     if is_table:
         return _table_bits(target, model, may_be_tied)

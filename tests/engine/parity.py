@@ -51,7 +51,7 @@ def graph_steps(llm):
 
 
 def tower_calls(llm):
-    return on_runner(llm, lambda runner: dict(runner.tower_blocks.calls))
+    return on_runner(llm, lambda runner: runner.tower_blocks and dict(runner.tower_blocks.calls))
 
 
 def graph_breaks(llm):

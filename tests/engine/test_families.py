@@ -15,7 +15,15 @@ from hw_plugin.native import library
 from hw_plugin.quantization import ONLINE
 from tests.engine import tiny, tiny_media
 from tests.engine.families import FAMILIES
-from tests.engine.parity import assert_parity, bits, graph_breaks, graph_steps, on_runner, scored
+from tests.engine.parity import (
+    assert_parity,
+    bits,
+    graph_breaks,
+    graph_steps,
+    on_runner,
+    scored,
+    tower_calls,
+)
 
 LENGTH = 400
 OPTIONS = {
@@ -106,6 +114,7 @@ def check(llm, name, dequantized=None):
     for request in requests:
         alone += run(llm, [request])
         assert llm.reset_prefix_cache()
+        llm.llm_engine.reset_encoder_cache()
     assert_parity(llm, alone, dequantized, [prompt for prompt, _ in requests])
     assert graph_breaks(llm) == []
     assert graph_steps(llm)["eager"] == 1  # The warm-up.
@@ -114,6 +123,10 @@ def check(llm, name, dequantized=None):
         llm.collective_rpc(lambda _, threads=threads: library.configure(threads=threads))
         crowd = run(llm, requests)
         assert [*map(bits, crowd)] == expected
+    if FAMILIES[name].kind == "vision":
+        assert tower_calls(llm)["replayed"]
+        breaks = on_runner(llm, lambda r: {b for g in r.tower_blocks.all() for b in g.slow_breaks})
+        assert len(breaks) == (name == "gemma4")  # Its attention has a mask, and runs on torch.
     assert any(output.num_cached_tokens for output in crowd)
     assert counter(llm, "vllm:num_preemptions") > 0
     on_runner(llm, lambda runner: runner.graphs.clear())

@@ -1,8 +1,10 @@
 import pytest
+import torch
 from PIL import Image
 
 from tests import support
-from tests.engine.parity import engine, graph_breaks, graph_steps, scored
+from tests.engine import vision
+from tests.engine.parity import engine, graph_breaks, graph_steps, on_runner, scored, tower_calls
 
 
 @pytest.mark.full
@@ -23,3 +25,27 @@ def test_a_vision_model_sees_its_image_and_the_encoder_is_timed():
         assert graph_steps(llm)["replayed"] == 22
         assert graph_breaks(llm) == []
     support.matched(llm.llm_engine.vllm_config)
+
+
+def embedded(runner):
+    """Keeps what the tower and its projection give the language model."""
+    runner.embedded = found = []
+    runner.model.model.connector.register_forward_hook(lambda _, args, out: found.append(out))
+
+
+@pytest.mark.full
+def test_a_tower_is_replayed_with_its_eager_bits_and_is_faithful_under_either_quantization():
+    prompt, image, found = "<image>", {"image": vision.new_image()}, {}
+    for method in (None, "hw_int8", "hw_int4"):
+        options = {"mm_processor_kwargs": vision.WHOLE, "enable_prefix_caching": False}
+        with engine(vision.MODEL, quantization=method, max_model_len=2048, **options) as llm:
+            on_runner(llm, embedded)
+            for _ in range(2):
+                llm.generate({"prompt": prompt, "multi_modal_data": image}, scored(1))
+                llm.llm_engine.reset_encoder_cache()
+            assert tower_calls(llm) == {"eager": 12, "replayed": 12}
+            eager, replayed = on_runner(llm, lambda runner: [x.tolist() for x in runner.embedded])
+        assert eager == replayed
+        found[method] = torch.tensor(eager)
+    for method in ("hw_int8", "hw_int4"):
+        assert 0.998 < torch.cosine_similarity(found[method], found[None], -1).mean() < 1

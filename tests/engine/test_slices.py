@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 
 
 def watch(runner, seconds=0.005):
-    """Notes a T for each product or replayed step of the tower, and the tokens of each text pass."""
+    """Notes a T for each long step of the tower, and the tokens of each pass of the text layers."""
     runner.events = events = []
 
     def note(*_):
@@ -42,8 +42,8 @@ def watch(runner, seconds=0.005):
         if isinstance(module, LinearBase):
             module.register_forward_hook(note)
     if blocks := runner.tower_blocks:
-        pause = blocks._before_step
-        blocks._before_step = lambda: pause() or note()
+        pause = blocks._pause
+        blocks._pause = lambda: pause() or note()
     runner.model.register_forward_pre_hook(
         lambda _, args, given: events.append(given["positions"].shape[-1]), with_kwargs=True
     )
@@ -56,7 +56,7 @@ def pictured(seed):
 def beside_a_stream(llm):
     """The answers, and the most products that the tower ran without a step between them."""
     on_runner(llm, watch)
-    prompts = [TEXT, pictured(1), pictured(2), pictured(1)]
+    prompts = [TEXT, pictured(1), pictured(4), pictured(1)]
     outputs = llm.generate(prompts, [scored(230), *[scored(4)] * 3], use_tqdm=False)
     events = on_runner(llm, lambda runner: runner.events)
     runs = re.findall("T+", "".join(map(str, events)))

@@ -107,15 +107,16 @@ ON_IMAGES = {
 @torch.inference_mode()
 def test_a_graph_by_shape_is_captured_at_the_second_call_and_changes_nothing(name, shape):
     function = ON_IMAGES[name]
-    graphs, steps = ShapeGraphs(function, Arena()), []
+    steps = []
+    graphs = ShapeGraphs(function, Arena(), lambda: steps.append(1))
     assert not graphs.find(((torch.randn(shape),), {}))
     for x in torch.randn(2, *shape):
-        found = graphs.find(((x,), {}))(lambda: steps.append(1))
+        found = graphs.find(((x,), {}))()
         with Lowered():
             torch.testing.assert_close(found, function(x), atol=0, rtol=0)
     assert len(graphs.all()) == 1
-    if name == "feed forward":  # The copy of the input, and then one group in pieces.
-        assert len(steps) == 2 * (1 + math.ceil(shape[0] * shape[1] / STEP_ROWS))
+    if name == "feed forward":  # One group, in pieces.
+        assert len(steps) == 2 * math.ceil(shape[0] * shape[1] / STEP_ROWS)
 
 
 @torch.inference_mode()
@@ -124,5 +125,5 @@ def test_graphs_by_shape_are_bounded_and_tell_constants_apart():
     for scale in range(MOST_GRAPHS + 3):
         arguments = (torch.ones(2, 8), scale), {"shift": torch.tensor(0.5)}
         assert not graphs.find(arguments)
-        assert graphs.find(arguments)(lambda: None).eq(scale + 0.5).all()
+        assert graphs.find(arguments)().eq(scale + 0.5).all()
     assert len(graphs.all()) == MOST_GRAPHS
