@@ -1,7 +1,8 @@
 """Runs a model's pooler on our kernels, so that a text's result does not depend on its batch.
 
-Lowering torch's operators one by one costs more than a short text's whole forward pass. So the
-steps of an ordinary embedder call kernels directly, and only other poolers are lowered.
+Lowering torch's operators one by one costs more than a short text's whole forward pass. So
+picking or averaging tokens, and an ordinary embedder's head, are not lowered: they only copy, or
+call kernels directly.
 """
 
 from __future__ import annotations
@@ -58,14 +59,19 @@ def _poolers(model: nn.Module) -> list[Any]:
     return [*pooler.poolers_by_task.values()] if type(pooler) is DispatchPooler else [pooler]
 
 
-def _is_ordinary_embedder(pooler: Any) -> bool:
-    return (
-        type(pooler) is SequencePooler
-        and type(pooler.pooling) in (CLSPool, LastPool, MeanPool)
-        and type(pooler.head) is EmbeddingPoolerHead
-        and pooler.head.projector is None
-        and type(pooler.head.activation) is PoolerNormalize
-    )
+def _to_lower(module: Any) -> list[nn.Module]:
+    """The parts of a pooler that compute with torch's operators."""
+    if type(module) in (CLSPool, LastPool, MeanPool) or (
+        type(module) is EmbeddingPoolerHead
+        and module.projector is None
+        and type(module.activation) is PoolerNormalize
+    ):
+        return []
+    if type(module).forward is SequencePooler.forward:
+        parts = module.pooling, module.head
+        if all(isinstance(part, nn.Module) for part in parts):
+            return [found for part in parts for found in _to_lower(part)]
+    return [module]
 
 
 def _modules(model: nn.Module) -> Iterator[nn.Module]:
@@ -74,8 +80,8 @@ def _modules(model: nn.Module) -> Iterator[nn.Module]:
 
 def prepare_model(model: nn.Module) -> None:
     for pooler in _poolers(model):
-        if not _is_ordinary_embedder(pooler):
-            extend(pooler, LoweredForward)
+        for module in _to_lower(pooler):
+            extend(module, LoweredForward)
     mixins: dict[type, type] = {MeanPool: _Mean, PoolerNormalize: _Normalize}
     for module in _modules(model):
         if mixin := mixins.get(type(module)):

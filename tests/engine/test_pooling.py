@@ -33,20 +33,31 @@ def test_the_default_type(monkeypatch, isa, model, asked, expected):
     assert unpatched(model, config.hf_config, asked, is_pooling_model=True) == torch.float16
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.full)])
+# A distance, unlike a cosine, also sees a missing normalisation. 0.045 is a cosine of 0.999, and
+# 0.063 one of 0.998.
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ({"dtype": "bfloat16"}, 0.045),
+        pytest.param({"dtype": "float16"}, 0.01, marks=pytest.mark.full),
+        pytest.param(
+            {"dtype": "float32", "quantization": "hw_int8"}, 0.063, marks=pytest.mark.full
+        ),
+    ],
+    ids=["bfloat16", "float16", "hw_int8"],
+)
 @torch.no_grad()
-def test_embeddings_of_mixed_lengths(dtype):
+def test_embeddings_of_mixed_lengths(options, limit):
     texts = [*TEXTS, TEXTS[-1] * 4, "a"]
     batch = AutoTokenizer.from_pretrained(EMBEDDER)(texts, padding=True, return_tensors="pt")
     hidden = AutoModel.from_pretrained(EMBEDDER)(**batch).last_hidden_state
     expected = (hidden * batch["attention_mask"][..., None]).sum(1)
-    with engine(EMBEDDER, dtype=dtype) as llm:
+    with engine(EMBEDDER, **options) as llm:
         found = torch.tensor([output.outputs.embedding for output in llm.embed(texts)])
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
         assert graph_breaks(llm) == []
-    # A distance, unlike a cosine, also sees a missing normalisation. 0.045 is a cosine of 0.999.
     distance = (found - torch.nn.functional.normalize(expected)).norm(dim=1).max()
-    assert distance <= (0.045 if dtype == "bfloat16" else 0.01)
+    assert distance <= limit
     support.matched(llm.llm_engine.vllm_config)
 
 

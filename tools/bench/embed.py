@@ -38,6 +38,8 @@ class _Workload:
         rng, vocabulary = random.Random(0), llm.get_tokenizer().get_vocab()
         words = sorted(word for word in vocabulary if word.isascii() and word.isalpha())
         is_reranker = "embed" not in llm.supported_tasks
+        if is_reranker and "classify" not in llm.supported_tasks:
+            raise Refusal("This model neither embeds nor scores a text. Choose one that does.")
         room = llm.model_config.max_model_len - 6 - is_reranker * _QUERY_WORDS
         longest = min(_LONGEST, room)
         lengths = (_SHORTEST * (longest / _SHORTEST) ** rng.random() for _ in range(_TEXTS))
