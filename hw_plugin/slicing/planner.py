@@ -30,14 +30,19 @@ SHARE, SHORTEST, LONGEST = 14, 0.2, 0.7
 CHUNK = 192
 
 
+def _decodes_beside_media(config: VllmConfig) -> bool:
+    model = config.model_config
+    return model.runner_type == "generate" and not (
+        model.is_encoder_decoder or config.is_mm_encoder_only
+    )
+
+
 def _can_slice(config: VllmConfig) -> bool:
-    model, lora = config.model_config, config.lora_config
-    media = model.multimodal_config
-    if not media or model.runner_type != "generate" or model.is_encoder_decoder:
+    media, lora = config.model_config.multimodal_config, config.lora_config
+    if not media or not _decodes_beside_media(config):
         return False
     return not (
         config.ec_transfer_config  # The connector decides where each item is encoded.
-        or config.is_mm_encoder_only
         or media.mm_encoder_tp_mode == "data"  # Ranks would reach different places to pause.
         or media.mm_processor_cache_type == "shm"  # The scheduler holds only a handle to an item.
         or config.parallel_config.distributed_executor_backend == "external_launcher"
@@ -103,6 +108,9 @@ class SlicePlanner:
         if given or config.disable_chunked_mm_input or not config.enable_chunked_prefill:
             return given
         has_media = self._ready or any(r.mm_features and r.is_prefill_chunk for r in running)
+        if not self._enabled:  # Then a prompt's items may be ready at any step.
+            requests = scheduler.requests.values()
+            has_media = any(r.mm_features and not r.num_output_tokens for r in requests)
         if has_media and not all(request.is_prefill_chunk for request in running):
             # A hybrid model's chunks must hold a whole block.
             return max(CHUNK, scheduler.cache_config.block_size)
@@ -110,11 +118,11 @@ class SlicePlanner:
 
     def schedule(self, schedule: Callable[[], Any], whole_prompts: bool) -> Any:
         self._active, self._step_start = self._enabled and not whole_prompts, time.monotonic()
-        if not self._enabled:
+        if not _decodes_beside_media(self._scheduler.vllm_config):
             return schedule()
         config, requests = self._scheduler.scheduler_config, self._scheduler.requests
         given = config.long_prefill_token_threshold
-        config.long_prefill_token_threshold = self._chunk() if self._active else given
+        config.long_prefill_token_threshold = given if whole_prompts else self._chunk()
         try:
             step = schedule()
         finally:

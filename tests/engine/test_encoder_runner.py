@@ -8,8 +8,9 @@ from vllm.config import ECTransferConfig
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from hw_plugin import Refusal
+from hw_plugin.slicing.planner import CHUNK
 from tests.engine import vision
-from tests.engine.parity import engine, on_runner, scored
+from tests.engine.parity import bits, engine, on_runner, scored
 from tests.engine.vision import new_image
 
 
@@ -84,6 +85,24 @@ def test_ec_both_saves_only_what_it_encodes(both):
     forget(llm)
     scores(llm, *images)
     assert (len([*folder.iterdir()]), entry.stat().st_ino) == (2, written)
+
+
+def test_an_images_tokens_are_prefilled_in_chunks_beside_a_stream(both):
+    llm, text = both[0], "A long question. " * 80
+    pictured = prompt(new_image())
+    pictured["prompt"] += text
+    (alone,) = llm.generate([pictured], scored(2), use_tqdm=False)
+    assert len(alone.prompt_token_ids) > 2 * CHUNK
+    forget(llm)
+    encoding_steps(llm)
+    llm.llm_engine.add_request("stream", "Count: 1, 2,", scored(200))
+    llm.llm_engine.step()
+    llm.llm_engine.add_request("pictured", pictured, scored(2))
+    finished = {}
+    while llm.llm_engine.has_unfinished_requests():
+        finished |= {output.request_id: output for output in llm.llm_engine.step()}
+    assert max(llm.llm_engine.engine_core.get_latency()["tokens"]) == CHUNK + 1
+    assert bits(finished["pictured"]) == bits(alone)
 
 
 def test_an_entry_deleted_between_lookup_and_load_is_encoded_locally(both):
