@@ -19,7 +19,7 @@ from hw_plugin import Refusal
 from hw_plugin.native.machine import seconds
 
 from .report import OURS, Result, rounds
-from .server import launch
+from .server import launch, precision_options
 
 _TEXTS, _SHORTEST, _LONGEST = 1024, 4, 250
 _QUERIES, _QUERY_WORDS = 300, 10
@@ -139,8 +139,8 @@ def measure(arguments: argparse.Namespace) -> Result:
     runs, ours = _best_peers(arguments, llm, work, result), partial(_ours, llm, work.query)
     runs[_BULK] = {OURS: ours, **runs[_BULK]}
     runs[_SINGLE] = {OURS: partial(_one_at_a_time, ours), **runs[_SINGLE]}
-    options = ["--runner", "pooling", "--dtype", dtype, "--no-enable-prefix-caching"]
-    with launch(model, *options, *(["-q", quantization] if quantization else [])) as server:
+    options = ["--runner", "pooling", "--no-enable-prefix-caching", *precision_options(arguments)]
+    with launch(model, *options) as server:
         server.wait_until_healthy()
 
         def served(texts: Sequence[str]) -> None:

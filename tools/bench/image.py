@@ -9,7 +9,7 @@ from hw_plugin.quantization.gguf import locate
 from .llama_cpp import LlamaCpp
 from .pictures import beside_a_stream, send_image
 from .report import OURS, Result, rounds
-from .server import launch
+from .server import launch, precision_options
 
 _FIRST, _BESIDE, _GAP = (
     "first token of an image",
@@ -20,8 +20,7 @@ _PEER = "llama.cpp"
 
 
 def measure(arguments: argparse.Namespace) -> Result:
-    result, options = Result(), ["--dtype", arguments.dtype]
-    options += ["--quantization", arguments.quantization] if arguments.quantization else []
+    result, options = Result(), precision_options(arguments)
     with ExitStack() as stack:
         servers = {}
         if arguments.llama_cpp or arguments.gguf:

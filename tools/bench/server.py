@@ -1,5 +1,6 @@
 """Runs `vllm serve` on loopback for as long as a block lasts."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -66,3 +67,9 @@ def launch(
     port = str(get_open_port())
     command = [*prefix, *VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, *options]
     return running(command, f"http://127.0.0.1:{port}", env)
+
+
+def precision_options(arguments: argparse.Namespace) -> list[str]:
+    """The benchmark's --dtype and --quantization, as `vllm serve` takes them."""
+    quantization = ["--quantization", arguments.quantization] if arguments.quantization else []
+    return ["--dtype", arguments.dtype, *quantization]

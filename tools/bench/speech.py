@@ -18,7 +18,7 @@ from hw_plugin import Refusal
 from hw_plugin.host import Host
 
 from .report import OURS, Result, rounds
-from .server import launch
+from .server import launch, precision_options
 
 _PEER, _CLIPS, _SENTENCES_IN_A_CLIP = "faster-whisper", 8, 4
 _ONE, _MANY = "one clip", f"{_CLIPS} clips at once"
@@ -90,8 +90,8 @@ def measure(arguments: argparse.Namespace) -> Result:
     texts = [" ".join(rng.sample(voice.SENTENCES, _SENTENCES_IN_A_CLIP)) for _ in range(_CLIPS)]
     sounds = [voice.speak(text) for text in texts]
     # Every round sends the same clips, so no cache may remember them.
-    options = ["--dtype", arguments.dtype, "--mm-processor-cache-gb", "0"]
-    options += ["--no-enable-prefix-caching", *(["-q", quantization] if quantization else [])]
+    options = ["--mm-processor-cache-gb", "0", "--no-enable-prefix-caching"]
+    options += precision_options(arguments)
     with launch(arguments.model, *options) as server, tempfile.TemporaryDirectory() as folder:
         server.wait_until_healthy()
         ours: Run = partial(_at_once, partial(_post, server.url))
