@@ -107,8 +107,9 @@ class SlicePlanner:
         given, running = config.long_prefill_token_threshold, scheduler.running
         if given or config.disable_chunked_mm_input or not config.enable_chunked_prefill:
             return given
-        has_media = self._ready or any(r.mm_features and r.is_prefill_chunk for r in running)
-        if not self._enabled:  # Then a prompt's items may be ready at any step.
+        if self._enabled:
+            has_media = self._ready or any(r.mm_features and r.is_prefill_chunk for r in running)
+        else:  # A prompt's items may be ready at any step.
             requests = scheduler.requests.values()
             has_media = any(r.mm_features and not r.num_output_tokens for r in requests)
         if has_media and not all(request.is_prefill_chunk for request in running):

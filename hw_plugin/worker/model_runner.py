@@ -97,11 +97,11 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
             extend(self.model_state, _WithTokenTypes)  # type: ignore[type-abstract]
         if self.supports_mm_inputs and self.is_first_pp_rank:
             tower.prepare_model(self.model, self.model_state.encoder_runner)
-            replays = not self.model_config.enforce_eager
-            self.tower_blocks = TowerBlocks(self.model, self._towers(), replays, checkpoint)
+            towers, replays = self._towers(), not self.model_config.enforce_eager
+            self.tower_blocks = TowerBlocks(self.model, towers, replays, checkpoint)
             if not self.is_pooling_model:
                 self.sliced_encoder = extend(self.model_state.encoder_runner, SlicedEncoder)
-                self.sliced_encoder.pause_before_products(self._towers())
+                self.sliced_encoder.pause_before_products(towers)
         self.sampler: HwSampler | None
         if self.sampler is not None:
             self.sampler = HwSampler(self.vllm_config, self.req_states)
