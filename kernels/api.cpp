@@ -11,6 +11,7 @@
 #include "ops/check.h"
 #include "ops/registry.h"
 #include "pool.h"
+#include "recorder.h"
 #include "tiles.h"
 
 namespace hw {
@@ -162,19 +163,23 @@ const char* hw_configure(const char* isa, i64 threads) {
 const char* hw_run(const i64* program, i64 words, const i64* inputs, i64 input_words) {
   return guarded([&](const char*& context) {
     static std::vector<Value> given, arguments;
+    if (recorder) recorder->resume();
     given.clear();
     for (Reader reader(inputs, input_words); !reader.done();) {
       given.push_back(reader.argument(given));
     }
     for (Reader reader(program, words); !reader.done();) {
       if (reader.skips(kTiled)) {
+        if (recorder) recorder->begin_operator(kTiled);
         run_group(reader, given, context);
         continue;
       }
       const Operator& op = reader.callee(context);
+      if (recorder) recorder->begin_operator(&op - operators().data());
       arguments.clear();
       for (i64 i = 0; i < op.arity; ++i) arguments.push_back(reader.argument(given));
       op.run(arguments.data());
     }
+    if (recorder) recorder->lap();
   });
 }

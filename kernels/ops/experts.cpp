@@ -2,10 +2,12 @@
 //
 // Each choice of a local expert is a row, and the rows are sorted by expert. A task takes a run of
 // one expert's rows through both of its products, on one thread and with no barrier. Where such
-// tasks would be too few for the threads, each product is a pass of its own, cut by its outputs.
+// tasks would be too few for the threads, or would read another memory node's part of the weights,
+// each product is a pass of its own, cut by its outputs.
 #include <cstring>
 #include <vector>
 
+#include "grid.h"
 #include "isa.h"
 #include "ops/packed.h"
 #include "ops/registry.h"
@@ -21,8 +23,14 @@ constexpr i64 kRunRows = 192;
 // Tasks of uneven size, on threads of uneven speed, need about this many each to end together.
 constexpr i64 kTasksPerThread = 8;
 
+// A pass is cut into columns of this many outputs, which is a whole tile on any instruction set.
+constexpr i64 kColumn = 2 * kPanel;
+
 struct Run {
   i64 expert, first, rows;
+
+  // Up to about five rows, a product takes the time of reading its weight.
+  i64 cost() const { return std::max<i64>(8, rows + 3); }
 };
 
 struct SortedChoices {
@@ -79,12 +87,9 @@ struct Projection {
                            of_expert(input_scales, 0), outputs, inputs, type);
   }
 
-  // Piece `piece` of `pieces` of the outputs.
-  void apply(const Tensor& out, const Tensor& x, i64 expert, i64 piece, i64 pieces) const {
-    // In whole tiles of either kind.
-    const i64 step = round_up(ceil_div(out.cols(), pieces), 4 * kPanel), first = piece * step;
-    const i64 count = std::min(step, out.cols() - first);
-    if (count <= 0) return;
+  // Outputs [first, last), as far as there are any.
+  void apply(const Tensor& out, const Tensor& x, i64 expert, i64 first, i64 last) const {
+    const i64 count = std::min(last, out.cols()) - first;
     const Tensor panels =
         weights.select(0, expert).slice(0, first / kPanel, ceil_div(count, kPanel));
     MaybeTensor bias;
@@ -132,44 +137,49 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Te
                       limit_after != 0};
   const SortedChoices sorted = sort_by_expert(Ints(ids, "ids", 2), expert_map, ups.shape[0]);
   const i64 rows = sorted.token_of_row.size(), runs = sorted.runs.size();
-  const i64 wanted = thread_count() == 1 ? 1 : kTasksPerThread * thread_count();
-  const i64 pieces = ceil_div(wanted, std::max<i64>(runs, 1));
 
   static ScratchMatrix all_results, all_gates;
   const Tensor results = all_results.get(DType::f32, rows, width);
-  const auto run_up = [&](const Tensor& gates, const Run& run, i64 piece) {
+  const auto run_up = [&](const Tensor& gates, const Run& run, i64 first, i64 last) {
     thread_local ScratchMatrix gathered;
     const Tensor in = gathered.get(x.type, run.rows, width);
     for (i64 r = 0; r < run.rows; ++r) {
       std::memcpy(in.row(r), x.row(sorted.token_of_row[run.first + r]), width * size_of(x.type));
     }
     for (i64 i = 0; i < parts; ++i)
-      up[i].apply(gates.slice(1, i * part_width, part_width), in, run.expert, piece, pieces);
+      up[i].apply(gates.slice(1, i * part_width, part_width), in, run.expert, first, last);
   };
-  const auto run_down = [&](const Tensor& gates, const Run& run, i64 piece) {
+  const auto run_down = [&](const Tensor& gates, const Run& run, i64 first, i64 last) {
     thread_local ScratchMatrix activated;
     const Tensor in = activated.get(x.type, run.rows, inner);
     kernels().gate(in, gates, gating);
-    down.apply(results.slice(0, run.first, run.rows), in, run.expert, piece, pieces);
+    down.apply(results.slice(0, run.first, run.rows), in, run.expert, first, last);
   };
-  if (pieces == 1) {
+  const i64 threads = thread_count();
+  if (threads == 1 || (node_count() == 1 && runs >= kTasksPerThread * threads)) {
     parallel_for(runs, [&](i64 task) {
       thread_local ScratchMatrix own_gates;
       const Run& run = sorted.runs[task];
       const Tensor gates = own_gates.get(DType::f32, run.rows, wide);
-      run_up(gates, run, 0);
-      run_down(gates, run, 0);
+      run_up(gates, run, 0, part_width);
+      run_down(gates, run, 0, width);
     });
   } else {
     const Tensor gates = all_gates.get(DType::f32, rows, wide);
-    const auto pass = [&](const auto& product) {
-      parallel_for(runs * pieces, [&](i64 task) {
-        const Run& run = sorted.runs[task / pieces];
-        product(gates.slice(0, run.first, run.rows), run, task % pieces);
+    std::vector<i64> costs{0};
+    for (const Run& run : sorted.runs) costs.push_back(costs.back() + run.cost());
+    const auto pass = [&](i64 outputs, const auto& product) {
+      // Each task prepares its rows anew, so it should have several columns to use them on.
+      const i64 columns = ceil_div(outputs, kColumn);
+      const i64 tasks = std::clamp<i64>(runs * columns / (8 * threads), 1, kTasksPerThread);
+      Grid(runs, costs.data(), columns).run(tasks, [&](i64 band, i64 column, i64 count) {
+        const Run& run = sorted.runs[band];
+        product(gates.slice(0, run.first, run.rows), run, column * kColumn,
+                (column + count) * kColumn);
       });
     };
-    pass(run_up);
-    pass(run_down);
+    pass(part_width, run_up);
+    pass(width, run_down);
   }
   kernels().weighted_sum(out, results, sorted.row_of_choice.data(), weights);
 }

@@ -39,7 +39,8 @@ T unpack(const Value& value, size_t position) {
 }
 
 template <class... Parameters, size_t... I>
-void invoke(void (*function)(Parameters...), const Value* arguments, std::index_sequence<I...>) {
+void invoke(void (*function)(Parameters...), [[maybe_unused]] const Value* arguments,
+            std::index_sequence<I...>) {
   function(unpack<std::decay_t<Parameters>>(arguments[I], I)...);
 }
 

@@ -24,6 +24,64 @@ inline i64 blocks_per_task(const Batch& b) {
   return std::max<i64>(1, ceil_div(blocks, 4 * thread_count()));
 }
 
+// The query rows of a prefill task: fewer than the most, if that gives each thread about four
+// tasks.
+inline i64 rows_per_task(const Batch& b) {
+  i64 rows = 0;
+  for (i64 r = 0; r < b.requests(); ++r)
+    rows += decodes(b, r) ? 0 : b.queries(r) * b.query.shape[1];
+  if (thread_count() == 1) return prefill::kTaskRows;
+  const i64 strips = rows / (4 * thread_count() * prefill::kStrip);
+  return std::clamp<i64>(strips * prefill::kStrip, prefill::kStrip, prefill::kTaskRows);
+}
+
+struct Plan {
+  std::vector<Task> tasks;
+  std::vector<Task> shared;  // The keys of each of these are cut into several of `tasks`.
+  i64 results = 0;           // The floats that their blocks' results need.
+
+  void add_prefill(const Batch& b, i64 request, i64 kv_head, i64 step) {
+    const i64 rows = b.queries(request) * b.group, count = ceil_div(rows, step);
+    // Later rows see more keys. Early and late ones alternate, so that threads get equal shares.
+    for (i64 i = 0; i < count; ++i) {
+      const i64 row = (i % 2 ? i / 2 : count - 1 - i / 2) * step;
+      tasks.push_back(b.task(request, kv_head, row, std::min(step, rows - row)));
+    }
+  }
+
+  void add_decode(const Batch& b, i64 request, i64 kv_head, i64 most_blocks) {
+    Task whole = b.task(request, kv_head, 0, b.queries(request) * b.group);
+    const i64 blocks = whole.blocks(), pieces = ceil_div(blocks, most_blocks);
+    if (pieces == 1) return tasks.push_back(whole);
+    const i64 result_floats = whole.rows * decode::result_stride(b);
+    whole.result = results;
+    shared.push_back(whole);
+    for (i64 i = 0; i < pieces; ++i) {
+      const i64 first = blocks * i / pieces, last = blocks * (i + 1) / pieces;
+      tasks.push_back({request, kv_head, 0, whole.rows, whole.block_start(first),
+                       whole.block_start(last), results + first * result_floats});
+    }
+    results += blocks * result_floats;
+  }
+};
+
+// Each memory node holds some of the KV heads, and the tasks on those come together.
+inline Plan plan_tasks(const Batch& b) {
+  Plan plan;
+  const i64 most_blocks = blocks_per_task(b), most_rows = rows_per_task(b);
+  const i64 heads = b.cache.shape[1], nodes = node_count();
+  for (i64 node = 0; node < nodes; ++node) {
+    for (i64 r = 0; r < b.requests(); ++r) {
+      if (b.queries(r) == 0) continue;
+      for (i64 head = heads * node / nodes; head < heads * (node + 1) / nodes; ++head) {
+        decodes(b, r) ? plan.add_decode(b, r, head, most_blocks)
+                      : plan.add_prefill(b, r, head, most_rows);
+      }
+    }
+  }
+  return plan;
+}
+
 // A NaN or an infinity in a value that a query must not see still reaches that query's sums in
 // the prefill kernel, as its product with a weight of zero. The decode kernel never reads it.
 template <class T>
@@ -39,40 +97,17 @@ void prefill_or_redo(const Batch& b, const Task& task) {
 template <class T>
 void run_as(const Attention& arguments) {
   Batch b(arguments);
-  std::vector<Task> tasks, shared;  // The keys of each of `shared` are cut into several tasks.
-  const i64 most_blocks = blocks_per_task(b);
-  i64 results = 0;
-  for (i64 r = 0; r < b.requests(); ++r) {
-    const i64 rows = b.queries(r) * b.group, step = decodes(b, r) ? rows : prefill::kTaskRows;
-    const i64 result_floats = rows * decode::result_stride(b);
-    for (i64 kv_head = 0; kv_head < b.cache.shape[1]; ++kv_head) {
-      for (i64 row = 0; row < rows; row += step) {
-        Task whole = b.task(r, kv_head, row, std::min(step, rows - row));
-        const i64 blocks = whole.blocks(),
-                  pieces = decodes(b, r) ? ceil_div(blocks, most_blocks) : 1;
-        if (pieces == 1) {
-          tasks.push_back(whole);
-          continue;
-        }
-        whole.result = results;
-        shared.push_back(whole);
-        for (i64 i = 0; i < pieces; ++i) {
-          const i64 first = blocks * i / pieces, last = blocks * (i + 1) / pieces;
-          tasks.push_back({r, kv_head, row, whole.rows, whole.block_start(first),
-                           whole.block_start(last), results + first * result_floats});
-        }
-        results += blocks * result_floats;
-      }
-    }
-  }
-  b.results = shared_scratch(results);
+  const Plan plan = plan_tasks(b);
+  const std::vector<Task>&tasks = plan.tasks, &shared = plan.shared;
+  b.results = shared_scratch(plan.results);
   parallel_for(tasks.size(), [&](i64 i) {
     if (!decodes(b, tasks[i].request)) return prefill_or_redo<T>(b, tasks[i]);
     decode::attend<T>(b, tasks[i], i + 1 < i64(tasks.size()) ? &tasks[i + 1] : nullptr);
   });
-  parallel_rows(shared.size(), results / std::max<i64>(shared.size(), 1), [&](i64 first, i64 last) {
-    for (i64 i = first; i < last; ++i) decode::merge(b, shared[i]);
-  });
+  parallel_rows(shared.size(), plan.results / std::max<i64>(shared.size(), 1),
+                [&](i64 first, i64 last) {
+                  for (i64 i = first; i < last; ++i) decode::merge(b, shared[i]);
+                });
 }
 
 inline void run(const Attention& a) {

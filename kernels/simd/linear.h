@@ -9,6 +9,7 @@
 // stream. More rows are bound by arithmetic, so they reuse a piece of a panel while it is in L1.
 #pragma once
 
+#include "grid.h"
 #include "simd/vec.h"
 
 namespace hw::HW_ISA::linear {
@@ -24,6 +25,9 @@ constexpr int kStreams = std::min(4, kRegisters / 2 / kVectorsPerPanel);
 // Bytes ahead in each stream: the streams together cover a memory latency at one core's rate.
 // Zen 4 reads a fifth slower when it is asked for more than about 24 cache lines at a time.
 inline i64 read_ahead() { return is_zen4() ? 256 : 1024; }
+
+// Reading fewer bytes of weights than this takes less time than handing them to another thread.
+constexpr i64 kRangeBytes = 16 << 10;
 
 // A task's rows and columns. Its part of x (for one pass) and its sums fit a 512 KB L2.
 constexpr i64 kTaskRows = 192, kTaskCols = 128;
@@ -150,15 +154,16 @@ class Product : Operands {
       for (i64 r = first; r < last; ++r) convert_row(r);
     });
     if (rows_ <= kStreamRows) return with_count<kStreamRows>(rows_, [&](auto n) { stream<n()>(); });
-    const i64 row_tasks = ceil_div(rows_, kTaskRows);
-    const i64 task_rows = round_up(ceil_div(rows_, row_tasks), kTileRows);
+    const i64 strips = ceil_div(panels_, kTilePanels), threads = thread_count();
+    const i64 bands = count_bands(rows_, ceil_div(rows_, kTaskRows), strips);
     // Narrower tasks where wide ones would be too few to share out evenly.
-    const i64 fair = panels_ * row_tasks / (8 * thread_count()) / kTilePanels * kTilePanels;
-    const i64 task_panels = std::clamp<i64>(fair, kTilePanels, kTaskCols / kPanel);
-    const i64 col_tasks = ceil_div(panels_, task_panels);
-    parallel_for(row_tasks * col_tasks, [&](i64 task) {
-      const i64 row = task / col_tasks * task_rows, panel = task % col_tasks * task_panels;
-      block(row, std::min(task_rows, rows_ - row), panel, std::min(task_panels, panels_ - panel));
+    const i64 each = ceil_div(bands * strips, threads);
+    const i64 tasks = std::max(ceil_div(each, kTaskCols / kPanel / kTilePanels),
+                               std::min<i64>(each, threads > 1 ? 8 : 1));
+    Grid(bands, nullptr, strips).run(tasks, [&](i64 band, i64 strip, i64 count) {
+      const i64 row = rows_ * band / bands, panel = strip * kTilePanels;
+      block(row, rows_ * (band + 1) / bands - row, panel,
+            std::min(count * kTilePanels, panels_ - panel));
     });
   }
 
@@ -178,34 +183,47 @@ class Product : Operands {
     }
   }
 
-  // Task i takes panel i of each of kStreams stretches, so task i + 1 continues every stream.
+  // Each thread has a range of the panels, which it reads as up to kStreams stretches. Its task i
+  // takes panel i of each stretch, so task i + 1 continues every stream.
   template <int Rows>
   void stream() const {
-    // Where the sums of all the streams do not fit the registers, the streams take turns.
-    constexpr int kRoom = F::kSums / (Rows * kVectorsPerPanel);
-    constexpr int kAtOnce = kRoom >= kStreams ? kStreams : kRoom >= 2 ? 2 : 1;
-    const i64 tasks = ceil_div(panels_, kStreams);
-    const Prefetch prefetching{read_ahead() * std::min(2, kStreams / kAtOnce), Weights::kStepBytes,
-                               non_temporal_pays()};
-    parallel_for(tasks, [&](i64 task) {
+    const i64 bytes = panels_ * whole_.packed.stride[0] * size_of(whole_.packed.type);
+    const i64 ranges = std::min<i64>({thread_count(), panels_, ceil_div(bytes, kRangeBytes)});
+    const i64 tasks = ceil_div(ceil_div(panels_, ranges), kStreams);
+    parallel_for(ranges * tasks, [&](i64 task) {
+      const i64 range = task / tasks, first = panels_ * range / ranges + task % tasks;
+      const i64 streams = ceil_div(panels_ * (range + 1) / ranges - first, tasks);
       alignas(64) float sums[Rows * kStreams * kPanel];
       typename Weights::Cursor cursors[kStreams];
-      for (int s = 0; s < kStreams; ++s) cursors[s] = weights_.start(panel_start(task + s * tasks));
-      for (i64 pass = 0; pass < passes_; ++pass) {
-        for (int s = 0; s < kStreams; s += kAtOnce) {
-          weights_.template stream<Rows, kAtOnce>(sums + s * kPanel, kStreams * kPanel,
-                                                  x_at(pass, 0), cursors + s, pass * pass_steps_,
-                                                  steps_in(pass), prefetching);
-        }
-      }
-      for (int s = 0; s < kStreams && task + s * tasks < panels_; ++s) {
-        finish(sums + s * kPanel, kStreams * kPanel, 0, rows_, task + s * tasks, 1);
+      for (i64 s = 0; s < streams; ++s) cursors[s] = weights_.start(panel_start(first + s * tasks));
+      for (i64 pass = 0; pass < passes_; ++pass) stream_pass<Rows>(sums, cursors, streams, pass);
+      for (i64 s = 0; s < streams; ++s) {
+        finish(sums + s * kPanel, kStreams * kPanel, 0, rows_, first + s * tasks, 1);
       }
     });
   }
 
+  template <int Rows>
+  void stream_pass(float* sums, typename Weights::Cursor* cursors, i64 streams, i64 pass) const {
+    // Where the sums of all the streams do not fit the registers, the streams take turns.
+    constexpr int kRoom = F::kSums / (Rows * kVectorsPerPanel);
+    constexpr int kAtOnce = kRoom >= kStreams ? kStreams : kRoom >= 2 ? 2 : 1;
+    // Each width of tile is compiled apart, and three streams at once pay only for one row.
+    constexpr int kNarrower = Rows == 1 ? kAtOnce : std::min(2, kAtOnce);
+    i64 s = 0;
+    const auto take = [&](auto n) {
+      const Prefetch prefetching{read_ahead() * std::min(2, kStreams / n()), Weights::kStepBytes,
+                                 non_temporal_pays()};
+      weights_.template stream<Rows, n()>(sums + s * kPanel, kStreams * kPanel, x_at(pass, 0),
+                                          cursors + s, pass * pass_steps_, steps_in(pass),
+                                          prefetching);
+      s += n();
+    };
+    while (s + kAtOnce <= streams) take(std::integral_constant<int, kAtOnce>{});
+    while (s < streams) with_count<kNarrower>(streams - s, take);
+  }
+
   void block(i64 row, i64 rows, i64 panel, i64 panels) const {
-    if (rows <= 0) return;
     constexpr i64 kWidth = kTilePanels * kPanel;
     const i64 strips = ceil_div(panels, kTilePanels), tiles = ceil_div(rows, kTileRows);
     const i64 stride = strips * kWidth + 16;
