@@ -68,7 +68,7 @@ class HwPlatform(Platform):
         model_defaults.apply(vllm_config)
         # Here, so that the user hears our cause and remedy before vLLM's own checks speak.
         support.check_config(vllm_config)
-        library.chosen_isa()  # It refuses a bad HW_PLUGIN_ISA.
+        library.chosen_isa()  # It refuses a bad HW_PLUGIN_ISA, and runs any start-up trial.
         if lmcache.LMCACHE.in_use(vllm_config):
             lmcache.configure(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE

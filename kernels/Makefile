@@ -9,8 +9,8 @@ FLAGS := -std=c++17 $(OPT) -fPIC -pthread -fvisibility=hidden -ffp-contract=fast
 # linker keeps the first copy of a shared inline function, and no instruction set may end up calling
 # code that was compiled for a more demanding one.
 ARCH := $(firstword $(subst -, ,$(shell $(CXX) -dumpmachine)))
-ROWS := $(shell sed -nE 's/^ISA.(\w+), (any|$(ARCH)), (\w+),.*/\1:\3/p' isas.def)
-ISAS := $(foreach row,$(ROWS),$(firstword $(subst :, ,$(row))))
+ROWS := $(shell sed -nE 's/^ISA.(\w+), (any|tests|$(ARCH)), (\w+),.*/\1:\3/p' isas.def)
+ISAS := $(shell sed -nE 's/^ISA.(\w+), (any|$(ARCH)),.*/\1/p' isas.def)
 base = $(patsubst $(1):%,%,$(filter $(1):%,$(ROWS)))
 own_flags = $(shell sed -nE 's/^ISA.$(1),.*"(.*)".$$/\1/p' isas.def)
 flags = $(foreach isa,$(sort $(1) $(call base,$(1))),$(call own_flags,$(isa))) $(ISA_FLAGS)

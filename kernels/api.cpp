@@ -13,6 +13,7 @@
 #include "pool.h"
 #include "recorder.h"
 #include "tiles.h"
+#include "trial.h"
 
 namespace hw {
 
@@ -57,6 +58,11 @@ class Reader {
 
   TiledArgument tiled_argument(const std::vector<Value>& inputs, i64 rows) {
     using Kind = TiledArgument::Kind;
+    if (skips(kColumns)) {
+      const Tensor t = unpack<Tensor>(argument(inputs), 0);
+      require(t.cols() == rows, "a tensor does not have a column for each of its group's rows");
+      return {Kind::columns, t, 0};
+    }
     const Kind kind = skips(kRows) ? Kind::rows : skips(kScratch) ? Kind::scratch : Kind::whole;
     if (kind == Kind::whole) return {kind, argument(inputs), 0};
     const i64 start = kind == Kind::scratch ? word() : 0;
@@ -144,6 +150,8 @@ const char* hw_isas() { return supported_isas(); }
 
 const char* hw_known_isas() { return known_isas(); }
 
+const char* hw_isas_needing_trial() { return isas_needing_trial(); }
+
 const char* hw_format(i64 tag, i64 description[4]) {
   if (tag < 0 || tag >= products().format_count) return nullptr;
   const Format& format = products().formats[tag];
@@ -157,6 +165,14 @@ const char* hw_configure(const char* isa, i64 threads) {
     require(threads >= 1 && threads <= kMaxThreads, "the thread count must be from 1 to 1024");
     select_isa(isa);
     set_threads(static_cast<int>(threads));
+  });
+}
+
+const char* hw_compare(const char* candidate, const char* baseline, double speedups[4]) {
+  return guarded([&](const char*& context) {
+    context = candidate;
+    check_results(find_isa(candidate), find_isa(baseline));
+    if (speedups) compare_speeds(find_isa(candidate), find_isa(baseline), speedups);
   });
 }
 

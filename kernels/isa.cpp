@@ -8,6 +8,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -15,7 +17,7 @@
 namespace hw {
 
 // Weak, so that a test can build only the instruction sets that it runs.
-#define ISA(name, architecture, base, runs, flags)           \
+#define ISA(name, architecture, base, runs, trial, flags)    \
   namespace name {                                           \
   extern const Kernels table __attribute__((weak));          \
   extern const Products product_table __attribute__((weak)); \
@@ -24,13 +26,6 @@ namespace hw {
 #undef ISA
 
 namespace {
-
-struct Isa {
-  const char* name;
-  const Kernels* table;
-  const Products* products;
-  bool runs;
-};
 
 #if defined(__x86_64__)
 #define HW_ONLY_ON_x86_64(row) row,
@@ -53,21 +48,33 @@ bool has_avx512() {
 }
 bool has_avx512_vnni() { return has_avx512() && HW_HAS("avx512vnni"); }
 bool has_avx512_bf16() { return has_avx512_vnni() && HW_HAS("avx512bf16"); }
+
+// Linux kills a process that uses the tile registers without asking first. The numbers are
+// ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA, of its Documentation/arch/x86/xstate.rst.
+bool may_use_tiles() { return syscall(SYS_arch_prctl, 0x1023, 18) == 0; }
+bool has_amx() {
+  const bool bfloat16 = cpuid_bit(7, 0, 'd', 22), tiles = cpuid_bit(7, 0, 'd', 24),
+             int8 = cpuid_bit(7, 0, 'd', 25);
+  return has_avx512_bf16() && tiles && bfloat16 && int8 && may_use_tiles();
+}
 #elif defined(__aarch64__)
 #define HW_ONLY_ON_x86_64(row)
 #define HW_ONLY_ON_aarch64(row) row,
 
 bool has_neon_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+bool has_neon_i8mm() { return has_neon_dot() && getauxval(AT_HWCAP2) & HWCAP2_I8MM; }
+bool has_neon_bf16() { return has_neon_i8mm() && getauxval(AT_HWCAP2) & HWCAP2_BF16; }
 #else
 #define HW_ONLY_ON_x86_64(row)
 #define HW_ONLY_ON_aarch64(row)
 #endif
 #define HW_ONLY_ON_any(row) row,
+#define HW_ONLY_ON_tests(row) row,
 
-// Those of this architecture, best first.
+// Best first.
 std::vector<Isa> all_isas() {
-#define ISA(name, architecture, base, runs, flags) \
-  HW_ONLY_ON_##architecture((Isa{#name, &base::table, &name::product_table, runs}))
+#define ISA(name, architecture, base, runs, trial, flags) \
+  HW_ONLY_ON_##architecture((Isa{#name, &base::table, &name::product_table, runs, trial}))
   const std::vector<Isa> rows = {
 #include "isas.def"
   };
@@ -75,10 +82,12 @@ std::vector<Isa> all_isas() {
   return {rows.rbegin(), rows.rend()};
 }
 
-std::vector<Isa> detect() {
+// Those that were built, and that `wanted` accepts.
+template <class Wanted>
+std::vector<Isa> built(Wanted wanted) {
   std::vector<Isa> found;
   for (const Isa& isa : all_isas()) {
-    if (isa.products && isa.runs) found.push_back(isa);
+    if (isa.products && wanted(isa)) found.push_back(isa);
   }
   return found;
 }
@@ -90,16 +99,29 @@ std::string names_of(const std::vector<Isa>& isas) {
 }
 
 const std::vector<Isa>& supported() {
-  static const std::vector<Isa> all = detect();
+  static const std::vector<Isa> all = built([](const Isa& isa) { return isa.runs; });
   return all;
 }
 
-const Isa* selected = nullptr;
+const Isa*& selected() {
+  static const Isa* isa = &*std::find_if(supported().begin(), supported().end(),
+                                         [](const Isa& isa) { return !isa.needs_trial; });
+  return isa;
+}
 
 }  // namespace
 
-const Kernels& kernels() { return *(selected ? *selected : supported().front()).table; }
-const Products& products() { return *(selected ? *selected : supported().front()).products; }
+const Isa& find_isa(const char* name) {
+  for (const Isa& isa : supported()) {
+    if (std::strcmp(isa.name, name) == 0) return isa;
+  }
+  throw std::invalid_argument(std::string("this processor cannot run ") + name);
+}
+
+void select_isa(const char* name) { selected() = &find_isa(name); }
+
+const Kernels& kernels() { return *selected()->table; }
+const Products& products() { return *selected()->products; }
 
 const char* supported_isas() {
   static const std::string names = names_of(supported());
@@ -107,18 +129,13 @@ const char* supported_isas() {
 }
 
 const char* known_isas() {
-  static const std::string names = names_of(all_isas());
+  static const std::string names = names_of(built([](const Isa&) { return true; }));
   return names.c_str();
 }
 
-void select_isa(const char* name) {
-  for (const Isa& isa : supported()) {
-    if (std::strcmp(isa.name, name) == 0) {
-      selected = &isa;
-      return;
-    }
-  }
-  throw std::invalid_argument(std::string("this processor cannot run ") + name);
+const char* isas_needing_trial() {
+  static const std::string names = names_of(built([](const Isa& isa) { return isa.needs_trial; }));
+  return names.c_str();
 }
 
 }  // namespace hw

@@ -274,10 +274,24 @@ struct Products {
   bool (*paired_attention)(const Attention&);      // If it returns false, use Kernels::attention.
 };
 
+struct Isa {
+  const char* name;
+  const Kernels* table;
+  const Products* products;
+  bool runs, needs_trial;
+};
+
+// Throws unless this processor runs it.
+const Isa& find_isa(const char* name);
+void select_isa(const char* name);
+
+// Those of the selected instruction set. At first that is the best which needs no trial.
 const Kernels& kernels();
 const Products& products();
+
+// Names, best first, separated by spaces.
 const char* supported_isas();
 const char* known_isas();
-void select_isa(const char* name);
+const char* isas_needing_trial();
 
 }  // namespace hw

@@ -12,6 +12,7 @@ struct TiledArgument {
   enum class Kind {
     whole,    // Every tile gets it as it is.
     rows,     // A tile gets its own rows of the tensor.
+    columns,  // A tile gets the elements of the last dimension that are numbered as its rows.
     scratch,  // A tile gets memory of its own. The tensor's address is an offset into that.
   };
   Kind kind;

@@ -8,12 +8,14 @@ from importlib import metadata
 
 import hijacks
 from hw_plugin import Refusal
-from hw_plugin.config import activation
-from hw_plugin.host import Host
+from hw_plugin.config import activation, cpu_lists
+from hw_plugin.host import Host, layout
+
+from . import suggestion
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    parser.add_argument("model", nargs="?", help="a model to suggest a number of ranks for")
 
 
 def _machine() -> Iterator[tuple[str, str]]:
@@ -22,12 +24,20 @@ def _machine() -> Iterator[tuple[str, str]]:
     host = Host()
     yield "processor", host.processor()
     yield "instruction set", f"{library.chosen_isa()} (runs {', '.join(library.supported_isas())})"
+    for isa, verdict in library.verdicts().items():
+        yield "", f"{isa} {verdict}"
     quota = host.cpu_quota()
     limits = (
         f"{len(host.cores())} physical cores, {len(os.sched_getaffinity(0))} CPUs in the affinity "
         f"mask, {'no CPU quota' if quota is None else f'a quota of {quota:g} CPUs'}"
     )
-    yield "threads", f"{host.threads()} ({limits})"
+    own = layout.plan(host)
+    yield "threads", f"{len(own.threads)} ({limits})"
+    yield "layout", str(own)
+    for cores in host.numa_nodes():
+        node, cpus = host.node_of(cores[0][0]), cpu_lists.join(set().union(*cores))
+        size = host.node_memory(node).total or host.memory().total
+        yield f"NUMA node {node}", f"{len(cores)} cores (CPUs {cpus}), {size / 2**30:.1f} GiB"
     memory = host.memory()
     yield "memory", f"{memory.free / 2**30:.1f} GiB free of {memory.total / 2**30:.1f} GiB"
 
@@ -66,4 +76,9 @@ def run(arguments: argparse.Namespace) -> int:
         _show("hijacks off", ", ".join(off) or "none")
     for index, message in enumerate(_slow_paths() or ["none"]):
         _show("" if index else "slow paths", message)
+    if arguments.model:
+        size = suggestion.weight_bytes(arguments.model.strip())
+        _show("model", f"{size / 2**30:.2f} GiB of weights")
+        for index, line in enumerate(suggestion.suggest(Host(), size)):
+            _show("" if index else "suggestion", line)
     return 0

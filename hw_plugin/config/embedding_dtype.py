@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from hw_plugin.config import isas
+
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
@@ -22,5 +24,5 @@ def choose(
     known = config.architectures == ["BertModel"]
     if not (is_pooling_model and known and str(asked).lower() == "auto"):
         return None
-    pays = stored == torch.float32 and isa == "avx512_bf16"
+    pays = stored == torch.float32 and isa in isas.FAST_BFLOAT16
     return torch.bfloat16 if pays else None

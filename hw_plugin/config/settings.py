@@ -1,4 +1,4 @@
-"""The HW_PLUGIN* environment variables. Letter case and surrounding spaces do not matter."""
+"""The environment variables. Letter case and surrounding spaces do not matter."""
 
 import difflib
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from hw_plugin import Refusal
+from hw_plugin.config import cpu_lists
 
 HIJACK_PREFIX = "HW_PLUGIN_HIJACK_"
 NAMES = (
@@ -20,6 +21,9 @@ NAMES = (
     "HW_PLUGIN_MMPROJ",
 )
 MAX_THREADS = 1024
+# These two are vLLM's own.
+BINDING = "VLLM_CPU_OMP_THREADS_BIND"
+RESERVED = "VLLM_CPU_NUM_OF_RESERVED_CPU"
 
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
@@ -71,11 +75,35 @@ def threads() -> int | None:
     return int(value)
 
 
+def binding() -> Literal["auto", "nobind"] | list[list[int]]:
+    """If it is neither word, the CPUs of each rank on this host."""
+    value = _read(BINDING)
+    if value in ("", "auto"):
+        return "auto"
+    if value in ("nobind", "all"):  # Older releases of vLLM call it `all`.
+        return "nobind"
+    try:
+        return [cpu_lists.parse(part) for part in value.split("|")]
+    except ValueError as error:
+        expected = f"auto, nobind or each rank's CPUs, as in 0-31|32-63 ({error})"
+        raise _invalid(BINDING, expected) from None
+
+
+def reserved_cores() -> int:
+    if not (value := _read(RESERVED) or "0").isdecimal():
+        raise _invalid(RESERVED, "a whole number")
+    return int(value)
+
+
+def names_an_isa() -> bool:
+    return _read("HW_PLUGIN_ISA") not in ("", "auto")
+
+
 def allowed_isas(known: list[str]) -> list[str]:
     """Of this architecture's instruction sets, best first, those that HW_PLUGIN_ISA allows."""
-    value = _read("HW_PLUGIN_ISA")
-    if value in ("", "auto"):
+    if not names_an_isa():
         return known
+    value = _read("HW_PLUGIN_ISA")
     for index, isa in enumerate(known):
         if isa.replace("_", "") == "".join(filter(str.isalnum, value)):
             return known[index:]
@@ -103,6 +131,8 @@ def check() -> None:
     """Raises for a bad value or a misspelt name. The registry checks the hijacks' own switches."""
     mode()
     threads()
+    binding()
+    reserved_cores()
     pack_bf16()
     switch("HW_PLUGIN_HIJACKS", True)
     suffixes = [name.removeprefix("HW_PLUGIN") for name in NAMES[1:]]

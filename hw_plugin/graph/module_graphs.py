@@ -21,7 +21,7 @@ from hw_plugin.graph.recorder import record
 from hw_plugin.graph.replay import Graph
 from hw_plugin.graph.shape_graphs import ShapeGraphs
 from hw_plugin.graph.signature import Signature, flatten, unflatten
-from hw_plugin.graph.tiling import tile
+from hw_plugin.graph.tiling import LIGHT, WITH_PRODUCTS, tile
 from hw_plugin.graph.trace import Trace, Uncapturable, extrapolate
 
 Shapes = list[tuple[int, ...]]
@@ -102,8 +102,8 @@ class ModuleGraphs:
             # token count. The largest step checks that it is linear in it as well.
             first, second = samples[2][0], samples[3][0]
             if extrapolate(first, second, len(tokens) - 1) == samples[max_tokens][0]:
-                if self._in_tiles:
-                    first, second = tile(first, second, samples[max_tokens][0])
+                grouped = WITH_PRODUCTS if self._in_tiles else LIGHT
+                first, second = tile(first, second, samples[max_tokens][0], grouped)
                 self.general = Graph(first, second, tokens, self._arena)
         if prefill_tokens and not self.find(prefill_tokens):
             self._add_exact(prefill_tokens, *samples[prefill_tokens][:2])

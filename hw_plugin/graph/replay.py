@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from hw_plugin.graph import memory
 from hw_plugin.graph.eager import run_on_torch
-from hw_plugin.graph.tiling import Rows, Scratch, Tiled
+from hw_plugin.graph.tiling import Columns, Rows, Scratch, Tiled
 from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, View, extrapolate, rebuild
 from hw_plugin.native import library
 
@@ -105,6 +105,8 @@ class Graph:
     def _argument_words(self, value: object) -> list[int]:
         if isinstance(value, Rows):
             return [library.ROWS, *library.encode(self._realise(value))]
+        if isinstance(value, Columns):
+            return [library.COLUMNS, *library.encode(self._realise(value))]
         if isinstance(value, Scratch):
             _, dtype, offset, shape, stride = value.view
             tensor = library.TYPE_CODES[dtype], len(shape), offset * dtype.itemsize, *shape, *stride

@@ -3,18 +3,36 @@
 Between one attention and the next, an encoder treats each token alone. Run kernel by kernel, a
 large step writes every intermediate result to memory and reads it back. In a tile they stay in the
 core's cache, and the threads meet once. A row has the same bits however the rows are cut.
+
+A decoder's weights are too large to read once for each tile. Its groups hold only the light kernels
+between the products, such as the norms, the rotary embeddings and the write to the KV cache that
+come before attention. The threads then meet once for all of them, and not after each.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hw_plugin.graph import memory
 from hw_plugin.graph.trace import Kernel, Trace, View, temporaries
 
-# The kernels that treat each row alone. So many of their first arguments have those rows.
-_ROW_ARGUMENTS = {"linear": 2, "norm": 4, "activation": 3, "arithmetic": 3, "copy": 2}
+# The kernels that treat each row alone, and which of their arguments have those rows.
+_ROW_ARGUMENTS = {
+    "linear": (0, 1),
+    "norm": (0, 1, 2, 3),
+    "activation": (0, 1, 2),
+    "arithmetic": (0, 1, 2),
+    "copy": (0, 1),
+    "rotary": (0, 1),
+    "write_kv": (1, 2),
+}
+# For these, the argument whose last dimension has a number for each row: its position, or its slot.
+_COLUMN_ARGUMENT = {"rotary": 2, "write_kv": 3}
+
+# The kernels that a group may hold.
+WITH_PRODUCTS = frozenset(_ROW_ARGUMENTS) - set(_COLUMN_ARGUMENT)
+LIGHT = frozenset(_ROW_ARGUMENTS) - {"linear"}
 
 # The most rows in a step of a tower, which can pause only between steps. Ranks must have the same
 # steps, so this cannot follow the number of threads.
@@ -25,6 +43,12 @@ class Rows(NamedTuple):
     """Each tile has its own rows of this tensor."""
 
     view: View
+
+
+class Columns(NamedTuple):
+    """Each tile has its own part of this tensor's last dimension."""
+
+    tensor: Any
 
 
 class Scratch(NamedTuple):
@@ -41,13 +65,27 @@ class Tiled(NamedTuple):
 
 
 def _row_views(kernel: Kernel) -> list[Any]:
-    given = kernel.arguments[: _ROW_ARGUMENTS[kernel.name]]
+    given = (kernel.arguments[index] for index in _ROW_ARGUMENTS[kernel.name])
     return [argument for argument in given if argument is not None]
 
 
+def _other_arguments(kernel: Kernel) -> list[Any]:
+    return [
+        a for index, a in enumerate(kernel.arguments) if index not in _ROW_ARGUMENTS[kernel.name]
+    ]
+
+
+def _with_rows(kernel: Kernel, change: Callable[[Any], Any]) -> Kernel:
+    rows = _ROW_ARGUMENTS[kernel.name]
+    return Kernel(
+        kernel.name, tuple(change(a) if i in rows else a for i, a in enumerate(kernel.arguments))
+    )
+
+
 def _outputs(kernels: Sequence[Any]) -> list[View]:
-    """A norm also writes the sum with its residual."""
-    return [view for k in kernels for view in k.arguments[: 1 + (k.name == "norm")] if view]
+    """A norm also writes the sum with its residual. No kernel of a group reads the KV cache."""
+    counts = {"norm": 2, "write_kv": 0}
+    return [view for k in kernels for view in k.arguments[: counts.get(k.name, 1)] if view]
 
 
 def _pitch(view: View) -> int:
@@ -59,16 +97,16 @@ def _keeps_to_its_row(view: View) -> bool:
     return view.offset + sum((size - 1) * stride for size, stride in inner) < view.stride[0]
 
 
-def _can_tile(steps: Sequence[Any]) -> bool:
+def _can_tile(steps: Sequence[Any], names: frozenset[str]) -> bool:
     """Whether no tile would touch memory that another writes."""
-    if not all(isinstance(step, Kernel) and step.name in _ROW_ARGUMENTS for step in steps):
+    if not all(isinstance(step, Kernel) and step.name in names for step in steps):
         return False
     views = [view for step in steps for view in _row_views(step)]
     if not all(isinstance(view, View) and len(view.shape) > 1 for view in views):
         return False
     outputs = _outputs(steps)
     written = {*temporaries(outputs)}
-    whole = [step.arguments[_ROW_ARGUMENTS[step.name] :] for step in steps]
+    whole = [*map(_other_arguments, steps)]
     changing = [view for view in views if {*temporaries(view)} & written]
     return (
         len({view.shape[0] for view in views}) == 1
@@ -83,14 +121,16 @@ def _pitches(steps: Sequence[Any]) -> list[int]:
     return [_pitch(view) for step in steps for view in _row_views(step)]
 
 
-def _groups(small: Trace, large: Trace) -> Iterator[slice]:
+def _groups(small: Trace, large: Trace, names: frozenset[str]) -> Iterator[slice]:
     """Sizes are linear in the token count, so what holds in both traces holds between them."""
     start = 0
     while start < len(small.steps):
         stop = start
         while stop < len(small.steps):
             both = small.steps[start : stop + 1], large.steps[start : stop + 1]
-            if not all(map(_can_tile, both)) or _pitches(both[0]) != _pitches(both[1]):
+            if not all(_can_tile(steps, names) for steps in both) or _pitches(both[0]) != _pitches(
+                both[1]
+            ):
                 break
             stop += 1
         if stop > start + 1:
@@ -111,20 +151,24 @@ def _tiled(kernels: Sequence[Any], private: set[int]) -> Tiled:
         return Rows(view)
 
     def rewrite(kernel: Kernel) -> Kernel:
-        count = _ROW_ARGUMENTS[kernel.name]
-        return Kernel(kernel.name, (*map(cut, kernel.arguments[:count]), *kernel.arguments[count:]))
+        arguments = [*_with_rows(kernel, cut).arguments]
+        if index := _COLUMN_ARGUMENT.get(kernel.name):
+            arguments[index] = Columns(arguments[index])
+        return Kernel(kernel.name, tuple(arguments))
 
-    return Tiled(kernels[0].arguments[0].shape[0], row_bytes, tuple(map(rewrite, kernels)))
+    return Tiled(_row_views(kernels[0])[0].shape[0], row_bytes, tuple(map(rewrite, kernels)))
 
 
-def tile(first: Trace, second: Trace, largest: Trace) -> tuple[Trace, Trace]:
+def tile(
+    first: Trace, second: Trace, largest: Trace, names: frozenset[str] = WITH_PRODUCTS
+) -> tuple[Trace, Trace]:
     """The first two traces of a general graph, with a Tiled step for each group of kernels."""
     uses: dict[int, list[int]] = {}
     for time, step in enumerate((*first.steps, first.results)):
         for buffer in temporaries(step):
             uses.setdefault(buffer, []).append(time)
     steps: list[list[Any]] = [[*first.steps], [*second.steps]]
-    for group in reversed([*_groups(first, largest)]):
+    for group in reversed([*_groups(first, largest, names)]):
         outputs = {*temporaries(_outputs(first.steps[group]))}
         private = {b for b in outputs if group.start <= uses[b][0] and uses[b][-1] < group.stop}
         for own in steps:
@@ -145,12 +189,11 @@ def _as_matrix(view: Any) -> View | None:
 
 def _on_matrices(step: Any) -> Any:
     """A tower's tensors have a dimension for its images, and another for their patches."""
-    if not (isinstance(step, Kernel) and step.name in _ROW_ARGUMENTS):
+    if not (isinstance(step, Kernel) and step.name in WITH_PRODUCTS):
         return step
     if not all(map(_as_matrix, _row_views(step))):
         return step
-    count = _ROW_ARGUMENTS[step.name]
-    return Kernel(step.name, (*map(_as_matrix, step.arguments[:count]), *step.arguments[count:]))
+    return _with_rows(step, _as_matrix)
 
 
 def _some_rows(group: Tiled, start: int, stop: int) -> Tiled:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -40,10 +41,28 @@ def _part(items: Sequence[Item], index: int, count: int) -> Sequence[Item]:
     return items[first : max(first + 1, (index + 1) * len(items) // count)]
 
 
+def _whole_nodes(nodes: Sequence[Sequence[Item]], count: int) -> list[list[Item]]:
+    """Neighbouring nodes for each rank, such that the smallest share is as large as can be."""
+    ends = [0, *itertools.accumulate(map(len, nodes))]
+    choices = ([0, *cuts, ends[-1]] for cuts in itertools.combinations(ends[1:-1], count - 1))
+    best = max(choices, key=lambda cuts: sorted(b - a for a, b in itertools.pairwise(cuts)))
+    cores = [core for node in nodes for core in node]
+    return [cores[first:last] for first, last in itertools.pairwise(best)]
+
+
+def _parts_of_nodes(nodes: Sequence[Sequence[Item]], count: int) -> list[list[Item]]:
+    """Each rank in turn goes to the node where it would get the most cores."""
+    ranks = [0] * len(nodes)
+    for _ in range(count):
+        ranks[max(range(len(nodes)), key=lambda node: len(nodes[node]) / (ranks[node] + 1))] += 1
+    return [list(_part(node, i, n)) for node, n in zip(nodes, ranks, strict=True) for i in range(n)]
+
+
 def share(nodes: Sequence[Sequence[Item]], index: int, count: int) -> list[Item]:
-    """One rank's cores, given each NUMA node's. No rank spans nodes unless it has them whole."""
-    if count <= len(nodes):
-        return [core for node in _part(nodes, index, count) for core in node]
-    node = index * len(nodes) // count
-    neighbours = [rank for rank in range(count) if rank * len(nodes) // count == node]
-    return list(_part(nodes[node], neighbours.index(index), len(neighbours)))
+    """One rank's cores, given each NUMA node's. No rank spans nodes unless it has them whole.
+
+    Ranks wait for each other, so the division that gives the smallest one the most cores wins.
+    """
+    divisions = [_whole_nodes(nodes, count)] if count <= len(nodes) else []
+    divisions.append(_parts_of_nodes(nodes, count))
+    return max(divisions, key=lambda shares: min(map(len, shares)))[index]

@@ -2,11 +2,13 @@
 
 import math
 import os
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hw_plugin.config import settings
+from hw_plugin.config import cpu_lists, settings
 
 
 @dataclass(frozen=True)
@@ -70,17 +72,53 @@ class Host:
         """The CPUs of the affinity mask, grouped by physical core."""
         cores: dict[str, list[int]] = {}
         for cpu in sorted(cpus or os.sched_getaffinity(0)):
-            path = self._root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+            path = self._cpu_folder(cpu) / "topology/thread_siblings_list"
             cores.setdefault(_read(path) or str(cpu), []).append(cpu)
         return list(cores.values())
 
+    def _cpu_folder(self, cpu: int) -> Path:
+        return self._root / f"sys/devices/system/cpu/cpu{cpu}"
+
+    def node_of(self, cpu: int) -> int:
+        links = self._cpu_folder(cpu).glob("node[0-9]*")
+        return next((int(link.name.removeprefix("node")) for link in links), 0)
+
+    def speeds(self, cpus: set[int]) -> dict[int, int]:
+        """In any unit. They are equal unless Linux states unequal capacities, or highest clocks."""
+        for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
+            stated = {cpu: int(_read(self._cpu_folder(cpu) / name) or 0) for cpu in cpus}
+            if 0 < min(stated.values()) < max(stated.values()):
+                return stated
+        return dict.fromkeys(cpus, 1)
+
     def numa_nodes(self, cpus: set[int] | None = None) -> list[list[list[int]]]:
         """The cores, grouped by NUMA node."""
-        nodes: dict[str, list[list[int]]] = {}
+        nodes: dict[int, list[list[int]]] = {}
         for core in self.cores(cpus):
-            links = (self._root / f"sys/devices/system/cpu/cpu{core[0]}").glob("node[0-9]*")
-            nodes.setdefault(next((link.name for link in links), ""), []).append(core)
+            nodes.setdefault(self.node_of(core[0]), []).append(core)
         return list(nodes.values())
+
+    def forbidden_nodes(self) -> set[int]:
+        """The NUMA nodes whose memory cpuset.mems keeps from this process."""
+        allowed = self._status("Mems_allowed_list")
+        return self._memory_nodes() - set(cpu_lists.parse(allowed)) if allowed else set()
+
+    def _memory_nodes(self) -> set[int]:
+        return set(cpu_lists.parse(_read(self._root / "sys/devices/system/node/has_memory") or "0"))
+
+    def node_memory(self, node: int) -> Memory:
+        rows = map(
+            str.split,
+            _read(self._root / f"sys/devices/system/node/node{node}/meminfo").splitlines(),
+        )
+        info = Counter({row[2].rstrip(":"): int(row[3]) * 1024 for row in rows})
+        return Memory(
+            info["MemTotal"], info["MemFree"] + info["Active(file)"] + info["Inactive(file)"]
+        )
+
+    def _status(self, field: str) -> str:
+        found = re.search(rf"^{field}:\s*(\S+)", _read(self._root / "proc/self/status"), re.M)
+        return found[1] if found else ""
 
     def threads(self, cpus: set[int] | None = None, ranks: int = 1) -> int:
         """For a process that has these CPUs, and shares the quota with so many ranks in all."""
@@ -94,6 +132,9 @@ class Host:
     def memory(self) -> Memory:
         info = _fields(self._root / "proc/meminfo")
         total, free = info["MemTotal"] * 1024, info["MemAvailable"] * 1024
+        if forbidden := self.forbidden_nodes():
+            allowed = [self.node_memory(node) for node in self._memory_nodes() - forbidden]
+            total, free = sum(node.total for node in allowed), sum(node.free for node in allowed)
         for group in self._cgroups("memory"):
             used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
             for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
@@ -112,8 +153,7 @@ class Host:
 
     def peak_resident(self) -> int:
         """The most memory that this process has held, in bytes."""
-        status = _read(self._root / "proc/self/status")
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+        return int(self._status("VmHWM")) * 1024
 
     def processor(self) -> str:
         fields = (line.partition(":") for line in _read(self._root / "proc/cpuinfo").splitlines())
@@ -122,6 +162,9 @@ class Host:
         keys = "cpu family", "model", "CPU implementer", "CPU part"
         numbers = ", ".join(f"{key} {info[key]}" for key in keys if key in info)
         return f"{info.get('model name', os.uname().machine)} ({numbers.replace('cpu ', '')})"
+
+    def has_flag(self, flag: str) -> bool:
+        return flag in _read(self._root / "proc/cpuinfo").split()
 
     def huge_pages(self) -> bool:
         """Whether asking for transparent huge pages has any effect."""

@@ -130,7 +130,7 @@ def pack_stack(weights: Tensor, halve: bool) -> Packed:
     format = _format_for(weights, halve)
     shape, dtype = format.spec(*weights.shape[1:])
     (stack,) = pages.allocate_all([((len(weights), *shape), dtype)])
-    for weight, target in zip(weights, stack, strict=True):
+    for weight, target in zip(weights, pages.spread(stack, len(weights)), strict=True):
         ops.pack(weight, Packed(target, format))
     return Packed(stack, format)
 
@@ -161,7 +161,8 @@ def pack_model(
         else:
             chosen[held] = _format_for(held.data, halve, held in decoding)
             specs.append(chosen[held].spec(*held.shape))
-    memory, packed = iter(pages.allocate_all(specs)), {}
+    # Each takes its memory only when its turn comes, once the one before has been freed.
+    memory, packed = map(pages.spread, pages.allocate_all(specs)), {}
     for held in weights:
         if isinstance(held, PackedWeight):
             held.parts = [

@@ -6,7 +6,7 @@ kernels/simd/formats/compressed.h describes the format.
 import torch
 from torch import Tensor
 
-from hw_plugin.config import settings
+from hw_plugin.config import isas, settings
 from hw_plugin.native import formats, library
 from hw_plugin.native.formats import Format
 
@@ -18,7 +18,8 @@ def is_wanted(decodes: bool = True) -> bool:
     """It pays where reading the weights takes the time, so only in a model that decodes."""
     mode = settings.pack_bf16()
     # The portable kernels have no byte shuffle, and no Arm processor has been measured.
-    return mode == "on" or (mode == "auto" and decodes and library.chosen_isa().startswith("avx"))
+    pays = decodes and isas.restores_12_bits_quickly(library.chosen_isa())
+    return mode == "on" or (mode == "auto" and pays)
 
 
 def fitted_format(weights: Tensor) -> Format:

@@ -17,8 +17,11 @@ import torch
 from hw_plugin import Refusal
 from hw_plugin.config import settings
 from hw_plugin.host import Host
+from hw_plugin.native import trial
 
-NONE, INT, FLOAT, INPUT, ROWS, SCRATCH = range(6)
+PATH = Path(__file__).with_name("libkernels.so")
+
+NONE, INT, FLOAT, INPUT, ROWS, SCRATCH, COLUMNS = range(7)
 TILED = -1
 MAX_DIMS = 4
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -47,14 +50,14 @@ _handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    path = Path(__file__).with_name("libkernels.so")
     try:
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(PATH))
     except OSError as error:
         raise Refusal(f"The kernels did not load ({error}). Reinstall vllm-hw-plugin.") from error
     library.hw_operator.restype = ctypes.c_int64
     library.hw_isas.restype = library.hw_configure.restype = ctypes.c_char_p
     library.hw_known_isas.restype = library.hw_format.restype = ctypes.c_char_p
+    library.hw_isas_needing_trial.restype = ctypes.c_char_p
     library.hw_format.argtypes = (ctypes.c_int64, ctypes.c_void_p)
     library.hw_configure.argtypes = (ctypes.c_char_p, ctypes.c_int64)
     library.hw_run.restype = ctypes.c_char_p
@@ -67,9 +70,28 @@ def supported_isas() -> list[str]:
     return _library().hw_isas().decode().split()
 
 
+def _allowed_isas() -> list[str]:
+    return settings.allowed_isas(_library().hw_known_isas().decode().split())
+
+
+def candidate_isas() -> list[str]:
+    """Those that this processor runs and HW_PLUGIN_ISA allows, best first."""
+    return [isa for isa in supported_isas() if isa in _allowed_isas()]
+
+
+@functools.cache
+def _judge(isas: tuple[str, ...]) -> dict[str, trial.Verdict]:
+    return trial.judge(PATH, isas, _library().hw_isas_needing_trial().decode().split())
+
+
+def verdicts() -> dict[str, trial.Verdict]:
+    """On those of the candidates that must pass the start-up trial."""
+    return _judge(tuple(candidate_isas()))
+
+
 def chosen_isa() -> str:
-    allowed = settings.allowed_isas(_library().hw_known_isas().decode().split())
-    return next(isa for isa in supported_isas() if isa in allowed)
+    named = _allowed_isas()[0] if settings.names_an_isa() else None
+    return trial.choose(candidate_isas(), verdicts(), named)
 
 
 def describe_formats() -> Iterator[tuple[str, torch.dtype, int, int, int]]:
@@ -82,7 +104,7 @@ def describe_formats() -> Iterator[tuple[str, torch.dtype, int, int, int]]:
 
 
 def configure(isa: str | None = None, threads: int | None = None) -> None:
-    """Until this is called, the kernels run on one thread with the best instruction set."""
+    """Until this is called, the kernels run on one thread with no matrix instructions."""
     isa = isa or chosen_isa()
     if error := _library().hw_configure(isa.encode(), threads or Host().threads()):
         raise KernelError(error.decode())

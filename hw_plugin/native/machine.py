@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from hw_plugin.config import settings
+from hw_plugin.config import cpu_lists, settings
 from hw_plugin.config.default_dtype import dtype_of
 from hw_plugin.host import Host
 from hw_plugin.native import library, pages
@@ -35,7 +35,7 @@ class Limits:
     def __init__(self) -> None:
         # Well beyond any last-level cache.
         size = min(1 << 30, Host().memory().free // 4) // 4 * 4
-        self._words = pages.allocate(size).view(torch.int32).fill_(1)
+        self._words = pages.spread(pages.allocate(size)).view(torch.int32).fill_(1)
         self._result = torch.zeros(1, dtype=torch.int64)
 
     def read_rate(self) -> float:
@@ -56,13 +56,28 @@ class Limits:
 
 def slow_paths() -> list[str]:
     """The slow paths that any engine started here, with this environment, would be on."""
-    found = []
-    isa, best = library.chosen_isa(), library.supported_isas()[0]
-    if isa != best:
-        found.append(f"HW_PLUGIN_ISA caps the kernels at {isa}; this processor runs {best}.")
-    elif isa == "portable":
+    found, host = [], Host()
+    cap, best = library.candidate_isas()[0], library.supported_isas()[0]
+    if cap != best:
+        found.append(f"HW_PLUGIN_ISA caps the kernels at {cap}; this processor runs {best}.")
+    elif best == "portable":
         found.append("This processor has neither AVX2 nor NEON, so the portable kernels run.")
-    if not Host().huge_pages():
+    elif best != "amx" and host.has_flag("amx_bf16"):
+        found.append(
+            "This processor has AMX, and the system does not let us use it. "
+            "It needs Linux 5.16 or later, and a container that allows arch_prctl."
+        )
+    found += [
+        f"The {isa} kernels were {verdict}. Please report it, with `hw-plugin doctor`'s output."
+        for isa, verdict in library.verdicts().items()
+        if verdict.fault
+    ]
+    if remote := host.forbidden_nodes() & set(map(host.node_of, os.sched_getaffinity(0))):
+        found.append(
+            f"The cores of NUMA node {cpu_lists.join(remote)} may not use their own memory. "
+            "Add that node to the container's cpuset.mems, or take its cores out of cpuset.cpus."
+        )
+    if not host.huge_pages():
         found.append(
             "Transparent huge pages are off, which slows decoding. "
             "Write `madvise` to /sys/kernel/mm/transparent_hugepage/enabled."

@@ -131,6 +131,7 @@ def _pack_part(
     is_stack = target.parameter.dim() == 3
     if is_stack:
         (data,) = pages.allocate_all([((len(matrices), *shape), dtype)])
+        pages.spread(data, len(matrices))
     else:  # pack_model moves it to huge pages, end to end with the others.
         data = torch.zeros(1, *shape, dtype=dtype)
     for runs, matrix in zip(matrices, data, strict=True):

@@ -83,7 +83,15 @@ def size(config: VllmConfig, per_request: int, per_block: int, memory: Memory) -
 
 
 class HugePages(TorchFunctionMode):
-    """Moves the one big torch.zeros that vLLM makes for the cache onto huge pages."""
+    """Moves the one big torch.zeros that vLLM makes for the cache onto huge pages.
+
+    `block_bytes` is what one block takes in one layer. A block holds its KV heads in turn, so
+    spreading each block over the threads gives each memory node its own heads.
+    """
+
+    def __init__(self, block_bytes: int = 0) -> None:
+        super().__init__()
+        self._block_bytes = block_bytes
 
     def __torch_function__(
         self,
@@ -96,6 +104,8 @@ class HugePages(TorchFunctionMode):
         if func is not torch.zeros or kwargs.get("dtype") != torch.int8:
             return func(*args, **kwargs)
         cache = pages.allocate(args[0]).view(torch.int8)
+        if blocks := self._block_bytes and len(cache) // self._block_bytes:
+            pages.spread(cache[: blocks * self._block_bytes], blocks)
         # Taking the memory now keeps it from the next server that looks at what is free.
         cache[:: os.sysconf("SC_PAGE_SIZE")] = 0
         return cache

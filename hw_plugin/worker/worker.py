@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -16,12 +15,12 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from hw_plugin.config import slow_paths
+from hw_plugin.config import isas, slow_paths
 from hw_plugin.config.features import refuse
 from hw_plugin.config.model_defaults import is_recurrent
-from hw_plugin.host import Host, Memory, placement
+from hw_plugin.host import Host, Memory, layout, placement
 from hw_plugin.layers import activation, embedding, experts, rotary
-from hw_plugin.native import library, machine
+from hw_plugin.native import library, machine, threads
 from hw_plugin.parallel.watchdog import Watchdog
 from hw_plugin.worker import kv_cache, support
 from hw_plugin.worker.model_runner import HwModelRunner
@@ -46,19 +45,15 @@ class HwWorker(Worker):
         # vLLM compiles a few helpers on first use, which would stall a request for seconds.
         torch.compiler.set_stance("force_eager")
         index, self._local_ranks = placement.local_place(self.vllm_config, self.local_rank)
-        if self._local_ranks > 1:
-            # Before the weights load, so that they land in this rank's own NUMA node.
-            cores = placement.share(Host().numa_nodes(), index, self._local_ranks)
-            os.sched_setaffinity(0, {cpu for core in cores for cpu in core})
-        isa, threads = library.chosen_isa(), Host().threads(ranks=self._local_ranks)
-        library.configure(isa, threads)
-        logger.info("Running %s kernels on %d threads.", isa, threads)
+        own, isa = layout.plan(Host(), index, self._local_ranks), library.chosen_isa()
+        threads.start(own)
+        logger.info("Running %s kernels on %s.", isa, own)
         for message in machine.slow_paths():
             slow_paths.note(message)
         operands = machine.operand_type(self.model_config)
-        if isa == "avx512_bf16" and operands in (torch.float16, torch.float32):
+        if isa in isas.FAST_BFLOAT16 and operands in (torch.float16, torch.float32):
             slow_paths.note(
-                f"This processor multiplies {operands} at half the rate of bfloat16. "
+                f"This processor multiplies {operands} at half the rate of bfloat16, or less. "
                 "Pass --dtype bfloat16 if the model can bear the rounding."
             )
         activation.register()
@@ -83,7 +78,10 @@ class HwWorker(Worker):
         self.model_runner = HwModelRunner(self.vllm_config, self.device)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[object]:
-        return kv_cache.HugePages() if tag == "kv_cache" else nullcontext()
+        if tag != "kv_cache":
+            return nullcontext()
+        layers = self.model_runner.get_kv_cache_layer_configs().values()
+        return kv_cache.HugePages(max((layer.spec.page_size_bytes for layer in layers), default=0))
 
     def determine_available_memory(self) -> int:
         layers = self.model_runner.get_kv_cache_layer_configs().values()

@@ -4,7 +4,8 @@
 // batch, because both take these steps:
 //  1. The keys are cut into blocks, at positions that are multiples of kBlock.
 //  2. A score is one chain of multiply-adds along the head dimension. With the bfloat16 dot
-//     product, each link takes two elements, and the scale is applied after the chain.
+//     product, each link takes two elements, or 32 on AMX, and the scale is applied after the
+//     chain.
 //  3. A block's weights are taken against that block's own highest score. They are summed in four
 //     interleaved chains, and the weighted values in one chain, in the order of the keys.
 //  4. The blocks' results are merged in order, by merge_softmax.
@@ -13,6 +14,7 @@
 // A key or a whole block that the query must not see adds exact zeros, and so changes nothing.
 #pragma once
 
+#include "simd/amx.h"
 #include "simd/math.h"
 #include "simd/quantized_kv.h"
 
@@ -27,6 +29,9 @@ template <class T>
 constexpr bool kPaired = std::is_same_v<T, Paired>;
 
 HW_INLINE V load(const Paired* p) { return load(reinterpret_cast<const BF16*>(p)); }
+
+// AMX, where there is any, computes the scores of paired keys that fill whole rows of a tile.
+constexpr bool fills_amx_rows(i64 key_size) { return key_size % (2 * amx::kWords) == 0; }
 
 // Stands for -inf as a running maximum, where inf - inf would give NaN.
 constexpr float kLowest = -1e30f;

@@ -99,6 +99,32 @@ void score(float* scores, const float* q, i64 q_stride, const T* const* keys, i6
   }
 }
 
+// The same, with the queries as AMX's left operand and the keys, transposed, as its right.
+template <class T>
+void score_on_amx(i64 heads, float* scores, const float* q, i64 q_stride, const T* const* keys,
+                  i64 size, float scale, Prefetcher<T>& prefetcher) {
+  amx::configure(heads, amx::kWords);
+  amx::for_each<2>([](auto half) { amx::zero<half()>(); });
+  for (i64 word = 0; word < size / 2; word += amx::kWords) {
+    U columns[2][amx::kWords];
+    for (int i = 0; i < amx::kWords; i += 4) {
+      for (int half = 0; half < 2; ++half)
+        load_transposed(columns[half] + i, keys + half * kLanes, 2 * (word + i));
+      prefetcher.advance(kScored * 8);
+    }
+    amx::load<amx::kLeft>(q + word, q_stride * 4);
+    amx::for_each<2>([&](auto half) {
+      amx::load<amx::kRight + half()>(columns[half], sizeof(U));
+      amx::multiply_pairs<half(), amx::kLeft, amx::kRight + half()>();
+    });
+  }
+  amx::for_each<2>([&](auto half) { amx::store<half()>(scores + half * kLanes, kBlock * 4); });
+  for (i64 i = 0; i < 2 * heads; ++i) {
+    float* at = scores + i / 2 * kBlock + i % 2 * kLanes;
+    store(at, load(at) * scale);
+  }
+}
+
 // Sums the weighted elements [offset, offset + Vectors * kLanes) of `count` tokens into `out`.
 // With Vectors 0, sums `rest` elements, fewer than a vector.
 template <class T, int Heads, int Vectors>
@@ -157,6 +183,12 @@ void attend_block(const Batch& b, const Task& task, i64 row, const float* q, flo
   const i64 stride = result_stride(b), size = b.value_size, at = b.value_offset;
   alignas(64) float scores[Heads * kBlock];
   for (i64 t = 0; t < count; t += kScored) {
+    if constexpr (kHasAmx && kPaired<T>) {
+      if (fills_amx_rows(b.size)) {
+        score_on_amx(Heads, scores + t, q, query_stride(b), tokens + t, b.size, b.scale, ahead);
+        continue;
+      }
+    }
     score<T, Heads>(scores + t, q, query_stride(b), tokens + t, b.size, b.scale, ahead);
   }
   Scales scales;

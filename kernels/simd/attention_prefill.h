@@ -65,9 +65,41 @@ void score_pairs(float* scores, const float* keys, i64 key_stride, const float* 
   for (int i = 0; i < 2 * Rows; ++i) store(scores + i * kLanes, sum[i / 2][i % 2] * scale);
 }
 
+// The same on AMX, for `count` keys. It reads and scores up to 15 more, to fill its last tile.
+inline void score_on_amx(float* scores, const float* keys, i64 count, i64 key_stride,
+                         const float* q, i64 words, float scale) {
+  amx::configure(amx::kRows, amx::kWords);
+  for (i64 first = 0; first < count; first += 2 * amx::kRows) {
+    with_count<2>(ceil_div(count - first, amx::kRows), [&](auto halves) {
+      constexpr int kHalves = halves();
+      amx::for_each<2 * kHalves>([](auto t) { amx::zero<t()>(); });
+      for (i64 word = 0; word < words; word += amx::kWords) {
+        amx::for_each<2>([&](auto v) {
+          amx::load<amx::kRight + v()>(q + word * kStrip + v * kLanes, kStrip * 4);
+        });
+        amx::for_each<kHalves>([&](auto half) {
+          amx::load<amx::kLeft + half()>(keys + (first + half * amx::kRows) * key_stride + word,
+                                         key_stride * 4);
+          amx::multiply_pairs<2 * half(), amx::kLeft + half(), amx::kRight>();
+          amx::multiply_pairs<2 * half() + 1, amx::kLeft + half(), amx::kRight + 1>();
+        });
+      }
+      amx::for_each<2 * kHalves>([&](auto t) {
+        amx::store<t()>(scores + (first + t / 2 * amx::kRows) * kStrip + t % 2 * kLanes,
+                        kStrip * 4);
+      });
+    });
+  }
+  for (i64 i = 0; i < count * kStrip; i += kLanes) store(scores + i, load(scores + i) * scale);
+}
+
 template <class T>
 HW_INLINE void score(const Batch& b, float* scores, const float* keys, i64 count, i64 stride,
                      const float* q) {
+  if constexpr (kHasAmx && kPaired<T>) {
+    if (fills_amx_rows(b.size))
+      return score_on_amx(scores, keys, count, stride, q, b.size / 2, b.scale);
+  }
   if constexpr (kPaired<T>) {
     for (i64 t = 0; t < count; t += kTileRows) {
       with_count<kTileRows>(count - t, [&](auto n) {
@@ -216,7 +248,9 @@ bool attend(const Batch& b, const Task& task) {
   // An odd number of cache lines between tokens, so that a column of them spans all of L1's sets.
   const i64 stride =
       round_up(kPaired<T> ? value_place<T>(b) + b.value_size : b.cache.cols(), 32) + 16;
-  float* scores = thread_scratch(kBlock * (kStrip + stride) + strip_count * strip_floats);
+  float* scores =
+      thread_scratch(kBlock * (kStrip + stride) +
+                     std::max(strip_count * strip_floats, kHasAmx * amx::kRows * stride));
   float* kv = scores + kBlock * kStrip;
   Strip strips[kTaskRows / kStrip];
   // A head's rows lie far apart, where the processor's own prefetcher does not follow.

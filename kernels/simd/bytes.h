@@ -68,7 +68,7 @@ constexpr float kRounder = 0x1.8p23f;
 // the first pairs of a span must sum within 16 bits, as must the second, counting their `start`.
 template <int Bits>
 struct ByteDot {
-#if defined(HW_AVX2) || defined(HW_AVX512)
+#if defined(HW_AVX2) || defined(HW_AVX512) || defined(HW_VNNI)
   static constexpr int kShift = 0;
 #else
   static constexpr int kShift = Bits == 8 ? 128 : 0;
@@ -101,11 +101,18 @@ struct ByteDot {
 
   // In assembly, or GCC reorders the additions and spills their operands.
 #if defined(HW_VNNI)
+  // Out of line, because unrolled under the sanitizers it would take minutes to compile.
+  static HW_NOINLINE I add_in_plain_cpp(I sum, U w, U x) {
+    for (int bit = 0; bit < 32; bit += 8) sum += I(w >> bit & 0xff) * (I(x << (24 - bit)) >> 24);
+    return sum;
+  }
   static HW_INLINE I add(I sum, U w, U x) {
 #if defined(HW_AVX512)
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-#else
+#elif defined(HW_AVX2)
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+#else
+    sum = add_in_plain_cpp(sum, w, x);
 #endif
     return sum;
   }

@@ -138,10 +138,12 @@ class Operands {
   float* bias_ = nullptr;
 };
 
-// `F` is a format's Tile, which also converts x to the form that it multiplies.
+// `F` is a format's Tile, which also converts x to the form that it multiplies. Where it has a
+// matrix_tile, for up to kMatrixRows rows, that is its many-row tile.
 template <class F, class Weights = InPlace<F>>
 class Product : Operands {
-  static constexpr int kTileRows = F::kSums / (kTilePanels * kVectorsPerPanel);
+  static constexpr int kTileRows =
+      F::kMatrixRows ? F::kMatrixRows : F::kSums / (kTilePanels * kVectorsPerPanel);
   // Four rows are a token and three drafts, which are still bound by reading the weights.
   static constexpr int kStreamRows = std::max(4, F::kSums / (kStreams * kVectorsPerPanel));
 
@@ -160,10 +162,14 @@ class Product : Operands {
     const i64 each = ceil_div(bands * strips, threads);
     const i64 tasks = std::max(ceil_div(each, kTaskCols / kPanel / kTilePanels),
                                std::min<i64>(each, threads > 1 ? 8 : 1));
+    // A matrix tile that is partly empty takes as long as a full one.
+    const i64 unit = F::kMatrixRows && rows_ >= bands * kTileRows ? kTileRows : 1;
+    const auto first_row = [&](i64 band) {
+      return std::min(rows_, ceil_div(rows_, unit) * band / bands * unit);
+    };
     Grid(bands, nullptr, strips).run(tasks, [&](i64 band, i64 strip, i64 count) {
-      const i64 row = rows_ * band / bands, panel = strip * kTilePanels;
-      block(row, rows_ * (band + 1) / bands - row, panel,
-            std::min(count * kTilePanels, panels_ - panel));
+      const i64 row = first_row(band), panel = strip * kTilePanels;
+      block(row, first_row(band + 1) - row, panel, std::min(count * kTilePanels, panels_ - panel));
     });
   }
 
@@ -223,6 +229,16 @@ class Product : Operands {
     while (s < streams) with_count<kNarrower>(streams - s, take);
   }
 
+  template <class... Arguments>
+  static HW_INLINE void tile(i64 rows, Arguments... arguments) {
+    if constexpr (F::kMatrixRows > 0) {
+      F::matrix_tile(rows, arguments...);
+    } else {
+      with_count<kTileRows>(rows,
+                            [&](auto n) { F::template tile<n(), kTilePanels>(arguments...); });
+    }
+  }
+
   void block(i64 row, i64 rows, i64 panel, i64 panels) const {
     constexpr i64 kWidth = kTilePanels * kPanel;
     const i64 strips = ceil_div(panels, kTilePanels), tiles = ceil_div(rows, kTileRows);
@@ -246,12 +262,10 @@ class Product : Operands {
                            (w[kTilePanels - 1] - w[0]);
         for (i64 t = 0, done = 0; t < tiles;
              ++t, prefetching.offset += prefetching.advance * steps) {
-          const i64 height = rows / tiles + (t < rows % tiles);
-          with_count<kTileRows>(height, [&](auto n) {
-            F::template tile<n(), kTilePanels>(sums + done * stride + strip * kWidth, stride,
-                                               pass > 0, x_at(pass, row + done), w, steps,
-                                               prefetching);
-          });
+          const i64 height = F::kMatrixRows ? std::min<i64>(kTileRows, rows - done)
+                                            : rows / tiles + (t < rows % tiles);
+          tile(height, sums + done * stride + strip * kWidth, stride, pass > 0,
+               x_at(pass, row + done), w, steps, prefetching);
           done += height;
         }
       }

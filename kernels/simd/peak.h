@@ -2,6 +2,7 @@
 #pragma once
 
 #include "simd/bytes.h"
+#include "simd/formats/matrix_tiles.h"
 #include "simd/math.h"
 
 namespace hw::HW_ISA::peak {
@@ -40,9 +41,16 @@ inline double integers(i64 rounds) {
   return double(rounds) * kSums * kLanes * 8;
 }
 
+template <bool Bytes>
+double fastest(i64 rounds) {
+  if constexpr ((Bytes ? matrix::kByteRows : matrix::kPairRows) > 0)
+    return matrix::peak<Bytes>(rounds);
+  return Bytes ? integers(rounds) : floats<kHasDot>(rounds);
+}
+
 inline double multiply_add(DType type, i64 rounds) {
-  if (type == DType::u8) return integers(rounds);
-  return type == DType::bf16 ? floats<kHasDot>(rounds) : floats<false>(rounds);
+  if (type == DType::u8) return fastest<true>(rounds);
+  return type == DType::bf16 ? fastest<false>(rounds) : floats<false>(rounds);
 }
 
 }  // namespace hw::HW_ISA::peak

@@ -14,7 +14,7 @@ enum class Code : int8_t {};
 template <class T>
 constexpr bool kQuantized = std::is_same_v<T, Code>;
 
-using HW_ISA::load;
+using hw::HW_ISA::load;
 
 HW_INLINE V load(const Code* p) {
 #if defined(HW_AVX512)

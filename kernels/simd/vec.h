@@ -39,6 +39,12 @@ constexpr bool kHasDot = true;
 constexpr bool kHasDot = false;
 #endif
 
+#if defined(HW_AMX)
+constexpr bool kHasAmx = true;
+#else
+constexpr bool kHasAmx = false;
+#endif
+
 constexpr i64 kCacheLine = 64;
 
 typedef float V __attribute__((vector_size(kLanes * 4)));
@@ -115,6 +121,9 @@ HW_INLINE V second_of_pairs(U pairs) {
 HW_INLINE V dot_pairs(V sum, U a, U b) {
 #if defined(HW_AVX512) && defined(HW_BF16_DOT)
   return V(_mm512_dpbf16_ps(__m512(sum), __m512bh(a), __m512bh(b)));
+#elif defined(HW_NEON) && defined(HW_BF16_DOT)
+  asm("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
 #else
   return sum + first_of_pairs(a) * first_of_pairs(b) + second_of_pairs(a) * second_of_pairs(b);
 #endif

@@ -1,5 +1,6 @@
 // Runs kernel calls sent over a pipe, so that the Python tests can drive a build that Python
 // cannot load: a sanitized one, or one for another processor. Usage: runner ISA THREADS
+// Or: runner --compare CANDIDATE BASELINE, which checks their results as the start-up trial does.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -31,6 +32,10 @@ void send(const void* from, int64_t bytes) {
 }  // namespace
 
 int main(int, char** argv) {
+  if (std::strcmp(argv[1], "--compare") == 0) {
+    const char* error = hw_compare(argv[2], argv[3], nullptr);
+    return error && std::puts(error) >= 0;
+  }
   const char* isa = std::strcmp(argv[1], "best") ? argv[1] : nullptr;
   const std::string isas = hw_isas(), best = isas.substr(0, isas.find(' '));
   if (hw_configure(isa ? isa : best.c_str(), std::atoi(argv[2]))) return 1;

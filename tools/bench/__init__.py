@@ -11,16 +11,18 @@ from importlib import metadata
 from pathlib import Path
 
 from hw_plugin import Refusal
-from hw_plugin.config import activation
-from hw_plugin.host import Host
+from hw_plugin.config import activation, settings
+from hw_plugin.host import Host, layout
 from hw_plugin.quantization import ONLINE
 from hw_plugin.quantization.gguf import locate
 
+from .shapes import SHAPES
 from .workloads import DEFAULT_WORKLOADS, WORKLOADS
 
 SUITES = {
     "generate": "tokens a second through vllm.LLM (the default)",
     "kernels": "the matrix products alone, on the model's layer shapes",
+    "scaling": "speed on 1 to all threads, or with --simulate on more than there are",
     "packing": "bfloat16 weights packed into 12 bits, against plain",
     "speculate": "decoding with n-grams, and with a --draft model, against no speculation",
     "kv_cache": "the 8-bit KV cache against floats, with perplexity if --text is given",
@@ -37,12 +39,27 @@ SUITES = {
     "speech": "Whisper through vllm serve, against faster-whisper (needs espeak-ng)",
     "perplexity": "the perplexity of --text, under our quantizations or against a --gguf file",
 }
-_QUANTIZING = ("generate", "kernels", "footprint", "embed", "image", "speech", "perplexity")
+_QUANTIZING = (
+    "generate",
+    "kernels",
+    "scaling",
+    "footprint",
+    "embed",
+    "image",
+    "speech",
+    "perplexity",
+)
 
 
 def _positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _thread_count(text: str) -> int:
+    if not 2 <= _positive(text) <= settings.MAX_THREADS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not from 2 to {settings.MAX_THREADS}")
     return int(text)
 
 
@@ -78,6 +95,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text", type=Path, metavar="FILE", help="UTF-8 text, for perplexity")
     add("--draft", metavar="MODEL", help="a small model with the same tokenizer, for `speculate`")
     add("--draft-gguf", type=Path, metavar="FILE", help="that small model, for llama.cpp")
+    add("--simulate", type=_thread_count, nargs="+", metavar="N", help="threads, for `scaling`")
+    add(
+        "--shapes",
+        type=str.lower,
+        choices=SHAPES,
+        help="for `scaling`, two such layers in place of a model",
+    )
     add("--skip-soak", action="store_true", help="leave the 2,000 requests out of `footprint`")
     add("--out", type=Path, default=Path("hw-plugin-bench"), help="writes OUT.json and OUT.svg")
 
@@ -90,11 +114,14 @@ def run(arguments: argparse.Namespace) -> int:
         raise Refusal(f"Cannot write to the folder {arguments.out.parent}. Choose another --out.")
     if arguments.quantization and arguments.suite not in _QUANTIZING:
         raise Refusal(f"--quantization is for the suites {', '.join(_QUANTIZING)}.")
-    from hw_plugin.native import library
+    if (arguments.simulate or arguments.shapes) and arguments.suite != "scaling":
+        raise Refusal("--simulate and --shapes are for --suite scaling.")
+    from hw_plugin.native import library, threads
 
     from . import chart, report
 
-    library.configure()
+    own = layout.plan(Host())
+    threads.start(own)
     name = arguments.model
     if locate.is_gguf(name):
         from hw_plugin.quantization.gguf import model_files
@@ -104,10 +131,11 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.gguf, _ = locate.find(name)
     result = importlib.import_module(f"{__name__}.{arguments.suite}").measure(arguments)
     setting = {
-        "model": name,
+        "model": f"{arguments.shapes}'s layers" if arguments.shapes else name,
         "processor": Host().processor(),
         "isa": library.chosen_isa(),
-        "threads": Host().threads(),
+        "threads": len(own.threads),
+        "layout": str(own),
         "vllm": metadata.version("vllm"),
         "date": date.today().isoformat(),
         "command": shlex.join(["hw-plugin", *sys.argv[1:]]),

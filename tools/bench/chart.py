@@ -1,4 +1,4 @@
-"""A result as a bar chart in SVG. Each row has its own scale."""
+"""A result as a bar chart in SVG. Each row has its own scale, unless it names a shared one."""
 
 from html import escape
 from statistics import median
@@ -18,7 +18,8 @@ def draw(title: str, result: Result) -> str:
     parts, y = [_text(16, 26, title, 'font-weight="bold"')], 46
     for label, row in result.rows.items():
         parts.append(_text(16, y + 14, label, 'font-weight="bold"'))
-        scale = _LONGEST / max(max(values) for values in row.series.values())
+        alike = [row, *(r for r in result.rows.values() if row.scale and r.scale == row.scale)]
+        scale = _LONGEST / max(max(values) for r in alike for values in r.series.values())
         for name in (OURS, *row.others()):
             values = row.series[name]
             low, high = _LEFT + min(values) * scale, _LEFT + max(values) * scale
@@ -34,9 +35,11 @@ def draw(title: str, result: Result) -> str:
             )
             y += _BAR
         y += 14
-    parts.append(_text(16, y + 8, "Bars are medians. Lines span the rounds.", 'font-size="11"'))
+    for note in result.notes or ["Bars are medians. Lines span the rounds."]:
+        parts.append(_text(16, y + 8, note, 'font-size="11"'))
+        y += 14
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y + 20}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y + 6}" '
         'font-family="sans-serif" font-size="13" fill="#222">\n'
         '<rect width="100%" height="100%" fill="white"/>\n' + "\n".join(parts) + "\n</svg>\n"
     )

@@ -14,14 +14,14 @@ from .report import OURS, Result, rounds
 from .workloads import WORKLOADS, Workload
 
 
-def _limit(work: Workload, hfu: Any, read_rate: float, peak: float) -> float:
+def limit(work: Workload, hfu: Any, read_rate: float, peak: float) -> float:
     """Tokens a second, if the arithmetic, or the reading, were all there was."""
     phase = hfu["decode" if work.decode else "prefill"]
     tokens = work.requests * (work.decode or work.prompt)
     return tokens / max(phase["flops"] / peak, phase["bytes"] / read_rate)
 
 
-def _look_inside(ours: Offline, work: Workload, result: Result) -> Any:
+def look_inside(ours: Offline, work: Workload, result: Result) -> Any:
     """One more run, with prefill and decode kept apart, as the engine's own utilities see it."""
     engine = ours.utilities
     engine.init_metric(use_unchunk_sched=True, min_prefill_batch=work.requests)
@@ -43,10 +43,14 @@ def _look_inside(ours: Offline, work: Workload, result: Result) -> Any:
     return hfu
 
 
-def measure(arguments: argparse.Namespace) -> Result:
+def need_utilities() -> None:
     utilities = hijacks.declared()["engine_utilities"]
     if not utilities.switched_on():
         raise Refusal(f"This suite needs the engine utilities. Set {utilities.toggle}=1.")
+
+
+def measure(arguments: argparse.Namespace) -> Result:
+    need_utilities()
     peer = None
     if arguments.llama_cpp or arguments.gguf:
         peer = LlamaCpp(arguments.llama_cpp, arguments.gguf)
@@ -55,7 +59,7 @@ def measure(arguments: argparse.Namespace) -> Result:
     for work in works.values():
         ours.check(work)
     limits, result = Limits(), Result()
-    hfu = {label: _look_inside(ours, works[label], result) for _, label in rounds(1, works)}
+    hfu = {label: look_inside(ours, works[label], result) for _, label in rounds(1, works)}
     for number, label in rounds(arguments.rounds, works):
         work = works[label]
         runs = [(OURS, ours.rate, work)]
@@ -72,5 +76,5 @@ def measure(arguments: argparse.Namespace) -> Result:
                     limits.arithmetic_peak(operand_type(ours.llm.model_config)),
                 )
         result.add_limits(*machine)
-        result.add(label, "tok/s", "limit", _limit(work, hfu[label], *machine))
+        result.add(label, "tok/s", "limit", limit(work, hfu[label], *machine))
     return result

@@ -1,6 +1,6 @@
 """Measurements from alternating rounds, and the table that compares them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
@@ -15,6 +15,7 @@ class Row:
     unit: str
     # One value a round, for us and for each thing that we are compared with.
     series: dict[str, list[float]] = field(default_factory=dict)
+    scale: str | None = None  # Rows that name the same one are drawn to the same scale.
 
     def ratios(self, other: str) -> list[float]:
         """Round by round, because the machine's own speed drifts between them."""
@@ -30,6 +31,7 @@ class Result:
     machine: dict[str, list[float]] = field(default_factory=dict)
     # Further figures for each row, from one run.
     details: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # Lines that the figures must not be read without.
 
     def add(self, label: str, unit: str, series: str, value: float) -> None:
         self.rows.setdefault(label, Row(unit)).series.setdefault(series, []).append(value)
@@ -49,7 +51,7 @@ class Result:
             }
             for label, row in self.rows.items()
         ]
-        return {"machine": self.machine, "rows": rows, "details": self.details}
+        return {"machine": self.machine, "rows": rows, "details": self.details, "notes": self.notes}
 
 
 def rounds(count: int, labels: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -94,4 +96,4 @@ def table(result: Result) -> str:
         ]
         blocks.append(_markdown([["", *next(iter(result.details.values()))], *rows]))
     blocks.append("\n".join(f"{name}: {_spread(v)}" for name, v in result.machine.items()))
-    return "\n\n".join(blocks).rstrip()
+    return "\n\n".join(filter(None, [*blocks, "\n".join(result.notes)]))

@@ -120,10 +120,46 @@ class Weights {
   };
   Cursor start(const char* panel) const { return {panel, {panel, header_bytes, 0}}; }
 
-  // Restores in registers, except for the steps that have an exception.
+  template <int Rows, int Panels, class... Arguments>
+  void stream(Arguments... arguments) const {
+    if constexpr (kHasAmx) {
+      stream_through_buffers<Rows, Panels, 4 * matrix::kPairSteps>(arguments...);
+    } else {
+      stream_in_registers<Rows, Panels>(arguments...);
+    }
+  }
+
+  const i64 steps, header_bytes;
+
+ private:
+  // Restores `Steps` steps of every stream into L1, multiplies them, and so on.
+  template <int Rows, int Panels, int Steps>
+  HW_INLINE void stream_through_buffers(float* sums, i64 sums_stride, const float* x,
+                                        Cursor* cursors, i64 first, i64 count,
+                                        Prefetch prefetching) const {
+    for (i64 step = first; step < first + count; step += Steps) {
+      const i64 last = std::min(first + count, step + Steps);
+      alignas(64) char buffers[Panels][Steps * Plain::kStepBytes];
+      for (i64 s = step; s < last; s += 2) {
+        for (int p = 0; p < Panels; ++p) {
+          prefetch_step(at(cursors[p].panel, s), prefetching);
+          restore(buffers[p] + (s - step) * Plain::kStepBytes, cursors[p].panel, s, 2);
+        }
+      }
+      const char* w[Panels];
+      for (int p = 0; p < Panels; ++p) {
+        cursors[p].exceptions.mend(buffers[p], step * kPlainWeights, last * kPlainWeights);
+        w[p] = buffers[p];
+      }
+      Plain::tile<Rows, Panels>(sums, sums_stride, step > 0,
+                                x + (step - first) * Plain::kWordsPerStep, w, last - step, {0, 0});
+    }
+  }
+
+  // Only the steps that have an exception go through a buffer.
   template <int Rows, int Panels>
-  void stream(float* sums, i64 sums_stride, const float* x, Cursor* cursors, i64 first, i64 count,
-              Prefetch prefetching) const {
+  void stream_in_registers(float* sums, i64 sums_stride, const float* x, Cursor* cursors, i64 first,
+                           i64 count, Prefetch prefetching) const {
     for (i64 step = first, last = first + count; step < last; step += 2) {
       i64 stop = last;
       for (int p = 0; p < Panels; ++p)
@@ -133,22 +169,12 @@ class Weights {
                            step, stop - step, prefetching);
         if ((step = stop) == last) return;
       }
-      alignas(64) char buffers[Panels][2 * Plain::kStepBytes];
-      const char* w[Panels];
-      for (int p = 0; p < Panels; ++p) {
-        prefetch_step(at(cursors[p].panel, step), prefetching);
-        restore(buffers[p], cursors[p].panel, step, 2);
-        cursors[p].exceptions.mend(buffers[p], step * kPlainWeights, (step + 2) * kPlainWeights);
-        w[p] = buffers[p];
-      }
-      Plain::tile<Rows, Panels>(sums, sums_stride, step > 0,
-                                x + (step - first) * Plain::kWordsPerStep, w, 2, {0, 0});
+      stream_through_buffers<Rows, Panels, 2>(sums, sums_stride,
+                                              x + (step - first) * Plain::kWordsPerStep, cursors,
+                                              step, 2, prefetching);
     }
   }
 
-  const i64 steps, header_bytes;
-
- private:
   static HW_INLINE void prefetch_step(const char* step, const Prefetch& prefetching) {
     prefetch(uintptr_t(step) + prefetching.offset, prefetching.non_temporal);
     prefetch(uintptr_t(step) + prefetching.offset + kStepSize / 2, prefetching.non_temporal);

@@ -4,7 +4,7 @@
 // the dot-product instructions take, and what a shift and a mask widen without any shuffle.
 #pragma once
 
-#include "simd/linear.h"
+#include "simd/formats/matrix_tiles.h"
 
 namespace hw::HW_ISA::floats {
 
@@ -25,20 +25,40 @@ struct Tile {
   static constexpr int kWordsPerStep = kDot ? 1 : kGroup;
   // A constant distance between rows costs no register. The padding spreads them over L1's sets.
   static constexpr i64 kRowWords = kPassSteps * kWordsPerStep + 16;
+  static constexpr int kMatrixRows = kDot ? matrix::kPairRows : 0;
 
   static void convert(float* to, const char* from, DType type, i64 count) {
     if constexpr (kDot) {
-      to[(count - 1) / 2] = 0;  // The partner of an odd last input.
+      // Zeros for the partner of an odd last input, and for the rest of a matrix instruction.
+      std::fill(to + count / 2, to + round_up(ceil_div(count, 2), matrix::kPairSteps), 0.0f);
       std::memcpy(to, from, count * sizeof(W));
     } else {
       widen(to, from, type, count);
     }
   }
 
+  template <class... Arguments>
+  static void matrix_tile(Arguments... arguments) {
+    matrix::multiply_pairs<Tile>(arguments...);
+  }
+
   // sums[Rows, Panels * kPanel] (+)= x[Rows, steps] @ panels
   template <int Rows, int Panels>
   static void tile(float* sums, i64 sums_stride, bool resume, const float* x,
                    const char* const* panels, i64 steps, Prefetch prefetching) {
+#if defined(HW_AMX)
+    // AMX sums in an order of its own, so a row has the same bits only if it is always used.
+    if constexpr (kDot) {
+      matrix::multiply_halves<1, Panels>(Rows, sums, sums_stride, resume, x, kRowWords, panels,
+                                         steps, prefetching);
+    } else
+#endif
+      register_tile<Rows, Panels>(sums, sums_stride, resume, x, panels, steps, prefetching);
+  }
+
+  template <int Rows, int Panels>
+  static HW_INLINE void register_tile(float* sums, i64 sums_stride, bool resume, const float* x,
+                                      const char* const* panels, i64 steps, Prefetch prefetching) {
     constexpr int kVectors = Panels * kVectorsPerPanel;
     V sum[Rows][kVectors];
     const W* w[Panels];

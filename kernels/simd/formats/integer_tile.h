@@ -13,6 +13,7 @@
 // for each code, so that formats share their tiles. Both ways give the same bits.
 #pragma once
 
+#include "simd/formats/matrix_tiles.h"
 #include "simd/formats/records.h"
 #include "simd/math.h"
 
@@ -62,6 +63,21 @@ struct SharedTile {
   static constexpr int kTotal = kStart + Centered * kSpans;
   static constexpr int kWordsPerStep = kTotal + Offsets * kSpans;
   static constexpr i64 kRowWords = kPassSteps * kWordsPerStep;
+  static constexpr int kMatrixRows = matrix::kByteRows;
+  static constexpr bool kHasOffsets = Offsets;
+
+  static HW_INLINE int32_t start(const float* group, int span) {
+    return Centered ? load_bits<int32_t>(group + kStart + span) : 0;
+  }
+  static HW_INLINE float total(const float* group, int span) {
+    return Offsets ? group[kTotal + span] : 0;
+  }
+
+  // `scale` is the weights' times that of x, so that only one step has to wait for the integers.
+  static HW_INLINE void add_span(float* to, I sum, V scale, V offset, V total) {
+    const V before = Offsets ? fused(load(to), offset, total) : load(to);
+    store(to, fused(before, to_floats(sum), scale));
+  }
 
   static HW_NOINLINE void round_inputs(float* to, const char* from, DType type, i64 count,
                                        int center) {
@@ -128,7 +144,7 @@ struct SharedTile {
             if (quad % kQuads) {
               sum[r][v] = Dot::add(sum[r][v], codes[v], input);
             } else if constexpr (Centered) {
-              sum[r][v] = Dot::add(load_bits<int32_t>(row + kStart + span) + I{}, codes[v], input);
+              sum[r][v] = Dot::add(start(row, span) + I{}, codes[v], input);
             } else {
               sum[r][v] = Dot::first(codes[v], input);
             }
@@ -137,7 +153,7 @@ struct SharedTile {
         HW_UNROLL
         for (int p = 0; p < Panels && Rows > 1; ++p) w[p].forget();
       }
-      V scales[kVectors], offsets[kVectors];
+      V scales[kVectors], offsets[kVectors] = {};
       HW_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Weights& panel = w[v / kVectorsPerPanel];
@@ -148,17 +164,22 @@ struct SharedTile {
       HW_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const float* row = x + r * kRowWords;
-        const V row_scale = splat(row[kScale]), total = splat(Offsets ? row[kTotal + span] : 0);
+        const V row_scale = splat(row[kScale]), row_total = splat(total(row, span));
         HW_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          float* to = sums + r * sums_stride + v * kLanes;
-          V before = load(to);
-          if constexpr (Offsets) before = fused(before, offsets[v], total);
-          // The scales are multiplied first, so that only one step has to wait for the integers.
-          store(to, fused(before, to_floats(Dot::total(sum[r][v])), scales[v] * row_scale));
+          add_span(sums + r * sums_stride + v * kLanes, Dot::total(sum[r][v]),
+                   scales[v] * row_scale, offsets[v], row_total);
         }
       }
     }
+  }
+
+  template <class... Arguments>
+  static void matrix_tile(i64 rows, float* sums, i64 sums_stride, bool resume,
+                          Arguments... arguments) {
+    for (int r = 0; r < rows && !resume; ++r)
+      std::fill_n(sums + r * sums_stride, kTilePanels * kPanel, 0.0f);
+    matrix::multiply_bytes<SharedTile>(rows, sums, sums_stride, arguments...);
   }
 
   // sums[Rows, Panels * kPanel] (+)= x[Rows, steps] @ restored panels
@@ -212,8 +233,13 @@ struct Weights {
       };
       for (i64 col = 0; col < kPanel; col += kLanes) {
         HW_UNROLL
-        for (int quad = 0; quad < kQuantGroup / 4; ++quad)
-          put(Buffer::codes_at(col, quad), weights.codes(col, quad));
+        for (int quad = 0; quad < kQuantGroup / 4; quad += 2) {
+          U first = weights.codes(col, quad), second = weights.codes(col, quad + 1);
+          if constexpr (Tile<F>::kMatrixRows > 0)
+            matrix::arrange_codes<typename Tile<F>::Dot>(first, second);
+          put(Buffer::codes_at(col, quad), first);
+          put(Buffer::codes_at(col, quad + 1), second);
+        }
         HW_UNROLL
         for (int span = 0; span < Tile<F>::kSpans; ++span) {
           put(Buffer::scale_at(col, span), weights.scale(col, span));

@@ -1,0 +1,55 @@
+"""Suggests how many ranks to run a model on, for `hw-plugin doctor MODEL`.
+
+These are rules of thumb. `hw-plugin bench --suite scaling` measures what a machine really does.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from hw_plugin import Refusal
+from hw_plugin.host import Host, layout
+
+GIB = 1 << 30
+# A core reads this in a few milliseconds. With less to read in a step, it mostly waits for the
+# other threads and for Python.
+BYTES_PER_THREAD = 32 << 20
+# The KV cache and the activations need room beside the weights.
+ROOM = 1.25
+
+
+def weight_bytes(model: str) -> int:
+    """As they are stored, which is about what they take once loaded."""
+    from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+    if (path := Path(model).expanduser()).is_file():
+        return path.stat().st_size
+    tensors = get_safetensors_params_metadata(str(path) if path.is_dir() else model).values()
+    if size := sum(tensor["data_offsets"][1] - tensor["data_offsets"][0] for tensor in tensors):
+        return size
+    raise Refusal(
+        f"Found no weights for {model!r}. Name a GGUF file, or a folder or a Hugging Face model "
+        "that has safetensors files."
+    )
+
+
+def suggest(host: Host, size: int, cpus: set[int] | None = None) -> Iterator[str]:
+    """For a model whose weights take `size` bytes."""
+    whole, needed, memory = layout.plan(host, cpus=cpus), size * ROOM, host.memory().total
+    threads, nodes = len(whole.threads), set(whole.nodes)
+    if needed > memory:
+        yield (
+            f"It needs about {needed / GIB:.1f} GiB, and there are {memory / GIB:.1f}. "
+            "Serve a quantized copy, or split it between hosts."
+        )
+        return
+    yield f"For the fastest single answer: one rank, the default, with {whole}."
+    # Each replica holds all the weights, and should hold them on its own node.
+    smallest = min(host.node_memory(node).total for node in nodes) if len(nodes) > 1 else memory
+    useful = max(layout.MOST_UNPINNED, size // BYTES_PER_THREAD)
+    per_node = min(
+        max(1, threads // len(nodes) // useful), int(min(smallest, memory / len(nodes)) // needed)
+    )
+    if (ranks := per_node * len(nodes)) > 1:
+        yield f"For the most tokens a second: --data-parallel-size {ranks}."
+        for index in range(ranks):
+            yield f"  Rank {index}: {layout.plan(host, index, ranks, cpus)}."
