@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 CXX_FILES := $(wildcard kernels/*.cpp kernels/*.h kernels/*/*.cpp kernels/*/*.h kernels/*/*/*.h tests/*/*.cpp)
 LIBRARY := hw_plugin/native/libkernels.so
 
-.PHONY: setup serve test test-emulated test-full test-upstream lint format docs support lock wheel
+.PHONY: setup serve test test-threads test-emulated test-full test-upstream lint format docs support lock wheel
 
 setup: $(LIBRARY)
 
@@ -20,6 +20,13 @@ test: setup
 # Needs qemu-user, and the cross compiler for whichever of x86-64 and AArch64 this is not.
 test-emulated: setup
 	$(BIN)/pytest -m emulated $(ARGS)
+
+# The kernel and engine tests, on far more threads than there are cores.
+test-threads: setup
+	for n in 3 64 192; do \
+		HW_PLUGIN_THREADS=$$n $(BIN)/pytest -m "not emulated and not full" \
+			$(or $(ARGS),tests/kernels tests/engine) || exit; \
+	done
 
 test-full: setup
 	$(BIN)/pytest $(ARGS)

@@ -25,13 +25,14 @@ _ROW_ARGUMENTS = {
     "arithmetic": (0, 1, 2),
     "copy": (0, 1),
     "rotary": (0, 1),
+    "rotate_halves": (0, 1, 2, 3),
     "write_kv": (1, 2),
 }
 # For these, the argument whose last dimension has a number for each row: its position, or its slot.
 _COLUMN_ARGUMENT = {"rotary": 2, "write_kv": 3}
 
 # The kernels that a group may hold.
-WITH_PRODUCTS = frozenset(_ROW_ARGUMENTS) - set(_COLUMN_ARGUMENT)
+WITH_PRODUCTS = frozenset({"linear", "norm", "activation", "arithmetic", "copy"})
 LIGHT = frozenset(_ROW_ARGUMENTS) - {"linear"}
 
 # The most rows in a step of a tower, which can pause only between steps. Ranks must have the same

@@ -171,7 +171,7 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Te
     const auto pass = [&](i64 outputs, const auto& product) {
       // Each task prepares its rows anew, so it should have several columns to use them on.
       const i64 columns = ceil_div(outputs, kColumn);
-      const i64 tasks = std::clamp<i64>(runs * columns / (8 * threads), 1, kTasksPerThread);
+      const i64 tasks = std::clamp<i64>(runs * columns / (4 * threads), 1, kTasksPerThread);
       Grid(runs, costs.data(), columns).run(tasks, [&](i64 band, i64 column, i64 count) {
         const Run& run = sorted.runs[band];
         product(gates.slice(0, run.first, run.rows), run, column * kColumn,

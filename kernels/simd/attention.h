@@ -14,14 +14,14 @@ inline bool decodes(const Batch& b, i64 request) {
   return b.queries(request) == 1 || b.queries(request) * b.group < kLanes;
 }
 
-// About four decode tasks a thread, so that one long request still uses them all.
-inline i64 blocks_per_task(const Batch& b) {
+// The blocks of keys that the decode kernel has to read.
+inline i64 count_decode_blocks(const Batch& b) {
   i64 blocks = 0;
   for (i64 r = 0; r < b.requests(); ++r) {
     if (!decodes(b, r) || b.queries(r) == 0) continue;
     blocks += b.cache.shape[1] * b.task(r, 0, 0, b.queries(r) * b.group).blocks();
   }
-  return std::max<i64>(1, ceil_div(blocks, 4 * thread_count()));
+  return std::max<i64>(1, blocks);
 }
 
 // The query rows of a prefill task: fewer than the most, if that gives each thread about four
@@ -49,8 +49,7 @@ struct Plan {
     }
   }
 
-  void add_decode(const Batch& b, i64 request, i64 kv_head, i64 most_blocks) {
-    Task whole = b.task(request, kv_head, 0, b.queries(request) * b.group);
+  void add_decode(const Batch& b, Task whole, i64 most_blocks) {
     const i64 blocks = whole.blocks(), pieces = ceil_div(blocks, most_blocks);
     if (pieces == 1) return tasks.push_back(whole);
     const i64 result_floats = whole.rows * decode::result_stride(b);
@@ -58,8 +57,9 @@ struct Plan {
     shared.push_back(whole);
     for (i64 i = 0; i < pieces; ++i) {
       const i64 first = blocks * i / pieces, last = blocks * (i + 1) / pieces;
-      tasks.push_back({request, kv_head, 0, whole.rows, whole.block_start(first),
-                       whole.block_start(last), results + first * result_floats});
+      tasks.push_back({whole.request, whole.kv_head, whole.first_row, whole.rows,
+                       whole.block_start(first), whole.block_start(last),
+                       results + first * result_floats});
     }
     results += blocks * result_floats;
   }
@@ -68,14 +68,24 @@ struct Plan {
 // Each memory node holds some of the KV heads, and the tasks on those come together.
 inline Plan plan_tasks(const Batch& b) {
   Plan plan;
-  const i64 most_blocks = blocks_per_task(b), most_rows = rows_per_task(b);
+  const i64 threads = thread_count(), blocks = count_decode_blocks(b), most_rows = rows_per_task(b);
+  // About four decode tasks a thread, so that one long request still uses them all.
+  const i64 most_blocks = ceil_div(blocks, 4 * threads);
+  // With fewer blocks than threads, the query heads that share a block are shared out too.
+  const i64 most_heads = ceil_div(b.group, std::max<i64>(1, threads / blocks));
   const i64 heads = b.cache.shape[1], nodes = node_count();
+  plan.tasks.reserve(b.requests() * heads + 4 * threads);
   for (i64 node = 0; node < nodes; ++node) {
     for (i64 r = 0; r < b.requests(); ++r) {
       if (b.queries(r) == 0) continue;
       for (i64 head = heads * node / nodes; head < heads * (node + 1) / nodes; ++head) {
-        decodes(b, r) ? plan.add_decode(b, r, head, most_blocks)
-                      : plan.add_prefill(b, r, head, most_rows);
+        if (!decodes(b, r)) {
+          plan.add_prefill(b, r, head, most_rows);
+          continue;
+        }
+        const i64 rows = b.queries(r) * b.group, step = b.queries(r) == 1 ? most_heads : rows;
+        for (i64 row = 0; row < rows; row += step)
+          plan.add_decode(b, b.task(r, head, row, std::min(step, rows - row)), most_blocks);
       }
     }
   }

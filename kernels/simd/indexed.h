@@ -54,18 +54,20 @@ inline void multiply(const Tensor& out, const Tensor& x, const Tensor& weights,
 
 inline void weighted_sum(const Tensor& out, const Tensor& x, const i64* places,
                          const Tensor& weights) {
-  rows::each_row(out, [&](i64 row, float* total, float*) {
-    rows::fill(total, 0, out.cols());
+  rows::each_part(out, weights.cols(), [&](i64 row, auto columns, float* total, float*) {
+    const Tensor& given = columns(x);
+    const i64 cols = given.cols();
+    rows::fill(total, 0, cols);
     for (i64 i = 0; i < weights.cols(); ++i) {
-      const i64 place = places[row * weights.cols() + i], cols = out.cols();
+      const i64 place = places[row * weights.cols() + i];
       if (place < 0) continue;
-      const float* part = x.at<float>(place);
+      const float* part = given.at<float>(place);
       const V weight = splat(*weights.at<float>(row, i));
       for (i64 c = 0; c < cols; c += kLanes) {
         store(total + c, fused(load(total + c), load(part + c, cols - c), weight));
       }
     }
-    rows::write(out, row, total);
+    rows::write(columns(out), row, total);
   });
 }
 

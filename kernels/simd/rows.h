@@ -16,6 +16,28 @@ void each_row(const Tensor& t, Body body) {
   });
 }
 
+// The same, for a body that treats each column alone and costs `passes` passes over its row. It is
+// called as `body(row, columns, a, b)`, where `columns(tensor)` gives the part to work on. Rows are
+// cut only if they are so few and so long that it makes work for several more threads.
+template <class Body>
+void each_part(const Tensor& t, i64 passes, Body body) {
+  const i64 most =
+      std::min(thread_count() / std::max<i64>(t.rows(), 1), passes * t.cols() / kGrain);
+  if (most < 4) {
+    const auto all = [](const Tensor& whole) -> const Tensor& { return whole; };
+    return each_row(t, [&](i64 row, float* a, float* b) { body(row, all, a, b); });
+  }
+  const i64 step = round_up(ceil_div(t.cols(), most), 32), parts = ceil_div(t.cols(), step);
+  parallel_for(t.rows() * parts, [&](i64 task) {
+    const i64 first = task % parts * step, count = std::min(step, t.cols() - first);
+    const auto some = [&](const Tensor& whole) {
+      return whole.slice(whole.dims - 1, first, count);
+    };
+    float* buffers = thread_scratch(2 * step);
+    body(task / parts, some, buffers, buffers + step);
+  });
+}
+
 inline void read(float* to, const Tensor& t, i64 row) { widen(to, t.row(row), t.type, t.cols()); }
 inline void write(const Tensor& t, i64 row, float* from) {
   narrow(t.row(row), t.type, from, t.cols());
@@ -199,12 +221,13 @@ inline void activate(float* to, const float* from, i64 count, Activation functio
 
 inline void activation(const Tensor& out, const Tensor& x, const MaybeTensor& gated,
                        Activation function) {
-  each_row(x, [&](i64 row, float* a, float* spare) {
-    const bool direct = is_whole_vectors(out) && !gated;
-    float* to = direct ? reinterpret_cast<float*>(out.row(row)) : a;
-    activate(to, floats_of(a, x, row), x.cols(), function);
-    if (gated) combine(a, spare, *gated, row, Arithmetic::multiply);
-    if (!direct) write(out, row, a);
+  each_part(x, 4, [&](i64 row, auto columns, float* a, float* spare) {
+    const Tensor &part = columns(out), &given = columns(x);
+    const bool direct = is_whole_vectors(part) && !gated;
+    float* to = direct ? reinterpret_cast<float*>(part.row(row)) : a;
+    activate(to, floats_of(a, given, row), given.cols(), function);
+    if (gated) combine(a, spare, columns(*gated), row, Arithmetic::multiply);
+    if (!direct) write(part, row, a);
   });
 }
 

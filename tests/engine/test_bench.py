@@ -37,3 +37,32 @@ def test_ratios_are_taken_round_by_round_and_text_stays_text():
 def test_a_missing_peer_is_refused_before_anything_runs(capsys):
     assert cli.main(["bench", "--llama-cpp", "no-such-program", "--gguf", "none.gguf"]) == 2
     assert "no-such-program is not a program" in capsys.readouterr().err
+
+
+def scaling(folder, *options):
+    command = [Path(sys.executable).with_name("hw-plugin"), "bench", SMOL, "--suite", "scaling"]
+    printed = subprocess.check_output([*command, "--rounds", "1", *options], cwd=folder, text=True)
+    return printed, json.loads((folder / "hw-plugin-bench.json").read_text())
+
+
+@pytest.mark.full
+def test_scaling_has_a_row_for_one_thread_and_for_all(tmp_path):
+    _, result = scaling(tmp_path, "--rows", "decode")
+    counts = [int(row["label"].split()[-2]) for row in result["rows"]]
+    assert (counts[0], counts[-1]) == (1, result["threads"])
+    assert all(row["ratio"]["limit"] > 0 for row in result["rows"])
+
+
+@pytest.mark.full
+def test_a_simulation_says_what_it_leaves_out(tmp_path):
+    printed, result = scaling(tmp_path, "--rows", "decode", "decode16", "--simulate", "96")
+    assert "leaves out memory contention" in printed
+    assert "leaves out memory contention" in (tmp_path / "hw-plugin-bench.svg").read_text()
+    figures = result["details"]["decode, 16 requests, 96 threads"]
+    assert 0 < figures["busy, %"] <= 100
+    assert figures["barriers"] > 30 * 5  # The model has 30 layers.
+
+
+def test_only_the_scaling_suite_simulates(capsys):
+    assert cli.main(["bench", "--simulate", "64"]) == 2
+    assert "are for --suite scaling" in capsys.readouterr().err

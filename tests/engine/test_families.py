@@ -119,7 +119,7 @@ def check(llm, name, dequantized=None):
     assert graph_breaks(llm) == []
     assert graph_steps(llm)["eager"] == 1  # The warm-up.
     expected = [*map(bits, alone)]
-    for threads in (3, 1):
+    for threads in (3, 64, 1):
         llm.collective_rpc(lambda _, threads=threads: library.configure(threads=threads))
         crowd = run(llm, requests)
         assert [*map(bits, crowd)] == expected

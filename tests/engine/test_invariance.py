@@ -1,10 +1,12 @@
 """An answer has the same bits whatever its neighbours, chunks, cache hits and threads."""
 
+import os
 import random
 
 import pytest
 
-from hw_plugin.native import library
+from hw_plugin.host import Host
+from hw_plugin.native import library, pages, threads
 from tests.engine import tiny
 from tests.engine.parity import SMOL, TEXTS, bits, engine, scored
 
@@ -64,8 +66,8 @@ def test_batches_chunks_caches_preemption_and_threads(tmp_path, monkeypatch, fam
     if family == "gemma2":  # Each of its two KV groups takes blocks.
         crowded["num_gpu_blocks_override"] = 70
     with tiny.start(folder, **options | crowded) as llm:
-        for threads in (1, 2, 3, 5, 2):
-            llm.collective_rpc(lambda _, threads=threads: library.configure(threads=threads))
+        for count in (1, 2, 3, 64, 192):
+            llm.collective_rpc(lambda _, count=count: library.configure(threads=count))
             chosen = rng.sample(range(len(requests)), rng.randint(8, len(requests)))
             assert run(llm, [requests[n] for n in chosen]) == [expected[n] for n in chosen]
         metrics = {metric.name: metric for metric in llm.get_metrics()}
@@ -80,3 +82,29 @@ def test_a_seeded_answer_of_a_real_model_beside_neighbours():
         (alone,) = run(llm, [(TEXTS[3] * 3, params)])
         crowd = run(llm, [(text, params) for text in (TEXTS[3] * 3, TEXTS[3] * 12, *TEXTS)])
     assert crowd[0] == alone
+
+
+def test_one_rank_on_two_memory_nodes_spreads_its_memory_and_answers_alike(tmp_path, monkeypatch):
+    cpus, rng = sorted(os.sched_getaffinity(0))[:2], random.Random(0)
+    if len(cpus) < 2:
+        pytest.skip("needs two CPUs")
+    requests = [random_request(rng, [*range(3, 203)]) for _ in range(6)]
+    folder, spread = tiny.save(tmp_path, "qwen3_moe", max_position_embeddings=LENGTH), pages.spread
+
+    def noting(tensor, repeats=1):
+        pages.seen.append((tensor.dim(), repeats))
+        return spread(tensor, repeats)
+
+    # The engine is forked from this process, and finds each of the two CPUs on a node of its own.
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, cpus)))
+    monkeypatch.setattr(Host, "node_of", lambda _, cpu: cpu)
+    monkeypatch.setattr(pages, "seen", [], raising=False)
+    monkeypatch.setattr(pages, "spread", noting)
+    with tiny.start(folder, max_model_len=LENGTH) as llm:
+        ((nodes, seen),) = llm.collective_rpc(lambda _: (threads.node_count(), pages.seen))
+        assert nodes == 2
+        # Matrices, stacks of experts, and the KV cache's blocks.
+        assert {(dims, repeats > 1) for dims, repeats in seen} == {(3, False), (4, True), (1, True)}
+        spread_out = run(llm, requests)
+        llm.collective_rpc(lambda _: library.configure(threads=1))
+        assert run(llm, requests) == spread_out

@@ -27,9 +27,31 @@ def sanitized(name, **variables):
     return build(name, OPT="-O1", CXXFLAGS=flags, **variables)
 
 
+def wide():
+    """The tile shapes and the paired inputs of AVX-512 BF16, and AMX on top, in plain C++."""
+    return sanitized("wide", ISAS="portable plain_amx", ISA_FLAGS="-DHW_WIDE -DHW_BF16_DOT")
+
+
 def for_machine(machine):
-    compiler = "g++" if machine == platform.machine() else f"{machine}-linux-gnu-g++"
-    return build(machine, CXX=compiler, CXXFLAGS="-Werror", LDFLAGS="-static")
+    if machine == platform.machine():
+        return build("strict", CXXFLAGS="-Werror")  # `make lint` has compiled nearly all of it.
+    return build(machine, CXX=f"{machine}-linux-gnu-g++", CXXFLAGS="-Werror", LDFLAGS="-static")
+
+
+def with_clang(machine):
+    target = f"--target={machine}-linux-gnu"
+    return build(f"clang-{machine}", CXX=f"clang++ {target}", CXXFLAGS="-Werror", LDFLAGS="-static")
+
+
+def library_with(source):
+    """The portable kernels and `source`, as a library."""
+    path, flags = ROOT / "build" / f"{source.stem}.so", "-std=c++17 -fPIC -shared -pthread"
+    objects = ROOT / "build/kernels"  # Those of the installed library.
+    chosen = [*objects.glob("*.o"), *objects.glob("ops/*.o"), *objects.glob("simd/*-portable.o")]
+    subprocess.run(
+        ["g++", *flags.split(), f"-I{ROOT}/kernels", *chosen, source, "-o", path], check=True
+    )
+    return path
 
 
 def _words(values):

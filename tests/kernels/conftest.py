@@ -7,24 +7,35 @@ import zlib
 import pytest
 import torch
 
+from hw_plugin.config import settings
 from hw_plugin.native import library
 from tests.kernels import builds
 
 # More than the machine may have cores, and odd, to shake out the sharing of work.
-THREADS = 3
+THREADS = settings.threads() or 3
 BUILDS = [
     *(f"native-{isa}" for isa in library.supported_isas()),
     *(f"sanitized-{isa}" for isa in library.supported_isas()),
     "wide-avx512_bf16",
+    "wide-plain_amx",
     "haswell-avx2",
     "cortex_a53-neon",
     "cortex_a76-neon_dot",
+    "armv9-neon_bf16",
+    "armv9-neon_i8mm",
+    "clang_x86-avx2",
+    "clang_arm-neon_bf16",
 ]
+# `make test-full` alone has time for these.
+SLOW = BUILDS[-3:]
 # The machine and the processor, as qemu names them.
 EMULATED = {
     "haswell": ("x86_64", "Haswell"),
     "cortex_a53": ("aarch64", "cortex-a53"),
     "cortex_a76": ("aarch64", "cortex-a76"),
+    "armv9": ("aarch64", "max"),
+    "clang_x86": ("x86_64", "Haswell"),
+    "clang_arm": ("aarch64", "max"),
 }
 ISA_ROWS = re.findall(
     r"^ISA\((\w+), \w+, (\w+),", (builds.ROOT / "kernels/isas.def").read_text(), re.M
@@ -40,11 +51,12 @@ def pytest_generate_tests(metafunc):
         products = metafunc.module.__name__.endswith(
             ("linear", "quantized", "compressed", "invariance")
         )
-        scores = metafunc.module.__name__.endswith("attention") and isa.endswith("bf16")
-        if products or scores or kind == "wide" or isa not in DERIVED:
-            chosen.append(
-                pytest.param(build, marks=pytest.mark.emulated if kind in EMULATED else ())
-            )
+        scores = metafunc.module.__name__.endswith("attention") and isa.endswith(("bf16", "amx"))
+        if products or scores or build == "wide-avx512_bf16" or isa not in DERIVED:
+            marks = [pytest.mark.emulated] * (kind in EMULATED)
+            if build in SLOW:
+                marks = [pytest.mark.full]
+            chosen.append(pytest.param(build, marks=marks))
     metafunc.parametrize("remote", chosen, indirect=True, scope="module")
 
 
@@ -52,14 +64,12 @@ def _start(kind, isa):
     if kind == "sanitized":
         isas = " ".join(reversed(library.supported_isas()))
         return builds.Remote(builds.sanitized(kind, ISAS=isas), isa, str(THREADS))
-    if kind == "wide":  # The tile shapes and the paired inputs of AVX-512 BF16, in plain C++.
-        flags = "-DHW_WIDE -DHW_BF16_DOT"
-        runner = builds.sanitized(kind, ISAS="portable", ISA_FLAGS=flags)
-        return builds.Remote(runner, "portable", str(THREADS))
+    if kind == "wide":
+        return builds.Remote(builds.wide(), isa.replace("avx512_bf16", "portable"), str(THREADS))
     machine, cpu = EMULATED[kind]
-    runner = builds.for_machine(machine)
-    remote = builds.Remote(f"qemu-{machine}", "-cpu", cpu, runner, "best", str(THREADS))
-    assert remote.best_isa == isa
+    runner = (builds.with_clang if kind.startswith("clang") else builds.for_machine)(machine)
+    remote = builds.Remote(f"qemu-{machine}", "-cpu", cpu, runner, isa, str(THREADS))
+    assert remote.best_isa == isa.replace("i8mm", "bf16")  # qemu has no processor with only i8mm.
     return remote
 
 
@@ -84,11 +94,17 @@ def _on_each_build(remote):
 
 @pytest.fixture
 def set_threads(remote, request):
-    """Changes the thread count of the installed library. The other builds keep theirs."""
+    """Changes the memory nodes, and the installed library's threads. Other builds keep theirs."""
     isa = request.node.callspec.params["remote"].split("-")[1]
-    yield lambda threads: remote or library.configure(isa, threads)
-    if not remote:
-        library.configure(isa, THREADS)
+
+    def change(threads, nodes=1):
+        if not remote:
+            library.configure(isa, threads)
+        library.call("place_threads", None, nodes)
+
+    yield change
+    with library.diverted(remote):
+        change(THREADS)
 
 
 @pytest.fixture

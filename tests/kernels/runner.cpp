@@ -36,9 +36,8 @@ int main(int, char** argv) {
     const char* error = hw_compare(argv[2], argv[3], nullptr);
     return error && std::puts(error) >= 0;
   }
-  const char* isa = std::strcmp(argv[1], "best") ? argv[1] : nullptr;
   const std::string isas = hw_isas(), best = isas.substr(0, isas.find(' '));
-  if (hw_configure(isa ? isa : best.c_str(), std::atoi(argv[2]))) return 1;
+  if (hw_configure(argv[1], std::atoi(argv[2]))) return 1;
   send(best.data(), best.size());
   for (;;) {
     std::fflush(stdout);

@@ -19,10 +19,15 @@ def cuts(rng, count):
         start = stop
 
 
+def machine(rng):
+    """Its threads and its memory nodes."""
+    return rng.choice([1, 2, 3, 4, 5, 5, 64, 192]), rng.choice([1, 1, 2, 3])
+
+
 def check_rows(rng, set_threads, function, *inputs):
     whole = function(*inputs)
     for rows in cuts(rng, len(whole)):
-        set_threads(rng.randint(1, 5))
+        set_threads(*machine(rng))
         assert torch.equal(function(*(x[rows] for x in inputs)), whole[rows])
 
 
@@ -53,11 +58,30 @@ def test_experts_adapters_and_norms(rng, bits, set_threads):
     check_rows(rng, set_threads, layer, *inputs)
 
 
+def test_long_rows_that_are_cut_into_parts(rng, set_threads):
+    ups, downs = stack(torch.randn(8, 32, 2100), None), stack(torch.randn(8, 2100, 16), None)
+    x, wide, routed = (
+        torch.randn(2, 2100),
+        torch.randn(2, 9000),
+        ops.route(torch.randn(2, 8), 8, True),
+    )
+
+    def results():
+        activated = ops.activation(wide, Activation.SILU, wide.flip(0))
+        return torch.cat([activated, ops.experts(x, ups, downs, 16, *routed, Activation.SILU)], 1)
+
+    set_threads(1)
+    expected = results()
+    for threads, nodes in ((8, 1), (64, 2), (192, 4)):
+        set_threads(threads, nodes)
+        assert torch.equal(results(), expected)
+
+
 class Context:
     """One request's keys and values, in a cache that it shares with a neighbour's."""
 
-    def __init__(self, rng, dtype, length, eight_bits=False, **options):
-        self.size, group = rng.choice([6, 16, 24]), rng.choice([1, 3, 5])
+    def __init__(self, rng, dtype, length, eight_bits=False, size=None, **options):
+        self.size, group = size or rng.choice([6, 16, 24]), rng.choice([1, 3, 5])
         self.cache = torch.randn(2 * length // 16 + 2, 1, 16, 2 * self.size).to(dtype)
         if eight_bits:
             halves = self.cache.view(-1, 1, 2 * self.size).chunk(2, -1)
@@ -80,7 +104,13 @@ class Context:
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"window": 110, "sinks": ...}, {"soft_cap": 2.0, "slopes": ...}, {"eight_bits": True}],
+    [
+        {},
+        {"window": 110, "sinks": ...},
+        {"soft_cap": 2.0, "slopes": ...},
+        {"eight_bits": True},
+        {"size": 64},
+    ],
     ids=lambda options: "-".join(options) or "plain",
 )
 def test_attention(rng, dtype, options, set_threads):
@@ -89,7 +119,7 @@ def test_attention(rng, dtype, options, set_threads):
     singles = [slice(at, at + 1) for at in (0, 95, 96, 191, 192, 250, 319)]
     drafts = [slice(at, at + 3) for at in (94, 95, 203, 204)]
     for tokens in itertools.chain(singles, drafts, cuts(rng, 320)):
-        set_threads(rng.randint(1, 5))
+        set_threads(*machine(rng))
         length = rng.randint(20, 320)
         found = context.attend(tokens, rng.choice([0, 1, 20]), length)
         assert torch.equal(found, whole[tokens]), tokens

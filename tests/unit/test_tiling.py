@@ -11,7 +11,8 @@ from hw_plugin.graph.eager import Lowered
 from hw_plugin.graph.memory import Arena
 from hw_plugin.graph.replay import Graph
 from hw_plugin.graph.shape_graphs import MOST_GRAPHS, ShapeGraphs
-from hw_plugin.graph.tiling import STEP_ROWS, Tiled, tile
+from hw_plugin.graph.tiling import LIGHT, STEP_ROWS, Tiled, tile
+from hw_plugin.graph.trace import record
 from hw_plugin.native import library, ops
 from tests.unit.test_graph import BROKEN, NATIVE, WEIGHT, trace
 
@@ -127,3 +128,35 @@ def test_graphs_by_shape_are_bounded_and_tell_constants_apart():
         assert not graphs.find(arguments)
         assert graphs.find(arguments)().eq(scale + 0.5).all()
     assert len(graphs.all()) == MOST_GRAPHS
+
+
+@pytest.mark.parametrize("threads", [2, 3, 64])
+@torch.inference_mode()
+def test_the_light_kernels_before_attention_share_one_barrier(threads):
+    cache, table = torch.zeros(40, 2, 16, 256), torch.randn(99, 128)
+    weight = ops.pack(torch.randn(8 * 128, 8))
+
+    def layer(x, positions, slots):
+        query, key, value = ops.linear(x, weight, 8 * 128).view(-1, 8, 128).split([4, 2, 2], 1)
+        query, key = (
+            ops.rotary(ops.rms_norm(part, None, 1e-6), positions, 128, table, True)
+            for part in (query, key)
+        )
+        ops.write_kv(cache, key, value, slots)
+        return [query]
+
+    def inputs(tokens):
+        return [torch.randn(tokens, 8), torch.randint(99, (tokens,)), torch.randperm(640)[:tokens]]
+
+    first, second, largest = (record(layer, inputs(tokens)) for tokens in (2, 3, 600))
+    traces = tile(first, second, largest, LIGHT)
+    (group,) = (step for step in traces[0].steps if isinstance(step, Tiled))
+    assert [kernel.name for kernel in group.kernels] == [*["norm", "rotary"] * 2, "write_kv"]
+    graph = Graph(*traces, range(2, 601), Arena())
+    library.configure(threads=threads)
+    for given in map(inputs, (2, 17, 600, 131)):
+        cache.zero_()
+        expected = [*layer(*given), cache.clone()]
+        cache.zero_()
+        found = [*graph.replay(len(given[0]), given), cache]
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
