@@ -23,20 +23,20 @@ int main(int, char** argv) {
   for (int job = 0; job < jobs; ++job) {
     const i64 count = random() % (job % 2 ? 2 * threads : 9 * threads + 20);
     const i64 slow = random() % (8 * count + 1), failing = job % 13 ? -1 : random() % (count + 1);
-    std::vector<int> runs(count);
+    std::vector<int> runs(2 * count);
     bool failed = false;
     try {
       parallel_for(count, [&](i64 task) {
         if (task == slow) std::this_thread::sleep_for(std::chrono::microseconds(600));
-        if (count > 1) check(thread_count() == 1, "a task may start a job of its own");
-        parallel_for(2, [&](i64 half) { runs[task] += 1 + half; });
+        if (count > 1) check(thread_count() == 1, "a task could start a job of its own");
+        parallel_for(2, [&](i64 half) { ++runs[2 * task + half]; });
         if (task == failing) throw std::runtime_error("a task failed");
       });
     } catch (const std::runtime_error&) {
       failed = true;
     }
     check(failed == (failing >= 0 && failing < count), "a failure was lost or made up");
-    check(std::count(runs.begin(), runs.end(), 3) == count, "a task did not run exactly once");
+    check(std::count(runs.begin(), runs.end(), 1) == 2 * count, "a task did not run exactly once");
     if (job % 50 == 0) {
       std::vector<std::thread::id> ids(threads);
       on_each_thread([&](i64 thread) { ids[thread] = std::this_thread::get_id(); });

@@ -22,7 +22,8 @@ def plan(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
     def plan(topology, ranks=1, cpus=None):
-        host, cpus = topology.host(tmp_path), {*cpu_lists.parse(cpus)} if cpus else topology.cpus
+        host = topology.host(tmp_path / str(len(topology.nodes)))
+        cpus = {*cpu_lists.parse(cpus)} if cpus else topology.cpus
         return [layout.plan(host, index, ranks, cpus) for index in range(ranks)]
 
     return plan

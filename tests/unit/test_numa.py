@@ -55,6 +55,7 @@ def initramfs(folder, release):
 def test_pages_land_on_the_nodes_of_the_threads_that_read_them(tmp_path):
     kernel = max(Path("/boot").glob("vmlinuz-*"))
     command = "qemu-system-x86_64 -cpu max -smp 6,sockets=2 -m 3G -nographic -no-reboot -nic none"
+    command += " -accel tcg,thread=single"  # With a thread for each CPU, qemu 7.2 can hang in boot.
     for node, cpus in enumerate(("0-2", "3-5")):
         command += f" -object memory-backend-ram,id=m{node},size=1536M"
         command += f" -numa node,nodeid={node},cpus={cpus},memdev=m{node}"
@@ -62,7 +63,7 @@ def test_pages_land_on_the_nodes_of_the_threads_that_read_them(tmp_path):
         " -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
     )
     files = "-kernel", kernel, "-initrd", initramfs(tmp_path, kernel.name.removeprefix("vmlinuz-"))
-    options = "console=ttyS0 quiet panic=-1 numa_balancing=disable"
+    options = "console=ttyS0 quiet panic=-1 numa_balancing=disable mitigations=off"
     console = subprocess.check_output(
         [*command.split(), *files, "-append", options],
         stdin=subprocess.DEVNULL,

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 from hw_plugin.graph.eager import Lowered
 from hw_plugin.graph.memory import Arena
+from hw_plugin.graph.recorder import record
 from hw_plugin.graph.replay import Graph
 from hw_plugin.graph.shape_graphs import MOST_GRAPHS, ShapeGraphs
 from hw_plugin.graph.tiling import LIGHT, STEP_ROWS, Tiled, tile
-from hw_plugin.graph.trace import record
 from hw_plugin.native import library, ops
 from tests.unit.test_graph import BROKEN, NATIVE, WEIGHT, trace
 
