@@ -35,7 +35,8 @@ class Layout:
         binding = f"each pinned to its {self.bound_to}" if self.bound_to else "not pinned"
         nodes = ", ".join(f"{n} on node {node}" for node, n in Counter(self.nodes).items())
         spread = f" ({nodes})" if self.bound_to else ""
-        return f"{count} on CPUs {cpu_lists.join(self.cpus)}, {binding}{spread}"
+        cpus = f"CPU{'s' * (len(self.cpus) > 1)} {cpu_lists.join(self.cpus)}"
+        return f"{count} on {cpus}, {binding}{spread}"
 
 
 def _usable_cores(host: Host, cpus: set[int]) -> list[list[Core]]:

@@ -35,7 +35,7 @@ def packed(outputs, count=1):
 
 
 def main():
-    own = layout.plan(Host())
+    own = layout.plan(Host(), threads=6)
     threads.start(own)
     found = {
         "layout": str(own),

@@ -18,7 +18,7 @@ INIT = """#!/busybox sh
 /busybox mkdir /host
 for module in {modules}; do /busybox insmod /$module; done
 /busybox mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 host /host
-for pair in proc:proc sysfs:sys devtmpfs:dev cgroup2:sys/fs/cgroup; do
+for pair in proc:proc sysfs:sys devtmpfs:dev cgroup2:sys/fs/cgroup tmpfs:var/tmp; do
     /busybox mount -t ${{pair%:*}} none /host/${{pair#*:}}
 done
 /busybox chroot /host {python} -B {program}
@@ -54,11 +54,11 @@ def initramfs(folder, release):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the guest runs this host's x86 Python")
 def test_pages_land_on_the_nodes_of_the_threads_that_read_them(tmp_path):
     kernel = max(Path("/boot").glob("vmlinuz-*"))
-    command = "qemu-system-x86_64 -cpu max -smp 6,sockets=2 -m 3G -nographic -no-reboot -nic none"
-    command += " -accel tcg,thread=single"  # With a thread for each CPU, qemu 7.2 can hang in boot.
-    for node, cpus in enumerate(("0-2", "3-5")):
+    command = "qemu-system-x86_64 -cpu max -smp 2,sockets=2 -m 3G -nographic -no-reboot -nic none"
+    # With more virtual CPUs than real ones, the guest's kernel can spin for ever as it boots.
+    for node in range(2):
         command += f" -object memory-backend-ram,id=m{node},size=1536M"
-        command += f" -numa node,nodeid={node},cpus={cpus},memdev=m{node}"
+        command += f" -numa node,nodeid={node},cpus={node},memdev=m{node}"
     command += (
         " -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
     )
@@ -72,14 +72,14 @@ def test_pages_land_on_the_nodes_of_the_threads_that_read_them(tmp_path):
     )
     assert "RESULT" in console, console
     found = json.loads(console.partition("RESULT")[2].splitlines()[0])
-    pinned = "6 threads on CPUs 0-5, each pinned to its core (3 on node 0, 3 on node 1)"
+    pinned = "6 threads on CPUs 0-1, each pinned to its node (3 on node 0, 3 on node 1)"
     assert found["layout"] == pinned
     assert found["large"] == [[0, 4096], [1, 4096]]
     assert found["small"] == [[0, 128], [1, 128]]
     assert found["experts"] == [[0, 32], [1, 32]] * 3
     assert found["kv"] == [[0, 16], [1, 16]] * 64
     assert len(found["not spread"]) == 1
-    assert found["second of two ranks"] == "3 threads on CPUs 3-5, not pinned"
+    assert found["second of two ranks"] == "1 thread on CPU 1, not pinned"
     memory, small, slow_paths = found["confined"]
     assert 0.4 < memory / found["memory"] < 0.6
     assert small == [[1, 256]]
