@@ -3,7 +3,7 @@
 namespace hw {
 
 i64 Grid::first_cell(i64 task, i64 tasks) const {
-  if (!costs_before_ || task == tasks) return bands_ * columns_ * task / tasks;
+  if (!costs_before_ || task == tasks) return quotient(bands_ * columns_ * task, tasks);
   const i64 column_cost = costs_before_[bands_], cost = column_cost * columns_ * task / tasks;
   const i64 node = node_of(cost / column_cost);
   const i64 first = first_column(node), width = first_column(node + 1) - first;
@@ -14,10 +14,11 @@ i64 Grid::first_cell(i64 task, i64 tasks) const {
 }
 
 Grid::Span Grid::span_from(i64 cell) const {
-  const i64 node = node_of(cell / bands_);
+  const i64 node = node_of(quotient(cell, bands_));
   const i64 first = first_column(node), width = first_column(node + 1) - first;
-  const i64 in_node = cell - first * bands_;
-  return {in_node / width, first + in_node % width, width - in_node % width};
+  const i64 in_node = cell - first * bands_, band = quotient(in_node, width);
+  const i64 column = in_node - band * width;
+  return {band, first + column, width - column};
 }
 
 i64 count_bands(i64 rows, i64 fewest, i64 columns) {

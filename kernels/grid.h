@@ -35,8 +35,8 @@ class Grid {
     i64 band, first_column, columns;
   };
 
-  i64 first_column(i64 node) const { return columns_ * node / nodes_; }
-  i64 node_of(i64 column) const { return ((column + 1) * nodes_ - 1) / columns_; }
+  i64 first_column(i64 node) const { return quotient(columns_ * node, nodes_); }
+  i64 node_of(i64 column) const { return quotient((column + 1) * nodes_ - 1, columns_); }
   i64 first_cell(i64 task, i64 tasks) const;
   Span span_from(i64 cell) const;  // To the last column of its node.
 

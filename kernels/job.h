@@ -13,15 +13,15 @@ struct Job {
 
   // The members are spread over all the threads. So whatever the number of tasks, the first half
   // of them run on the first half of the threads, whose memory node holds their weights.
-  i64 thread_of(i64 member) const { return member * threads / members; }
+  i64 thread_of(i64 member) const { return quotient(member * threads, members); }
 
   // -1 if the job does not use this thread.
   i64 member_of(i64 thread) const {
-    const i64 member = ceil_div(thread * members, threads);
+    const i64 member = ceil_quotient(thread * members, threads);
     return member < members && thread_of(member) == thread ? member : -1;
   }
 
-  i64 first_task(i64 member) const { return ceil_div(tasks * member, members); }
+  i64 first_task(i64 member) const { return ceil_quotient(tasks * member, members); }
 
   // The member whose share `member` works on in its turn number `turn`, or -1 after its last turn.
   // It starts with its own, and then steals from members 1, 2, 4... places away, so the cost of

@@ -17,6 +17,11 @@ constexpr int kMaxDims = 4;
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
+// a / b. Intel's cores before Ice Lake divide 32 bits three times as fast as 64, which shows in the
+// cutting of tasks that last a few microseconds.
+constexpr i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? a / b : uint32_t(a) / uint32_t(b); }
+constexpr i64 ceil_quotient(i64 a, i64 b) { return quotient(a + b - 1, b); }
+
 constexpr i64 size_of(DType type) {
   switch (type) {
     case DType::u8:

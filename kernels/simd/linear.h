@@ -164,8 +164,9 @@ class Product : Operands {
                                std::min<i64>(each, threads > 1 ? 8 : 1));
     // A matrix tile that is partly empty takes as long as a full one.
     const i64 unit = F::kMatrixRows && rows_ >= bands * kTileRows ? kTileRows : 1;
+    const i64 units = ceil_quotient(rows_, unit);
     const auto first_row = [&](i64 band) {
-      return std::min(rows_, ceil_div(rows_, unit) * band / bands * unit);
+      return std::min(rows_, quotient(units * band, bands) * unit);
     };
     Grid(bands, nullptr, strips).run(tasks, [&](i64 band, i64 strip, i64 count) {
       const i64 row = first_row(band), panel = strip * kTilePanels;
@@ -195,13 +196,17 @@ class Product : Operands {
   void stream() const {
     const i64 bytes = panels_ * whole_.packed.stride[0] * size_of(whole_.packed.type);
     const i64 ranges = std::min<i64>({thread_count(), panels_, ceil_div(bytes, kRangeBytes)});
-    const i64 tasks = ceil_div(ceil_div(panels_, ranges), kStreams);
+    const i64 tasks = ceil_div(ceil_quotient(panels_, ranges), kStreams);
+    // In fixed point, because a task is so short that dividing would show in its time.
+    const i64 range_panels = (panels_ << 32) / ranges + 1;
     parallel_for(ranges * tasks, [&](i64 task) {
-      const i64 range = task / tasks, first = panels_ * range / ranges + task % tasks;
-      const i64 streams = ceil_div(panels_ * (range + 1) / ranges - first, tasks);
+      const i64 range = quotient(task, tasks), last = range_panels * (range + 1) >> 32;
+      const i64 first = (range_panels * range >> 32) + task - range * tasks;
       alignas(64) float sums[Rows * kStreams * kPanel];
       typename Weights::Cursor cursors[kStreams];
-      for (i64 s = 0; s < streams; ++s) cursors[s] = weights_.start(panel_start(first + s * tasks));
+      i64 streams = 0;
+      for (; streams < kStreams && first + streams * tasks < last; ++streams)
+        cursors[streams] = weights_.start(panel_start(first + streams * tasks));
       for (i64 pass = 0; pass < passes_; ++pass) stream_pass<Rows>(sums, cursors, streams, pass);
       for (i64 s = 0; s < streams; ++s) {
         finish(sums + s * kPanel, kStreams * kPanel, 0, rows_, first + s * tasks, 1);
@@ -210,14 +215,15 @@ class Product : Operands {
   }
 
   template <int Rows>
-  void stream_pass(float* sums, typename Weights::Cursor* cursors, i64 streams, i64 pass) const {
+  HW_INLINE void stream_pass(float* sums, typename Weights::Cursor* cursors, i64 streams,
+                             i64 pass) const {
     // Where the sums of all the streams do not fit the registers, the streams take turns.
     constexpr int kRoom = F::kSums / (Rows * kVectorsPerPanel);
     constexpr int kAtOnce = kRoom >= kStreams ? kStreams : kRoom >= 2 ? 2 : 1;
     // Each width of tile is compiled apart, and three streams at once pay only for one row.
     constexpr int kNarrower = Rows == 1 ? kAtOnce : std::min(2, kAtOnce);
     i64 s = 0;
-    const auto take = [&](auto n) {
+    const auto take = [&](auto n) __attribute__((always_inline)) {
       const Prefetch prefetching{read_ahead() * std::min(2, kStreams / n()), Weights::kStepBytes,
                                  non_temporal_pays()};
       weights_.template stream<Rows, n()>(sums + s * kPanel, kStreams * kPanel, x_at(pass, 0),
