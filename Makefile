@@ -1,17 +1,31 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
+# Where `make serve` gets torch: pypi, cpu (PyTorch's own index) or installed (PYTHON has it).
+TORCH ?= pypi
 
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python
 CXX_FILES := $(wildcard kernels/*.cpp kernels/*.h kernels/*/*.cpp kernels/*/*.h kernels/*/*/*.h tests/*/*.cpp)
 LIBRARY := hw_plugin/native/libkernels.so
 
-.PHONY: setup serve test test-threads test-emulated test-full test-upstream lint format docs support lock wheel
+# As patterns, the lines of requirements-serve.txt that each choice of torch leaves out.
+WITHOUT_pypi := ^$$
+WITHOUT_cpu := ^(nvidia|cuda)-
+WITHOUT_installed := ^(nvidia-|cuda-|torch)
+ifndef WITHOUT_$(TORCH)
+$(error TORCH is "$(TORCH)". Set it to pypi, cpu or installed)
+endif
 
-setup: $(LIBRARY)
+.PHONY: install setup serve test test-threads test-emulated test-full test-upstream lint format docs support lock wheel
 
-serve: setup
+# What serving needs, and no more.
+install: .venv/serve-$(TORCH).stamp $(LIBRARY)
+
+# With the tests' packages and every extra.
+setup: .venv/requirements.stamp $(LIBRARY)
+
+serve: install
 	$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: setup
@@ -42,7 +56,7 @@ test-upstream: setup
 		--python $(BIN)/python --override overrides.txt --no-header --no-annotate \
 		-o $(UPSTREAM)/requirements.txt >/dev/null
 	cut -d ' ' -f 1 requirements.txt | grep -vxFf - $(UPSTREAM)/requirements.txt \
-		| $(INSTALL) --compile-bytecode --no-deps --target $(UPSTREAM)/packages -r -
+		| $(INSTALL) --quiet --compile-bytecode --no-deps --target $(UPSTREAM)/packages -r -
 	PYTHONPATH=$(UPSTREAM)/packages $(BIN)/pytest -m "not full" $(or $(ARGS),tests/engine)
 
 lint: setup
@@ -68,21 +82,29 @@ support: setup
 	$(BIN)/pytest --cache-clear tests/engine
 	$(BIN)/python -m tests.support
 
+LOCK := $(BIN)/uv pip compile --quiet pyproject.toml --universal --python-version 3.11 --no-header --no-annotate
 lock: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \
-		--override overrides.txt --no-header --no-annotate -o requirements.txt
+	$(LOCK) --all-extras --override overrides.txt -o requirements.txt >/dev/null
+	$(LOCK) --excludes gpu-only.txt --constraint requirements.txt >requirements-serve.txt
 
 wheel: $(BIN)/uv
 	$(BIN)/uv build --wheel
 
 $(BIN)/uv:
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet uv
+	$(PYTHON) -m venv $(if $(filter installed,$(TORCH)),--system-site-packages) .venv
+	$(BIN)/python -m pip install --quiet --ignore-installed uv
 
-.venv/requirements.stamp: requirements.txt | $(BIN)/uv
-	$(INSTALL) --compile-bytecode --no-deps -r requirements.txt
+.venv/serve-%.stamp: requirements-serve.txt | $(BIN)/uv
+	grep -vE '$(WITHOUT_$*)' $< \
+		| $(INSTALL) --compile-bytecode --no-deps $(if $(filter cpu,$*),--torch-backend cpu) -r -
 	touch $@
 
-$(LIBRARY): .venv/requirements.stamp pyproject.toml setup.py kernels/Makefile kernels/isas.def $(CXX_FILES)
-	$(INSTALL) --no-deps --reinstall-package vllm-hw-plugin -e .
+.venv/requirements.stamp: requirements.txt | $(BIN)/uv
+	$(INSTALL) --quiet --compile-bytecode --no-deps -r requirements.txt
+	touch $@
+
+$(LIBRARY): $(BIN)/uv pyproject.toml setup.py kernels/Makefile kernels/isas.def $(CXX_FILES)
+	@echo "Compiling the kernels, which takes a few minutes the first time."
+	@$(MAKE) --no-print-directory -C kernels -j$$(nproc) OUT=../build/kernels
+	$(INSTALL) --quiet --no-deps --reinstall-package vllm-hw-plugin -e .
 	touch $@

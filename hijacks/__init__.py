@@ -10,7 +10,16 @@ from hijacks.registry import Hijack, HijackError, Registry, State
 from hw_plugin.config import activation, features
 from hw_plugin.worker import extensions
 
-__all__ = ["Hijack", "HijackError", "Registry", "State", "declared", "install", "report"]
+__all__ = [
+    "Hijack",
+    "HijackError",
+    "Registry",
+    "State",
+    "declared",
+    "install",
+    "of_other_packages",
+    "report",
+]
 
 
 @functools.cache
@@ -30,7 +39,12 @@ def install() -> None:
         features.hijack_checks.update({hijack.name: hijack.drift for hijack in declared()})
 
 
+def of_other_packages() -> list[Hijack]:
+    """Those that other plugins have declared with this registry, so far, in this process."""
+    return sorted({*Hijack.everywhere} - {*declared()}, key=lambda hijack: hijack.toggle)
+
+
 def report(process: str) -> dict[str, Any]:
     """Every hijack's state in this process."""
-    states = [hijack.describe() for hijack in declared()]
+    states = [hijack.describe() for hijack in (*declared(), *of_other_packages())]
     return {"process": process, "pid": os.getpid(), "hijacks": states}

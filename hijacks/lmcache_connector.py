@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 hijack = Hijack(
     "lmcache_connector",
-    summary="Gives LMCache connectors for our paged cache, keeps its keys apart by weights and by "
-    "`cache_salt`, and recomputes what it fails to load.",
+    summary="Gives LMCache connectors for our paged cache, keeps its keys apart by weights, LoRA "
+    "adapter and `cache_salt`, and recomputes what it fails to load.",
     reason="LMCache's factory has no connector for cpu, vLLM imports its adapter from a path that "
     "is gone, and that adapter needs hooks between layers, which a replayed graph does not call.",
     retire_when="LMCache lets a plugin register a connector, and vLLM finds its adapter.",

@@ -9,7 +9,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from hw_plugin.config import model_defaults, releases
+from hw_plugin.config import command, gpu_flags, model_defaults, releases
 from hw_plugin.connectors.lmcache import feature as lmcache
 from hw_plugin.host import Host, placement
 from hw_plugin.native import library, runner_ops
@@ -42,6 +42,14 @@ class HwPlatform(Platform):
         return [torch.float32, torch.float16, torch.bfloat16]
 
     @classmethod
+    def get_compile_backend(cls) -> str:
+        # Nothing is compiled. vLLM warns that the user has turned Inductor off if this is "eager".
+        return "inductor"
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
+    @classmethod
     def import_kernels(cls) -> None:
         runner_ops.register()
 
@@ -66,6 +74,7 @@ class HwPlatform(Platform):
         # Our results are always batch-invariant, and vLLM would answer this with CUDA kernels.
         os.environ.pop("VLLM_BATCH_INVARIANT", None)
         model_defaults.apply(vllm_config)
+        gpu_flags.drop(vllm_config)
         # Here, so that the user hears our cause and remedy before vLLM's own checks speak.
         support.check_config(vllm_config)
         library.chosen_isa()  # It refuses a bad HW_PLUGIN_ISA, and runs any start-up trial.
@@ -75,6 +84,7 @@ class HwPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        command.imports_done()
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "hw_plugin.worker.HwWorker"

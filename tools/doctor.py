@@ -1,4 +1,4 @@
-"""Show what the plugin would do on this machine, and any slow path in use."""
+"""Show what the plugin would do on this machine, any slow path in use, and how a model would run."""
 
 import argparse
 import os
@@ -9,13 +9,14 @@ from importlib import metadata
 import hijacks
 from hw_plugin import Refusal
 from hw_plugin.config import activation, cpu_lists
-from hw_plugin.host import Host, layout
+from hw_plugin.host import Host, claims, layout
 
 from . import suggestion
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="a model to suggest a number of ranks for")
+    parser.add_argument("model", nargs="?", help="a model, to learn whether and how it would run")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="as for `vllm serve`")
 
 
 def _machine() -> Iterator[tuple[str, str]]:
@@ -38,8 +39,11 @@ def _machine() -> Iterator[tuple[str, str]]:
         node, cpus = host.node_of(cores[0][0]), cpu_lists.join(set().union(*cores))
         size = host.node_memory(node).total or host.memory().total
         yield f"NUMA node {node}", f"{len(cores)} cores (CPUs {cpus}), {size / 2**30:.1f} GiB"
-    memory = host.memory()
+    promised = claims.unused("")
+    memory = host.memory(promised)
     yield "memory", f"{memory.free / 2**30:.1f} GiB free of {memory.total / 2**30:.1f} GiB"
+    for pid, size in promised.items():
+        yield "", f"not counting {size / 2**30:.1f} GiB that process {pid}'s KV cache may yet take"
 
 
 def _slow_paths() -> list[str]:
@@ -54,6 +58,26 @@ def _slow_paths() -> list[str]:
 
 def _show(label: str, text: str) -> None:
     print(f"{label:<17}{text}")
+
+
+def _forecast(model: str, flags: list[str]) -> int:
+    from . import forecast
+
+    try:
+        if not activation.decide().active:
+            raise Refusal("The plugin is not active here.")
+        config = forecast.configure(os.path.expanduser(model), flags)
+        size, lines = forecast.of(config)
+    except Refusal as refusal:
+        _show("model", f"will not run: {refusal}")
+        return 1
+    kind = config.model_config.architecture
+    _show("model", f"{kind} will run, as far as its flags and configuration tell")
+    for label, text in lines:
+        _show(label, text)
+    for index, line in enumerate(suggestion.suggest(Host(), size) if size else ()):
+        _show("" if index else "suggestion", line)
+    return 0
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -76,9 +100,4 @@ def run(arguments: argparse.Namespace) -> int:
         _show("hijacks off", ", ".join(off) or "none")
     for index, message in enumerate(_slow_paths() or ["none"]):
         _show("" if index else "slow paths", message)
-    if arguments.model:
-        size = suggestion.weight_bytes(arguments.model.strip())
-        _show("model", f"{size / 2**30:.2f} GiB of weights")
-        for index, line in enumerate(suggestion.suggest(Host(), size)):
-            _show("" if index else "suggestion", line)
-    return 0
+    return _forecast(arguments.model.strip(), arguments.flags) if arguments.model else 0

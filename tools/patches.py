@@ -137,10 +137,26 @@ def _drifted_features() -> list[dict[str, Any]]:
     ]
 
 
+def _of_other_packages() -> list[dict[str, Any]]:
+    """Each plugin installs its own, as it would in a server."""
+    from vllm.plugins import DEFAULT_PLUGINS_GROUP, load_plugins_by_group
+
+    known = {*hijacks.of_other_packages()}
+    for name, install in load_plugins_by_group(DEFAULT_PLUGINS_GROUP).items():
+        if name != "hw_plugin":
+            with contextlib.suppress(HijackError):  # The state tells.
+                install()
+    others = [hijack for hijack in hijacks.of_other_packages() if hijack not in known]
+    for hijack in others:
+        hijack.drift()  # It imports the targets.
+    return [hijack.describe() for hijack in others]
+
+
 def _local(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     activation.any_vllm_version.set(True)
     hijacks.declared().check_switches()
     entries = [_try(hijack, arguments.check) for hijack in hijacks.declared()]
+    entries += _of_other_packages()
     if arguments.check:
         entries += _drifted_features()
     print(json.dumps(entries, indent=2) if arguments.json else "\n\n".join(map(_text, entries)))

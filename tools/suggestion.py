@@ -4,9 +4,7 @@ These are rules of thumb. `hw-plugin bench --suite scaling` measures what a mach
 """
 
 from collections.abc import Iterator
-from pathlib import Path
 
-from hw_plugin import Refusal
 from hw_plugin.host import Host, layout
 
 GIB = 1 << 30
@@ -15,21 +13,6 @@ GIB = 1 << 30
 BYTES_PER_THREAD = 32 << 20
 # The KV cache and the activations need room beside the weights.
 ROOM = 1.25
-
-
-def weight_bytes(model: str) -> int:
-    """As they are stored, which is about what they take once loaded."""
-    from vllm.transformers_utils.config import get_safetensors_params_metadata
-
-    if (path := Path(model).expanduser()).is_file():
-        return path.stat().st_size
-    tensors = get_safetensors_params_metadata(str(path) if path.is_dir() else model).values()
-    if size := sum(tensor["data_offsets"][1] - tensor["data_offsets"][0] for tensor in tensors):
-        return size
-    raise Refusal(
-        f"Found no weights for {model!r}. Name a GGUF file, or a folder or a Hugging Face model "
-        "that has safetensors files."
-    )
 
 
 def suggest(host: Host, size: int, cpus: set[int] | None = None) -> Iterator[str]:

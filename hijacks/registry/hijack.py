@@ -8,10 +8,11 @@ import importlib.util
 import logging
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import wrapt
 
@@ -50,6 +51,9 @@ def _exists(module: str) -> bool:
 class Hijack:
     """A named change to code that has no hook for it. It applies wholly or not at all."""
 
+    # Every one that this process has declared, in any package.
+    everywhere: ClassVar[weakref.WeakSet["Hijack"]] = weakref.WeakSet()
+
     def __init__(
         self,
         name: str,
@@ -74,6 +78,7 @@ class Hijack:
         self._raises = True
         # wrapt cannot take an import hook back, so a hook checks that its token is still this one.
         self._installed: object | None = None
+        Hijack.everywhere.add(self)
 
     def wraps(self, target: str, *, signature: str) -> Callable[[Declared], Declared]:
         """Declares a wrapt wrapper for "module:function" or "module:Class.method".

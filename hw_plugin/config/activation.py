@@ -12,7 +12,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from hw_plugin import Refusal
-from hw_plugin.config import releases, settings
+from hw_plugin.config import command, log_filters, releases, settings
 
 PLATFORM = "hw_plugin.platform.HwPlatform"
 
@@ -100,11 +100,14 @@ def claim_platform() -> str | None:
     try:
         active = decide().active
     except Refusal:
+        command.prepare()
         # vLLM would swallow it here, but not when it goes on to construct the platform.
         return f"{__name__}.{refused_platform.__name__}"
     if not active:
         return None
+    command.prepare()
     _keep_triton_off()
+    log_filters.install()
     return PLATFORM
 
 

@@ -3,6 +3,7 @@
 import difflib
 import os
 import platform
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -17,6 +18,7 @@ NAMES = (
     "HW_PLUGIN_ISA",
     "HW_PLUGIN_THREADS",
     "HW_PLUGIN_PACK_BF16",
+    "HW_PLUGIN_PREFILL_SECONDS",
     "HW_PLUGIN_PROFILE_DIR",
     "HW_PLUGIN_MMPROJ",
 )
@@ -73,6 +75,16 @@ def threads() -> int | None:
     if not (value.isdecimal() and 1 <= int(value) <= MAX_THREADS):
         raise _invalid("HW_PLUGIN_THREADS", f"a whole number from 1 to {MAX_THREADS}")
     return int(value)
+
+
+def prefill_seconds() -> float | None:
+    """How long a step's prefill may take while a request is decoding, if there is a bound."""
+    value = _read("HW_PLUGIN_PREFILL_SECONDS") or "1"
+    if value in _OFF:
+        return None
+    if not re.fullmatch(r"\d{1,6}(\.\d*)?|\.\d+", value := value.removesuffix("s").strip()):
+        raise _invalid("HW_PLUGIN_PREFILL_SECONDS", "a number of seconds, such as 0.5, or off")
+    return float(value) or None
 
 
 def binding() -> Literal["auto", "nobind"] | list[list[int]]:
@@ -134,6 +146,7 @@ def check() -> None:
     binding()
     reserved_cores()
     pack_bf16()
+    prefill_seconds()
     switch("HW_PLUGIN_HIJACKS", True)
     suffixes = [name.removeprefix("HW_PLUGIN") for name in NAMES[1:]]
     for name in os.environ:

@@ -1,9 +1,9 @@
 """Slow paths in use: logged once, and left where `hw-plugin doctor` finds them."""
 
 import atexit
-import functools
 import logging
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -23,15 +23,21 @@ def _file(pid: int) -> Path:
     return _folder() / f"{pid}-{psutil.Process(pid).create_time():.0f}"
 
 
+# By process id, since a forked process is on none of its parent's.
+_noted: defaultdict[int, set[str]] = defaultdict(set)
+
+
+def of_this_process() -> set[str]:
+    return _noted[os.getpid()]
+
+
 def note(message: str) -> None:
-    _note(message, os.getpid())
-
-
-@functools.cache
-def _note(message: str, pid: int) -> None:
+    if message in of_this_process():
+        return
+    of_this_process().add(message)
     logger.warning("Slow path: %s", message)
     try:
-        path = _file(pid)
+        path = _file(os.getpid())
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             atexit.register(path.unlink, missing_ok=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from vllm.config import VllmConfig
@@ -40,6 +41,13 @@ def _add_samples(digest: hashlib._Hash, file: Path) -> None:
     with file.open("rb") as opened:
         for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
             digest.update(os.pread(opened.fileno(), _SAMPLE_BYTES, offset))
+
+
+def of_files(files: Iterable[Path]) -> str:
+    result = hashlib.sha256()
+    for file in files:
+        _add_samples(result, file)
+    return result.hexdigest()[:16]
 
 
 def digest(config: VllmConfig) -> str:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +35,9 @@ class Host:
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
+
+    def _is_in(self, group: Path, pid: int) -> bool:
+        return any(str(pid) in _read(file).split() for file in group.rglob("cgroup.procs"))
 
     def _cgroups(self, controller: str) -> Iterator[Path]:
         """This process's cgroup and all its ancestors, any of which may set a limit."""
@@ -129,12 +132,15 @@ class Host:
         # Rounding up would have the cgroup freeze every thread for part of each period.
         return count if quota is None else max(1, min(count, math.floor(quota / ranks)))
 
-    def memory(self) -> Memory:
+    def memory(self, promised: Mapping[int, int] | None = None) -> Memory:
+        """`promised` has, by process id, bytes that look free and that the process will take."""
+        promised = promised or {}
         info = _fields(self._root / "proc/meminfo")
         total, free = info["MemTotal"] * 1024, info["MemAvailable"] * 1024
         if forbidden := self.forbidden_nodes():
             allowed = [self.node_memory(node) for node in self._memory_nodes() - forbidden]
             total, free = sum(node.total for node in allowed), sum(node.free for node in allowed)
+        free -= sum(promised.values())
         for group in self._cgroups("memory"):
             used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
             for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
@@ -147,8 +153,9 @@ class Host:
                     stat.get(f"total_{key}", stat.get(key, 0))
                     for key in ("active_file", "inactive_file")
                 )
+                coming = sum(size for pid, size in promised.items() if self._is_in(group, pid))
                 total = min(total, int(limit))
-                free = min(free, int(limit) - max(0, int(used) - cached))
+                free = min(free, int(limit) - max(0, int(used) - cached) - coming)
         return Memory(total, max(0, free))
 
     def peak_resident(self) -> int:

@@ -70,6 +70,8 @@ class HwExpertsMethod(UnquantizedFusedMoEMethod):
     is_monolithic = True  # The routing is ours too.
     route: routing.Route
     across_ranks: AcrossRanks
+    # Given the number of tokens. A layer with LoRA sets it.
+    adapters: Callable[[int], ops.ExpertAdapters] | None = None
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         self._gating = _gating(layer)
@@ -92,9 +94,10 @@ class HwExpertsMethod(UnquantizedFusedMoEMethod):
         up, *second = (part.packed for part in layer.w13_weight.parts)
         biases = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
         stacks = up, layer.w2_weight.packed, layer.intermediate_size_per_partition
-        return ops.experts(
-            x, *stacks, weights, ids, self._gating, layer.expert_map, biases, *second
-        )
+        choices = weights, ids, self._gating, layer.expert_map
+        each = layer.top_k // ids.shape[1]  # A token's rows, if each choice has one of its own.
+        adapters = self.adapters(len(x) // each) if self.adapters else None
+        return ops.experts(x, *stacks, *choices, biases, *second or [None], adapters)
 
     def apply_monolithic(
         self,

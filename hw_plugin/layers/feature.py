@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from hw_plugin.config import releases
-from hw_plugin.config.features import Feature, Rule, refuse, uses_hijack
+from hw_plugin.config.features import Feature, Rule, needs_hijack, refuse, uses_hijack
 from hw_plugin.config.kv_cache_dtype import EIGHT_BITS
 from hw_plugin.config.model_defaults import is_recurrent
 from hw_plugin.config.upstream import members
@@ -53,8 +53,14 @@ def _model_rules(config: VllmConfig) -> Iterator[Rule]:
 
 
 def _lora_rules(config: VllmConfig) -> Iterator[Rule]:
-    has_experts = config.model_config and config.model_config.is_moe
-    yield has_experts, "a mixture-of-experts model with --enable-lora", "Drop that flag"
+    if config.model_config and config.model_config.is_moe:
+        name = "LoRA on a mixture of experts"
+        yield needs_hijack(name, "expert_lora")
+        # Its experts take other ranks' tokens, whose adapters this rank may not hold.
+        lockstep = config.parallel_config.data_parallel_size > 1
+        yield lockstep, f"{name} with data parallelism", "Start a server for each rank"
+        sharded = config.lora_config and config.lora_config.fully_sharded_loras
+        yield sharded, f"{name} with --fully-sharded-loras", "Drop that flag"
     # Its projection of keys and values is folded into others, where an adapter would be lost.
     latent = config.model_config and config.model_config.use_mla
     yield latent, "latent attention with --enable-lora", "Merge the adapter first"

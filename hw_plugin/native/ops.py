@@ -270,6 +270,20 @@ def route(
     return weights, ids
 
 
+class ExpertAdapters(NamedTuple):
+    """LoRA's matrices, each as [adapters, experts, outputs, inputs]."""
+
+    # Each token's adapter, or -1. If there are fewer than rows of x, each serves several in turn.
+    indices: Tensor
+    down_a: Tensor
+    down_b: Tensor
+    # For the first half of `up`, which is all of it if there is no gate, and for the second.
+    first_a: Tensor
+    first_b: Tensor
+    second_a: Tensor | None = None
+    second_b: Tensor | None = None
+
+
 def experts(
     x: Tensor,
     up: Packed,
@@ -281,6 +295,7 @@ def experts(
     expert_map: Tensor | None = None,
     biases: tuple[Tensor | None, Tensor | None] = (None, None),
     second: Packed | None = None,
+    adapters: ExpertAdapters | None = None,
 ) -> Tensor:
     """`up` and `down` stack the local experts' weights, and `biases` theirs.
 
@@ -291,7 +306,8 @@ def experts(
     seconds = second.operands() if second else (None, 0, None, None)
     stacks = *up.operands(), *seconds, *down.operands(), *biases
     gating = function if isinstance(function, Gating) else Gating(function)
-    call("experts", out, _dense_rows(x), weights, ids, expert_map, *stacks, inner, *gating)
+    options = inner, *gating, *(adapters or [None] * len(ExpertAdapters._fields))
+    call("experts", out, _dense_rows(x), weights, ids, expert_map, *stacks, *options)
     return out
 
 

@@ -15,6 +15,13 @@ from hw_plugin.native import library, threads
 HUGE_PAGE = 2 << 20
 CACHE_LINE = 64
 
+# By the address of what `spread` has placed, its repeats and the bytes of each.
+_spread: dict[int, tuple[int, int]] = {}
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
+
 
 def allocate(size: int) -> torch.Tensor:
     """`size` zero bytes, which take memory only once they are touched."""
@@ -47,13 +54,24 @@ def spread(tensor: torch.Tensor, repeats: int = 1) -> torch.Tensor:
         # A huge page is all on one node, so it suits only parts that are several of them long.
         if memory.shape[1] < nodes * 4 * HUGE_PAGE:
             before = memory.data_ptr() % mmap.PAGESIZE
-            start, size = (
-                ctypes.c_void_p(memory.data_ptr() - before),
-                ctypes.c_size_t(memory.nbytes + before),
-            )
-            ctypes.CDLL(None).madvise(start, size, mmap.MADV_NOHUGEPAGE)
+            _advise(memory.data_ptr() - before, memory.nbytes + before, mmap.MADV_NOHUGEPAGE)
         library.call("touch_pages", memory)
+        _spread[memory.data_ptr()] = repeats, memory.shape[1]
     return tensor
+
+
+def discard(memory: torch.Tensor) -> None:
+    """Gives back the pages that lie wholly within these bytes. What they held is lost."""
+    skipped = -memory.data_ptr() % mmap.PAGESIZE
+    if (size := (len(memory) - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        _advise(memory.data_ptr() + skipped, size, mmap.MADV_DONTNEED)
+
+
+def spread_again(memory: torch.Tensor) -> None:
+    """Places discarded bytes as they were placed before."""
+    repeats, each = _spread.get(memory.data_ptr(), (0, 0))
+    if 0 < repeats * each <= len(memory):
+        spread(memory[: repeats * each], repeats)
 
 
 def give_back_freed() -> None:

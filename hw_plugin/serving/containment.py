@@ -182,8 +182,10 @@ class ContainedRunner(StandaloneCPUModelRunner):
             prompt_token_ids=tokens[: request.prompt_len],
             prefill_token_ids=tokens,
             mm_features=[],
+            prompt_embeds=None,
             lora_request=None,
             sampling_params=request.sampling_params and self._blank_params(request.sampling_params),
+            prompt_is_token_ids=None,
             pooling_params=PoolingParams(task=min(pooling.supported_tasks)) if pooling else None,
         )
 
@@ -214,6 +216,8 @@ class ContainedRunner(StandaloneCPUModelRunner):
         except Exception as error:
             self._check_can_retry(error)
             if self.dp_size > 1:
+                if not self.supports_mm_inputs:
+                    raise
                 return self._embed_without_media(batch, error)
             self._embedding_failed = True
             return None

@@ -86,7 +86,7 @@ class SlicePlanner:
 
     def holds_back(self, request: Request, item: MultiModalFeatureSpec) -> bool:
         name = item.identifier
-        if not self._active or item.data is None:
+        if not self._active or item.data is None or item.modality == "prompt_embeds":
             return False
         if self._is_full():  # Holding it back could leave no request able to go on.
             return False

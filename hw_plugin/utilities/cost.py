@@ -1,6 +1,8 @@
 """Counts the FLOPs and bytes of a workload, from the layers that the model really has."""
 
+import itertools
 import math
+import sys
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -64,6 +66,36 @@ def _measured(
     )
 
 
+def _pass_cost(part: ModelCost, tokens: float, sampled: float) -> tuple[float, float]:
+    """The FLOPs and the bytes of one forward pass, without attention."""
+    flops = tokens * part["layer_flops"] + sampled * part["head_flops"]
+    size = part["weight_bytes"] + sampled * part["state_bytes"]
+    for mixture in part["experts"]:
+        flops += tokens * mixture["flops"]
+        # As if tokens picked evenly and independently.
+        size += (1 - (1 - mixture["chance"]) ** tokens) * mixture["bytes"]
+    return flops, size
+
+
+def utilisation(parts: Sequence[ModelCost], steps: Sequence[Step]) -> dict[str, float]:
+    """Of any mix of steps, while they ran. A step's prompts count as one that is sampled from."""
+    flops = size = 0.0
+    for step, part in itertools.product(steps, parts):
+        prefill, decode = step.prefill_tokens, step.decode_tokens
+        more_flops, more_bytes = _pass_cost(part, prefill + decode, bool(prefill) + decode)
+        flops, size = flops + more_flops, size + more_bytes
+        for layer in part["attention"]:
+            window = layer["window"] or sys.maxsize
+            read = min(step.decode_keys, decode * window)
+            flops += (read + min(step.prefill_keys, prefill * window)) * layer["flops"]
+            size += (read + prefill) * layer["bytes"]
+    seconds = _busy_seconds(steps) or math.inf
+    return {
+        "arithmetic_utilization": flops / seconds / sum(part["peak_flops"] for part in parts),
+        "bandwidth_utilization": size / seconds / sum(part["peak_bytes_per_s"] for part in parts),
+    }
+
+
 def hfu_info(
     parts: Sequence[ModelCost], steps: Sequence[Step], batch: int, input_len: int, output_len: int
 ) -> HfuInfo:
@@ -76,14 +108,8 @@ def hfu_info(
         """Each request's tokens [start, end), in so many passes, each of which samples a token."""
         flops = size = 0
         for part in parts:
-            flops += batch * ((end - start) * part["layer_flops"] + passes * part["head_flops"])
-            size += passes * (part["weight_bytes"] + batch * part["state_bytes"])
-            for mixture in part["experts"]:
-                tokens = batch * (end - start)
-                flops += tokens * mixture["flops"]
-                # As if tokens picked evenly and independently.
-                unread = (1 - mixture["chance"]) ** (tokens / max(passes, 1))
-                size += round(passes * (1 - unread) * mixture["bytes"])
+            each = _pass_cost(part, batch * (end - start) // max(passes, 1), batch)
+            flops, size = flops + round(passes * each[0]), size + round(passes * each[1])
             for layer in part["attention"]:
                 keys = keys_seen(start, end, layer["window"])
                 flops += batch * keys * layer["flops"]

@@ -40,6 +40,7 @@ class Row:
     batch_usage: float
     kv_usage: float
     split: int = 0
+    step_s: float = 0.0
 
 
 COLUMNS = [field.name for field in fields(Row)]
@@ -81,6 +82,7 @@ class Recording:
         result = update()
         if row := self._in_flight.pop(id(output), None):
             row.finished = len(scheduler.finished_req_ids) - before
+            row.step_s = round(time.perf_counter() - self._start - row.time_s, 6)
         return result
 
 

@@ -1,14 +1,21 @@
 """A scheduler profile as one self-contained SVG: panels over a shared time axis."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
 _LEFT, _WIDTH, _HEIGHT, _GAP, _TOP = 60, 900, 120, 44, 76
 _BLUE, _ORANGE, _GREEN, _RED = "#1565c0", "#ef8a00", "#2e7d32", "#d32f2f"
+_DURATIONS = "Step duration"
+# The bottom of that panel, in seconds.
+_SHORTEST = 1e-3
 # A title, and the columns drawn, each with its legend and colour.
 _PANELS = (
     ("Requests", (("waiting", "waiting", _ORANGE), ("running", "running", _BLUE))),
-    ("Tokens", (("prefill_tokens", "prefill", _ORANGE), ("decode_tokens", "decode", _BLUE))),
+    # Apart, because a step has hundreds of times as many of the first.
+    ("Prefill tokens", (("prefill_tokens", "prefill", _ORANGE),)),
+    ("Decode tokens", (("decode_tokens", "decode", _BLUE),)),
+    (_DURATIONS, (("step_s", "logarithmic", _GREEN),)),
     (
         "Share in use",
         (
@@ -35,20 +42,28 @@ def _by_pixel(pixels: Sequence[int], values: Sequence[float]) -> dict[int, float
     return highest
 
 
+def _logarithmic(seconds: float) -> float:
+    return math.log(max(seconds / _SHORTEST, 1))
+
+
 def _panels(columns: Columns, pixels: Sequence[int]) -> Iterator[str]:
     for index, (title, series) in enumerate(_PANELS):
         top = _TOP + index * (_HEIGHT + _GAP)
         bottom = top + _HEIGHT
-        most = max(1, *(max(columns[name]) for name, _, _ in series))
+        is_time = title == _DURATIONS
+        most = max(10 * _SHORTEST if is_time else 1, *(max(columns[name]) for name, *_ in series))
+        scale = _logarithmic if is_time else float
         yield _text(_LEFT, top - 8, title, 'font-weight="bold"')
         yield f'<path d="M{_LEFT} {top}V{bottom}h{_WIDTH}" fill="none" stroke="#999"/>'
-        yield _text(_LEFT - 6, bottom, "0", 'text-anchor="end"')
+        yield _text(_LEFT - 6, bottom, "1 ms" if is_time else "0", 'text-anchor="end"')
         label = "100%" if title == "Share in use" else f"{most:g}"
+        label = f"{most:.2g} s" if is_time else label
         yield _text(_LEFT - 6, top + 10, label, 'text-anchor="end"')
         for place, (name, legend, colour) in enumerate(series):
             yield _text(_LEFT + 130 + place * 120, top - 8, f"■ {legend}", f'fill="{colour}"')
             points = _by_pixel(pixels, columns[name]).items()
-            path = "".join(f"H{x}V{bottom - value / most * _HEIGHT:.1f}" for x, value in points)
+            heights = ((x, scale(value) / scale(most) * _HEIGHT) for x, value in points)
+            path = "".join(f"H{x}V{bottom - height:.1f}" for x, height in heights)
             yield (
                 f'<path d="M{_LEFT} {bottom}{path}h3V{bottom}" stroke="{colour}" '
                 f'fill="{colour}" fill-opacity="{0.35 if name == "waiting" else 0.08}"/>'

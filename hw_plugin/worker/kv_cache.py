@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +24,7 @@ GIB = 1 << 30
 DEFAULT_SHARE = 0.25
 
 
-def _step_bytes(config: VllmConfig) -> int:
+def step_bytes(config: VllmConfig) -> int:
     """An upper estimate of what the largest step needs, so that start-up need not run one."""
     model, scheduler = config.model_config, config.scheduler_config
     hidden = model.get_hidden_size()
@@ -43,22 +42,28 @@ def _step_bytes(config: VllmConfig) -> int:
     return activations + (rows * per_logit + 4 * scheduler.max_num_seqs) * model.get_vocab_size()
 
 
-def _asked_for(config: VllmConfig, memory: Memory) -> tuple[int, str] | None:
+def _asked_for(config: VllmConfig) -> tuple[int, str] | None:
     cache = config.cache_config
     if cache.kv_cache_memory_bytes is not None:
         return cache.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
     if envs.VLLM_CPU_KVCACHE_SPACE:
         return envs.VLLM_CPU_KVCACHE_SPACE * GIB, "VLLM_CPU_KVCACHE_SPACE"
-    if cache.gpu_memory_utilization is not None:
-        used = psutil.Process().memory_info().rss + _step_bytes(config)
-        return int(cache.gpu_memory_utilization * memory.total) - used, "--gpu-memory-utilization"
     return None
+
+
+def origin(config: VllmConfig) -> str:
+    """What has decided the size, for the log."""
+    if asked := _asked_for(config):
+        return f"set by {asked[1]}"
+    if config.cache_config.gpu_memory_utilization is not None:
+        return "--gpu-memory-utilization can only lower that, and --kv-cache-memory-bytes sets it"
+    return "--kv-cache-memory-bytes sets it"
 
 
 def size(config: VllmConfig, per_request: int, per_block: int, memory: Memory) -> int:
     """In bytes. `per_request` is what one request of the model's full length needs."""
-    room = memory.free - _step_bytes(config)
-    if asked := _asked_for(config, memory):
+    room = memory.free - step_bytes(config)
+    if asked := _asked_for(config):
         wanted, option = asked
         if wanted <= 0:
             raise Refusal(f"{option} leaves no memory for the KV cache. Raise it, or drop it.")
@@ -71,14 +76,20 @@ def size(config: VllmConfig, per_request: int, per_block: int, memory: Memory) -
     # vLLM keeps one block back.
     least = per_request + per_block
     most = per_request * config.scheduler_config.max_num_seqs + per_block
+    usual, remedy = int(room * DEFAULT_SHARE), "or free some memory"
+    # Guides for GPUs give 0.9 whatever the model, so this only lowers the size.
+    if (share := config.cache_config.gpu_memory_utilization) is not None:
+        used = psutil.Process().memory_info().rss + step_bytes(config)
+        if (allowed := int(share * memory.total) - used) < room:
+            room, remedy = allowed, "or raise --gpu-memory-utilization"
     if least <= room:
-        return max(least, min(most, int(room * DEFAULT_SHARE)))
+        return max(least, min(most, usual, room))
     if room > 0 and config.model_config.original_max_model_len == -1:
         return room  # vLLM shortens the model's length to fit.
     raise Refusal(
         f"One request of {config.model_config.max_model_len} tokens needs {least / GIB:.2f} GiB of "
         f"KV cache, and only {max(room, 0) / GIB:.2f} GiB is free. Lower --max-model-len or "
-        "--max-num-batched-tokens, or free some memory."
+        f"--max-num-batched-tokens, {remedy}."
     )
 
 
@@ -86,12 +97,14 @@ class HugePages(TorchFunctionMode):
     """Moves the one big torch.zeros that vLLM makes for the cache onto huge pages.
 
     `block_bytes` is what one block takes in one layer. A block holds its KV heads in turn, so
-    spreading each block over the threads gives each memory node its own heads.
+    spreading each block over the threads gives each memory node its own heads. That takes all the
+    memory at once. On one node, a page takes none until it is written.
     """
 
     def __init__(self, block_bytes: int = 0) -> None:
         super().__init__()
         self._block_bytes = block_bytes
+        self.allocated: list[torch.Tensor] = []
 
     def __torch_function__(
         self,
@@ -106,6 +119,5 @@ class HugePages(TorchFunctionMode):
         cache = pages.allocate(args[0]).view(torch.int8)
         if blocks := self._block_bytes and len(cache) // self._block_bytes:
             pages.spread(cache[: blocks * self._block_bytes], blocks)
-        # Taking the memory now keeps it from the next server that looks at what is free.
-        cache[:: os.sysconf("SC_PAGE_SIZE")] = 0
+        self.allocated.append(cache.view(torch.uint8))
         return cache

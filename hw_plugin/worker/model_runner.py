@@ -45,7 +45,7 @@ from hw_plugin.serving.containment import ContainedRunner
 from hw_plugin.slicing.encoder_runner import SlicedEncoder
 from hw_plugin.slicing.pausable import checkpoint
 from hw_plugin.speculation.runner_mixin import SpeculationMixin
-from hw_plugin.worker import support, unknown_layers
+from hw_plugin.worker import prompt_embeds, support, unknown_layers
 from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs
 from hw_plugin.worker.sampler import HwSampler, HwStructuredOutputs
 
@@ -74,6 +74,7 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
     graphs: GraphRunner | None = None
     sliced_encoder: SlicedEncoder | None = None
     tower_blocks: TowerBlocks | None = None
+    steps_run = 0
     _lmcache_keys: TaggedKeys | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -95,6 +96,8 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         per_layer_embeddings.prepare_model(self.model)
         if "token_type_ids" in inspect.signature(self.model.forward).parameters:
             extend(self.model_state, _WithTokenTypes)  # type: ignore[type-abstract]
+        if self.model_config.enable_prompt_embeds and self.is_first_pp_rank:
+            prompt_embeds.enable(self)
         if self.supports_mm_inputs and self.is_first_pp_rank:
             tower.prepare_model(self.model, self.model_state.encoder_runner)
             towers, replays = self._towers(), not self.model_config.enforce_eager
@@ -132,6 +135,9 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         if draft.is_head:
             return [(nn.ModuleList([self.model, draft.model]), self.model_config)]
         return [(self.model, self.model_config), (draft.model, draft.model_config)]
+
+    def models(self) -> list[nn.Module]:
+        return [model for model, _ in self._networks()]
 
     def _prefill_only(self) -> set[nn.Module]:
         return set(self.model.modules()) if self.is_pooling_model else self._towers()
@@ -224,6 +230,7 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         return super()._dummy_run(num_tokens, **options)
 
     def run_model(self, forward: Callable[[], Any]) -> Any:
+        self.steps_run += 1
         result = super().run_model(lambda: self.without_auxiliary_states(forward()))
         # Some request's KV is wrong, and LMCache is about to store this step's.
         if self.errors.of_this_step or self.encoder_failures:

@@ -13,6 +13,7 @@ from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 from hw_plugin.native import library, ops
 from hw_plugin.serving import bad_outputs
 from hw_plugin.serving.step_errors import StepError
+from hw_plugin.worker import logits_processors
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -55,6 +56,8 @@ class HwSampler(CPUSampler):
         self._reports_more = (
             self.compute_nans or model.return_sampling_mask or model.enable_trace_replay
         )
+        self._custom = logits_processors.build(config, requests)
+        self.logits_processors += map(logits_processors.Stage, self._custom)
         self._only_draws = np.ones(requests.max_num_reqs, dtype=bool)
         self._only_a_token = np.zeros(requests.max_num_reqs, dtype=bool)
         # The rows of the last batch that had no token to draw. None blames the model's logits.
@@ -62,7 +65,12 @@ class HwSampler(CPUSampler):
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         super().add_request(req_idx, sampling_params)
-        self._only_draws[req_idx] = _only_draws(sampling_params)
+        # vLLM has asked its own processors. Every one of the user's must hear of the request too.
+        wanted = [each.add_request(req_idx, sampling_params) for each in self._custom]
+        for each in self._custom:
+            each.apply_staged_writes()
+        self.needs_logits_processing[req_idx] |= any(wanted)
+        self._only_draws[req_idx] = _only_draws(sampling_params) and not any(wanted)
         scored = sampling_params.logprobs is not None or sampling_params.logprob_token_ids
         self._only_a_token[req_idx] = self._only_draws[req_idx] and not scored
 

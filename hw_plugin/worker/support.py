@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from hw_plugin.config import releases
-from hw_plugin.config.features import Feature, Rule, refuse
+from hw_plugin.config.features import Feature, Rule, needs_hijack, refuse
 from hw_plugin.config.upstream import members
 from hw_plugin.connectors.encoder.feature import EC_CONNECTORS, ENCODER_ONLY
 from hw_plugin.connectors.feature import KV_CONNECTORS
@@ -55,19 +55,12 @@ __all__ = [
 
 def _unimplemented(config: VllmConfig) -> Iterator[Rule]:
     """Features of vLLM's for which the plugin has no code at all."""
-    model, offload = config.model_config, config.offload_config
+    model = config.model_config
     for hit, name, flag in (
         (model and model.quantization_config, "--quantization-config", "that flag"),
-        (model and model.enable_sleep_mode, "sleep mode", "--enable-sleep-mode"),
-        (model and model.enable_prompt_embeds, "prompt embeddings", "--enable-prompt-embeds"),
-        (model and model.logits_processors, "custom logits processors", "--logits-processors"),
         (config.cache_config.kv_offloading_size, "KV offloading", "--kv-offloading-size"),
         (config.weight_transfer_config, "weight transfer", "--weight-transfer-config"),
         (config.watermark_config, "watermarking", "--watermark-config"),
-        (config.attention_config.backend, "another attention backend", "--attention-backend"),
-        (config.compilation_config.mode, "torch.compile", "`mode` from --compilation-config"),
-        (offload.uva.cpu_offload_gb, "weight offloading", "--cpu-offload-gb"),
-        (offload.prefetch.offload_group_size, "weight offloading", "--offload-group-size"),
     ):
         yield hit, name, f"Drop {flag}"
     space = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "0")
@@ -113,7 +106,30 @@ PLATFORM = Feature(
     ],
     rules=_unimplemented,
 )
+
+
+def _prompt_embeds_rules(config: VllmConfig) -> Iterator[Rule]:
+    name, drop = "prompt embeddings", "Drop --enable-prompt-embeds"
+    yield needs_hijack(name, "prompt_embeds")
+    # Its keys are made from a prompt's tokens, and such a prompt has none.
+    yield LMCACHE.in_use(config), f"{name} with LMCache", drop
+    yield config.ec_transfer_config, f"{name} with an encoder connector", drop
+
+
+PROMPT_EMBEDS = Feature(
+    "prompt embeddings",
+    lambda config: config.model_config and config.model_config.enable_prompt_embeds,
+    relies_on=[f"{_CPU}.standalone_model_runner:StandaloneCPUModelRunner.uses_inputs_embeds"],
+    rules=_prompt_embeds_rules,
+)
+LOGITS_PROCESSORS = Feature(
+    "custom logits processors",
+    lambda config: config.model_config and config.model_config.logits_processors,
+    relies_on=[f"{_CPU}.sampler:CPUSampler.logits_processors"],
+    rules=lambda config: [needs_hijack("custom logits processors", "logits_processors")],
+)
 FEATURES = (
+    *(PROMPT_EMBEDS, LOGITS_PROCESSORS),
     *(MODELS, EXPERTS, RECURRENT, LATENT_ATTENTION, LORA),
     *(ON_LOADING, PUBLISHED, PLATFORM, RANKS, OVERLAP, SPECULATION),
     *(KV_CONNECTORS, NIXL, LMCACHE, EC_CONNECTORS, ENCODER_ONLY),

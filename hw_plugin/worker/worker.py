@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -18,12 +20,13 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from hw_plugin.config import isas, slow_paths
 from hw_plugin.config.features import refuse
 from hw_plugin.config.model_defaults import is_recurrent
-from hw_plugin.host import Host, Memory, layout, placement
+from hw_plugin.host import Host, Memory, claims, layout, placement
 from hw_plugin.layers import activation, embedding, experts, rotary
-from hw_plugin.native import library, machine, threads
+from hw_plugin.native import library, machine, pages, threads
 from hw_plugin.parallel.watchdog import Watchdog
-from hw_plugin.worker import kv_cache, support
+from hw_plugin.worker import kv_cache, summary, support
 from hw_plugin.worker.model_runner import HwModelRunner
+from hw_plugin.worker.sleep import SleepingWeights
 
 if TYPE_CHECKING:
     from vllm.multimodal.inputs import MultiModalKwargsItem
@@ -35,6 +38,9 @@ logger = init_logger("vllm.hw_plugin")
 class HwWorker(Worker):
     model_runner: HwModelRunner  # type: ignore[assignment]
     _watchdog: Watchdog | None = None
+    _cache_pages: kv_cache.HugePages | None = None
+    _claim: socket.socket | None = None
+    _sleeping_weights: SleepingWeights | None = None
 
     def init_device(self) -> None:
         refuse(support.PLATFORM.drift_rules())
@@ -45,9 +51,8 @@ class HwWorker(Worker):
         # vLLM compiles a few helpers on first use, which would stall a request for seconds.
         torch.compiler.set_stance("force_eager")
         index, self._local_ranks = placement.local_place(self.vllm_config, self.local_rank)
-        own, isa = layout.plan(Host(), index, self._local_ranks), library.chosen_isa()
-        threads.start(own)
-        logger.info("Running %s kernels on %s.", isa, own)
+        self.layout, isa = layout.plan(Host(), index, self._local_ranks), library.chosen_isa()
+        threads.start(self.layout)
         for message in machine.slow_paths():
             slow_paths.note(message)
         operands = machine.operand_type(self.model_config)
@@ -81,21 +86,37 @@ class HwWorker(Worker):
         if tag != "kv_cache":
             return nullcontext()
         layers = self.model_runner.get_kv_cache_layer_configs().values()
-        return kv_cache.HugePages(max((layer.spec.page_size_bytes for layer in layers), default=0))
+        block_bytes = max((layer.spec.page_size_bytes for layer in layers), default=0)
+        self._cache_pages = kv_cache.HugePages(block_bytes)
+        return self._cache_pages
 
     def determine_available_memory(self) -> int:
         layers = self.model_runner.get_kv_cache_layer_configs().values()
         per_request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
         per_block = sum(layer.spec.page_size_bytes for layer in layers)
-        host = Host().memory()
-        share = Memory(host.total // self._local_ranks, host.free // self._local_ranks)
-        return kv_cache.size(self.vllm_config, per_request, per_block, share)
+        with claims.alone():
+            # The server's own ranks divide what the others have left.
+            host = Host().memory(claims.unused(self._server()))
+            share = Memory(host.total // self._local_ranks, host.free // self._local_ranks)
+            size = kv_cache.size(self.vllm_config, per_request, per_block, share)
+            self._hold(size)
+        return size
+
+    def _server(self) -> str:
+        return hashlib.sha256(self.vllm_config.instance_id.encode()).hexdigest()[:12]
+
+    def _hold(self, size: int) -> None:
+        """Tells other servers how much more memory this worker will take."""
+        if self._claim:
+            self._claim.close()
+        self._claim = claims.claim(self._server(), size) if size else None
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.model_runner.warming_up_model()
         self.model_runner.capture_model()
         self.model_runner.measure_speculation()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        logger.info("%s", summary.of(self))
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     @contextmanager
@@ -134,7 +155,33 @@ class HwWorker(Worker):
     def shutdown(self) -> None:
         if self._watchdog:
             self._watchdog.stop()
+        self._hold(0)
+        self._cache_pages = self._sleeping_weights = None
         super().shutdown()
 
+    def _discardable_cache(self) -> list[torch.Tensor]:
+        """A KV connector has registered the cache's pages, and may write to them at any time."""
+        is_shared = self.vllm_config.kv_transfer_config is not None
+        return self._cache_pages.allocated if self._cache_pages and not is_shared else []
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        if "weights" in tags and not self._sleeping_weights:
+            self._sleeping_weights = SleepingWeights(self.model_runner.models())
+        if "kv_cache" in tags and (caches := self._discardable_cache()):
+            for cache in caches:
+                pages.discard(cache)
+            self._hold(0)
+        pages.give_back_freed()
+
     def sleep(self, level: int = 1) -> None:
-        raise NotImplementedError("vllm-hw-plugin has no sleep mode: weights stay in host memory.")
+        """Level 2 keeps the weights too, since not every model can reload them."""
+        self.discard(("weights", "kv_cache"))
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        if self._sleeping_weights and (tags is None or "weights" in tags):
+            self._sleeping_weights.wake()
+            self._sleeping_weights = None
+        if (tags is None or "kv_cache" in tags) and (caches := self._discardable_cache()):
+            self._hold(sum(map(len, caches)))
+            for cache in caches:
+                pages.spread_again(cache)

@@ -4,6 +4,7 @@
 // one expert's rows through both of its products, on one thread and with no barrier. Where such
 // tasks would be too few for the threads, or would read another memory node's part of the weights,
 // each product is a pass of its own, cut by its outputs.
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -99,9 +100,29 @@ struct Projection {
   }
 };
 
+// LoRA's two matrices for one product. Each is [adapters, experts, outputs, inputs].
+struct LowRank {
+  Tensor a, b;
+
+  LowRank(const MaybeTensor& first, const MaybeTensor& second, i64 experts, i64 outputs, i64 inputs)
+      : a(first.value_or(Tensor{})), b(second.value_or(Tensor{})) {
+    check_floats(a, "an adapter's A", {kAny, experts, kAny, inputs});
+    check_floats(b, "an adapter's B", {a.shape[0], experts, outputs, a.shape[2]});
+  }
+
+  // out += B @ A @ x, for one row. `index` holds the number of its adapter.
+  void add(const Tensor& out, const Tensor& x, i64 expert, const Tensor& index) const {
+    thread_local ScratchMatrix scratch;
+    const Tensor low = scratch.get(DType::f32, 1, a.shape[2]);
+    kernels().multiply_by_index(low, x, a.select(1, expert), index, 1, false);
+    kernels().multiply_by_index(out, low, b.select(1, expert), index, 1, true);
+  }
+};
+
 // out[t] = the weighted sum, over t's experts, of down @ gating(up @ x), with Gating as in isa.h.
 // `ups` holds each expert's gate and then, if it is gated, its up projection, of `inner` each.
 // Where those two are stored differently, `ups` holds the gate alone, and `seconds` the other.
+// `adapters` has each token's LoRA adapter, or a negative number. A token may be several rows of x.
 void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& ids,
              const MaybeTensor& expert_map,  //
              const Tensor& ups, i64 up_tag, const MaybeTensor& up_order,
@@ -111,7 +132,10 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Te
              const Tensor& downs, i64 down_tag, const MaybeTensor& down_order,
              const MaybeTensor& down_scales,  //
              const MaybeTensor& up_biases, const MaybeTensor& down_biases, i64 inner, i64 function,
-             i64 gated, double limit, double offset, double sharpness, i64 limit_after) {
+             i64 gated, double limit, double offset, double sharpness, i64 limit_after,  //
+             const MaybeTensor& adapters, const MaybeTensor& down_a, const MaybeTensor& down_b,
+             const MaybeTensor& first_a, const MaybeTensor& first_b, const MaybeTensor& second_a,
+             const MaybeTensor& second_b) {
   check_floats(x, "x", {kAny, kAny});
   check_floats_like(out, "out", x);
   const i64 tokens = x.shape[0], width = x.cols(), wide = gated ? 2 * inner : inner;
@@ -138,6 +162,24 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Te
   const SortedChoices sorted = sort_by_expert(Ints(ids, "ids", 2), expert_map, ups.shape[0]);
   const i64 rows = sorted.token_of_row.size(), runs = sorted.runs.size();
 
+  // The down projection's, and then the gate's and the up projection's.
+  std::vector<LowRank> low_ranks;
+  bool adapted = false;
+  if (adapters) {
+    check_ints(*adapters, "adapters", {kAny});
+    require(adapters->shape[0] ? tokens % adapters->shape[0] == 0 : !tokens,
+            "the rows do not divide among the adapters' tokens");
+    low_ranks.emplace_back(down_a, down_b, ups.shape[0], width, inner);
+    low_ranks.emplace_back(first_a, first_b, ups.shape[0], inner, width);
+    if (gated) low_ranks.emplace_back(second_a, second_b, ups.shape[0], inner, width);
+    for (i64 t = 0; t < adapters->shape[0]; ++t) {
+      if (adapters->index(t) < 0) continue;
+      for (const LowRank& each : low_ranks)
+        in_range(adapters->index(t), each.a.shape[0], "adapter");
+      adapted = true;
+    }
+  }
+
   static ScratchMatrix all_results, all_gates;
   const Tensor results = all_results.get(DType::f32, rows, width);
   const auto run_up = [&](const Tensor& gates, const Run& run, i64 first, i64 last) {
@@ -156,7 +198,8 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Te
     down.apply(results.slice(0, run.first, run.rows), in, run.expert, first, last);
   };
   const i64 threads = thread_count();
-  if (threads == 1 || (node_count() == 1 && runs >= kTasksPerThread * threads)) {
+  const bool whole_runs = threads == 1 || (node_count() == 1 && runs >= kTasksPerThread * threads);
+  if (whole_runs && !adapted) {
     parallel_for(runs, [&](i64 task) {
       thread_local ScratchMatrix own_gates;
       const Run& run = sorted.runs[task];
@@ -178,8 +221,31 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Te
                 (column + count) * kColumn);
       });
     };
+    const auto each_adapted_row = [&](const auto& add) {
+      parallel_for(rows, [&](i64 row) {
+        const auto is_before = [&](const Run& run) { return run.first + run.rows <= row; };
+        const Run& run = *std::partition_point(sorted.runs.begin(), sorted.runs.end(), is_before);
+        const i64 token = sorted.token_of_row[row] / (tokens / adapters->shape[0]);
+        if (adapters->index(token) >= 0) add(row, run.expert, adapters->slice(0, token, 1));
+      });
+    };
     pass(part_width, run_up);
+    if (adapted) {
+      each_adapted_row([&](i64 row, i64 expert, const Tensor& index) {
+        const Tensor in = x.slice(0, sorted.token_of_row[row], 1), own = gates.slice(0, row, 1);
+        for (i64 half = 0; half < wide / inner; ++half)
+          low_ranks[1 + half].add(own.slice(1, half * inner, inner), in, expert, index);
+      });
+    }
     pass(width, run_down);
+    if (adapted) {
+      each_adapted_row([&](i64 row, i64 expert, const Tensor& index) {
+        thread_local ScratchMatrix activated;
+        const Tensor in = activated.get(x.type, 1, inner);
+        kernels().gate(in, gates.slice(0, row, 1), gating);
+        low_ranks[0].add(results.slice(0, row, 1), in, expert, index);
+      });
+    }
   }
   kernels().weighted_sum(out, results, sorted.row_of_choice.data(), weights);
 }

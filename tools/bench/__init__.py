@@ -29,6 +29,8 @@ SUITES = {
     "serving": "decoding through vllm serve, against offline",
     "switches": "decoding with the hijacks on, against off",
     "footprint": "start-up time and resident memory",
+    "start": "from `vllm serve` to its first token, and its idle memory, against a --baseline",
+    "long_prompt": "a stream's worst gap beside a long prompt, and that prompt's time",
     "growth": "the cache that a request holds at 2,000 and at 20,000 tokens",
     "encoder": "a vision model's encoder on its own instance, against one instance for all",
     "image": "an image's time to its first token, against llama.cpp, and a stream's gaps meanwhile",
@@ -44,6 +46,8 @@ _QUANTIZING = (
     "kernels",
     "scaling",
     "footprint",
+    "start",
+    "long_prompt",
     "embed",
     "image",
     "speech",
@@ -91,6 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the same model for llama.cpp, if ours is not a GGUF file",
     )
+    add("--baseline", type=Path, metavar="VLLM", help="another `vllm` command, for `start`")
     add("--onnx", type=Path, metavar="FILE", help="the model in floats, for the peers of `embed`")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text, for perplexity")
     add("--draft", metavar="MODEL", help="a small model with the same tokenizer, for `speculate`")

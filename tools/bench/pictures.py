@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -35,8 +36,10 @@ def send_image(url: str) -> tuple[float, int]:
     return time.perf_counter() - start, reply.json()["usage"]["prompt_tokens"]
 
 
-def beside_a_stream(url: str) -> tuple[float, float]:
-    """In seconds: the worst gap between a stream's tokens during an image, and the image's time."""
+def beside_a_stream(
+    url: str, send: Callable[[str], tuple[float, int]] = send_image
+) -> tuple[float, float]:
+    """In seconds: the worst gap between a stream's tokens during `send`, and its own time."""
     # A chat, because that runs on to the model's length.
     message = {"role": "user", "content": "Tell a story."}
     body: Any = {"messages": [message], "ignore_eos": True, "stream": True}
@@ -47,10 +50,10 @@ def beside_a_stream(url: str) -> tuple[float, float]:
     ):
         tokens = reply.iter_content(None)
         next(tokens)
-        image, last = pool.submit(send_image, url), time.perf_counter()
+        image, last = pool.submit(send, url), time.perf_counter()
         for _ in tokens:
             now = time.perf_counter()
             worst, last = max(worst, now - last), now
             if image.done():
                 return worst, image.result()[0]
-    raise Refusal("The text request reached the model's length before the image was answered.")
+    raise Refusal("The text request reached the model's length before the other was answered.")

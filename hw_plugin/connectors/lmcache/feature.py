@@ -62,8 +62,6 @@ def _rules(config: VllmConfig) -> Iterator[Rule]:
     missing = not find_spec("lmcache")
     yield missing, f"{name} without LMCache", "Install it as docs/lmcache.md says"
     yield (without_hijack := needs_hijack(name, "lmcache_connector"))
-    # Its keys do not tell one adapter's KV from another's.
-    yield config.lora_config, "LMCache with LoRA", "Drop --enable-lora"
     # A later stage would store what it computed from an earlier stage's failed load.
     stages = config.parallel_config.pipeline_parallel_size
     yield stages > 1, "LMCache with pipeline parallelism", "Drop --pipeline-parallel-size"

@@ -1,0 +1,84 @@
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING
+
+from hijacks import _clients
+from hijacks.registry import Hijack, Proceed
+from hw_plugin.config.upstream import members
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
+    from fastapi import FastAPI
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+hijack = Hijack(
+    "graceful_shutdown",
+    summary="On SIGTERM, fails `/health`, lets requests finish for 20 seconds, and ends the rest "
+    "with an error. Exits with 1 if the engine has died.",
+    reason="By default vLLM kills its engine at once, and waits for clients without a limit. It "
+    "exits with 0 after its engine has died, so a supervisor does not restart it.",
+    retire_when="vLLM drains by default, and its exit status tells of a dead engine.",
+)
+hijack.relies_on(
+    *members(
+        "vllm.v1.engine.output_processor:OutputProcessor",
+        "propagate_error get_num_unfinished_requests",
+    )
+)
+
+
+@hijack.around("vllm.engine.arg_utils:EngineArgs.add_cli_args", signature="(parser)")
+def add_cli_args(proceed: Proceed) -> ArgumentParser:
+    from hw_plugin.serving.shutdown import DRAIN_SECONDS
+
+    parser = proceed()
+    parser.set_defaults(shutdown_timeout=DRAIN_SECONDS)
+    return parser
+
+
+@hijack.around(_clients.MIDDLEWARE, signature=_clients.MIDDLEWARE_SIGNATURE)
+def init_entrypoints_middleware(proceed: Proceed, *, app: FastAPI) -> None:
+    from hw_plugin.serving.shutdown import RefuseWhileDraining
+
+    app.add_middleware(RefuseWhileDraining)
+    proceed()
+
+
+@hijack.around(_clients.SERVE_HTTP, signature=_clients.SERVE_HTTP_SIGNATURE)
+async def serve_http(proceed: Proceed, *, app: FastAPI) -> object:
+    from hw_plugin.serving import shutdown
+
+    if engine := app.state.engine_client:
+        engine.hw_drains = True
+    closing = await proceed(timeout_graceful_shutdown=shutdown.GRACE_SECONDS)
+    has_died = engine and engine.errored and not app.state.draining
+    return shutdown.then_fail(closing) if has_died else closing
+
+
+@hijack.around("vllm.v1.engine.async_llm:AsyncLLM.shutdown", signature="(self, timeout=...)")
+def shut_engine_down(proceed: Proceed, engine: AsyncLLM, *, timeout: float | None) -> None:
+    # After a signal, the server calls this on a thread of its own.
+    on_signal = threading.current_thread() is not threading.main_thread()
+    if not (on_signal and getattr(engine, "hw_drains", False)):
+        return proceed()
+    from hw_plugin.serving import shutdown
+
+    shutdown.drain(engine, timeout or 0)
+    # What the engine may still hold, such as blocks for a decoder to fetch, gets only the grace.
+    proceed(timeout=0)
+
+
+@hijack.around("vllm.v1.utils:shutdown", signature="(procs, timeout=...)")
+def end_processes(proceed: Proceed, *, timeout: float | None) -> None:
+    from hw_plugin.serving.shutdown import GRACE_SECONDS
+
+    # vLLM would kill a process at the very moment when it stops draining.
+    proceed(timeout=None if timeout is None else timeout + GRACE_SECONDS)
+
+
+@hijack.around("vllm.entrypoints.cli.serve:run_headless", signature="(args)")
+def run_headless(proceed: Proceed) -> None:
+    proceed()  # A signal makes it raise SystemExit.
+    raise SystemExit("An engine or a worker has ended, so this host's part has stopped.")

@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from hijacks import _clients
+from hijacks.registry import Hijack, Proceed
+from hw_plugin.serving.orphans import end_with_parent
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+    from vllm.config import VllmConfig
+
+hijack = Hijack(
+    "orphans",
+    summary="Ends every process of a server within seconds of its parent's death.",
+    reason="After SIGKILL of the server, its engines and workers live on, with their memory and "
+    "their files in /dev/shm.",
+    retire_when="vLLM's engines and API servers watch their parent.",
+)
+
+
+def _end_at_once(config: VllmConfig) -> None:
+    config.shutdown_timeout = 0
+
+
+@hijack.around("vllm.v1.executor.abstract:Executor.__init__", signature="(self, vllm_config)")
+def init_executor(proceed: Proceed, *, vllm_config: VllmConfig) -> None:
+    end_with_parent("EngineCore", functools.partial(_end_at_once, vllm_config))
+    proceed()
+
+
+@hijack.around("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", signature="(self)")
+def init_device(proceed: Proceed) -> None:
+    end_with_parent("VllmWorker")  # vLLM's own watch begins only once the model has loaded.
+    proceed()
+
+
+@hijack.around(
+    "vllm.v1.engine.coordinator:DPCoordinatorProc.__init__",
+    signature="(self, engine_count, min_stats_update_interval_ms=..., "
+    "enable_wave_coordination=...)",
+)
+def init_coordinator(proceed: Proceed) -> None:
+    end_with_parent("VLLM_DP_Coordinator")
+    proceed()
+
+
+@hijack.around(_clients.SERVE_HTTP, signature=_clients.SERVE_HTTP_SIGNATURE)
+async def serve_http(proceed: Proceed, *, app: FastAPI) -> object:
+    if engine := app.state.engine_client:
+        end_with_parent("ApiServer", functools.partial(_end_at_once, engine.vllm_config))
+    return await proceed()

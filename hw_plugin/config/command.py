@@ -1,0 +1,74 @@
+"""What makes the `vllm` command start sooner, and end with a plain message when it is refused.
+
+It runs while vLLM detects its platform, which is early in the command's imports. A program that
+uses vLLM as a library keeps its own ways of starting processes and of reporting errors.
+"""
+
+import functools
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from types import TracebackType
+
+from pydantic import ValidationError
+
+from hw_plugin import Refusal
+
+# Nearly all that the imports allocate stays in use, so collecting among it is wasted time.
+_WHILE_IMPORTING = 10_000_000
+_usual_thresholds = gc.get_threshold()
+
+
+def _is_running() -> bool:
+    return sys.argv[0].endswith(("bin/vllm", "vllm/entrypoints/cli/main.py"))
+
+
+def refusal_in(error: BaseException | None) -> str | None:
+    """The message, if `error` only says that a configuration is not valid."""
+    while error:
+        if isinstance(error, Refusal):
+            return str(error)
+        if isinstance(error, ValidationError):
+            return "\n".join(
+                str(found["ctx"]["error"])
+                if found["type"] == "value_error"
+                else f"{'.'.join(map(str, found['loc']))}: {found['msg']}"
+                for found in error.errors()
+            )
+        error = error.__cause__
+    return None
+
+
+def _report(
+    usual: Callable[..., object],
+    kind: type[BaseException],
+    error: BaseException,
+    trace: TracebackType | None,
+) -> None:
+    message = refusal_in(error)
+    if message and os.environ.get("VLLM_LOGGING_LEVEL", "").upper() != "DEBUG":
+        print(message, file=sys.stderr)
+    else:
+        usual(kind, error, trace)
+
+
+@functools.cache
+def prepare() -> None:
+    if not _is_running():
+        return
+    sys.excepthook = functools.partial(_report, sys.excepthook)
+    if sys.argv[1:2] == ["serve"]:
+        # A forked engine shares the modules that a spawned one would import again. vLLM avoids
+        # forking only for the sake of accelerators.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+        # Otherwise a signal to the engine would also reach the API server's event loop.
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+        gc.set_threshold(_WHILE_IMPORTING)
+
+
+def imports_done() -> None:
+    if gc.get_threshold()[0] == _WHILE_IMPORTING:
+        gc.freeze()  # Later collections skip these objects, and so leave their pages shared.
+        gc.set_threshold(*_usual_thresholds)

@@ -1,0 +1,63 @@
+"""What an engine reports for /metrics. It runs on the engine core, between steps."""
+
+from __future__ import annotations
+
+import time
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from hw_plugin.config import slow_paths
+from hw_plugin.utilities import cost
+from hw_plugin.utilities.engine import Metrics
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
+
+# Utilisation is that of the steps in so many seconds before the question.
+WINDOW_SECONDS = 60
+
+
+def of_worker(worker: Any) -> dict[str, int]:
+    """`worker` is an HwWorker, which this folder may not import."""
+    from hw_plugin.utilities.worker import get_memory_usage
+
+    weights, cache, _ = get_memory_usage(worker)
+    graphs = worker.model_runner.graphs
+    return {
+        "weights_bytes": weights,
+        "kv_cache_limit_bytes": cache,
+        "resident_bytes": psutil.Process().memory_info().rss,
+        "threads": len(worker.layout.threads),
+        "slow_paths": len(slow_paths.of_this_process()),
+        "replayed_steps": graphs.steps["replayed"] if graphs else 0,
+        "eager_steps": graphs.steps["eager"] if graphs else worker.model_runner.steps_run,
+    }
+
+
+def _utilisation(core: EngineCore) -> dict[str, float]:
+    kept, log = vars(core), Metrics.of(core.scheduler).log
+    if core.vllm_config.is_mm_encoder_only:  # Only a language model's work is counted.
+        return {}
+    if "hw_costs" not in kept:
+        # Measuring the machine's limits would hold requests up, and take a sleeper's memory.
+        if core.scheduler.has_requests() or core.is_sleeping():
+            return {}
+        kept["hw_costs"] = core.collective_rpc("model_cost")
+    if any(part["uncounted"] for part in kept["hw_costs"]):
+        return {}
+    since = time.perf_counter() - WINDOW_SECONDS
+    steps = list(takewhile(lambda step: step.end > since, reversed(log.finished)))
+    return cost.utilisation(kept["hw_costs"], steps[::-1])
+
+
+def of_engine(core: EngineCore) -> dict[str, float]:
+    workers: list[dict[str, int]] = core.collective_rpc("gauges")
+    found: dict[str, float] = {name: sum(each[name] for each in workers) for name in workers[0]}
+    # The ranks of one engine run the same steps, and mostly take the same slow paths.
+    for name in ("slow_paths", "replayed_steps", "eager_steps"):
+        found[name] = max(each[name] for each in workers)
+    found["engine"] = core.vllm_config.parallel_config.data_parallel_index
+    # That hijack keeps the log of steps.
+    return found | _utilisation(core) if hasattr(core, "get_latency") else found

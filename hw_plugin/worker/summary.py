@@ -1,0 +1,42 @@
+"""The block of the log that says what a worker has chosen."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hw_plugin.config import default_dtype, features, settings
+from hw_plugin.native import library, threads
+from hw_plugin.utilities.worker import get_memory_usage
+from hw_plugin.worker import kv_cache
+
+if TYPE_CHECKING:
+    from hw_plugin.worker.worker import HwWorker
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def _cache(worker: HwWorker, held: int) -> str:
+    if not held:
+        return "none"
+    when = "at once" if threads.node_count() > 1 else "as it fills"
+    return f"{size(held)} ({held:,} bytes), taken {when}; {kv_cache.origin(worker.vllm_config)}"
+
+
+def of(worker: HwWorker) -> str:
+    model, batch, graphs = worker.model_config, worker.scheduler_config, worker.model_runner.graphs
+    weights, cache, _ = get_memory_usage(worker)
+    dtype = str(default_dtype.dtype_of(model)).removeprefix("torch.")
+    stored = model.quantization or ("float16" if default_dtype.halves_weights(model) else dtype)
+    steps = f"up to {batch.max_num_seqs} requests and {batch.max_num_batched_tokens:,} tokens"
+    bounded = model.runner_type == "generate" and features.hijack_works("bounded_prefill")
+    if bounded and batch.enable_chunked_prefill and (seconds := settings.prefill_seconds()):
+        steps += f", with {seconds:g} s of prefill beside a stream"
+    lines = {
+        "kernels": f"{library.chosen_isa()}, {worker.layout}",
+        "weights": f"{size(weights)} of {stored}, computing in {dtype}",
+        "KV cache": _cache(worker, cache),
+        "steps": f"{steps}; {'replayed' if graphs and graphs.all() else 'eager'}",
+    }
+    return "\n".join(["vllm-hw-plugin has chosen:", *(f"  {k:<9} {v}" for k, v in lines.items())])

@@ -1,0 +1,39 @@
+"""What a long prompt does to a stream beside it, and what that stream costs the prompt."""
+
+import argparse
+import random
+import time
+
+import requests
+
+from .pictures import beside_a_stream
+from .report import OURS, Result, rounds
+from .server import launch, precision_options
+
+_TOKENS = 2000
+_PROMPT, _GAP = f"{_TOKENS:,}-token prompt beside a stream", "that stream's worst gap"
+
+
+def _send_prompt(url: str) -> tuple[float, int]:
+    """One that is not in the prefix cache."""
+    body = {"prompt": random.choices(range(100, 20_000), k=_TOKENS), "max_tokens": 1}
+    start = time.perf_counter()
+    requests.post(f"{url}/v1/completions", json=body).raise_for_status()  # type: ignore[arg-type]
+    return time.perf_counter() - start, _TOKENS
+
+
+def measure(arguments: argparse.Namespace) -> Result:
+    result, options = Result(), precision_options(arguments)
+    with (
+        launch(arguments.model, *options) as bounded,
+        launch(arguments.model, *options, env={"HW_PLUGIN_PREFILL_SECONDS": "off"}) as unbounded,
+    ):
+        for server in (bounded, unbounded):
+            server.wait_until_healthy()
+        for _ in rounds(arguments.rounds, [_PROMPT]):
+            result.add(_PROMPT, "s", "alone", _send_prompt(bounded.url)[0])
+            gap, seconds = beside_a_stream(bounded.url, _send_prompt)
+            result.add(_PROMPT, "s", OURS, seconds)
+            result.add(_GAP, "s", OURS, gap)
+            result.add(_GAP, "s", "no bound", beside_a_stream(unbounded.url, _send_prompt)[0])
+    return result

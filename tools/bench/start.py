@@ -1,0 +1,51 @@
+"""From the command `vllm serve` to its first token, and what the idle server then holds."""
+
+import argparse
+import os
+import time
+from contextlib import suppress
+
+import requests
+from vllm.utils.network_utils import get_open_port
+
+from .report import OURS, Result, rounds
+from .server import VLLM, precision_options, running
+
+_LABEL = "command to first token"
+
+
+def _start(command: tuple[str, ...], arguments: argparse.Namespace) -> tuple[float, float]:
+    """In seconds, and in megabytes of proportional set size."""
+    port = str(get_open_port())
+    options = "--host", "127.0.0.1", "--port", port, *precision_options(arguments)
+    start = time.perf_counter()
+    with running(
+        [*command, "serve", arguments.model, *options], f"http://127.0.0.1:{port}"
+    ) as server:
+        while server.process.poll() is None:
+            with suppress(requests.ConnectionError):
+                body = {"prompt": "Hello", "max_tokens": 1}
+                requests.post(f"{server.url}/v1/completions", json=body).raise_for_status()
+                break
+            time.sleep(0.1)
+        seconds = time.perf_counter() - start
+        server.wait_until_healthy()
+        time.sleep(2)
+        # This process maps the same libraries, and would take a share of their pages.
+        held = (process.memory_full_info() for process in server.processes())
+        return seconds, sum(memory.pss for memory in held) / 1e6
+
+
+def measure(arguments: argparse.Namespace) -> Result:
+    commands: dict[str, tuple[str, ...]] = {OURS: VLLM}
+    if arguments.baseline:
+        commands["baseline"] = (os.fspath(arguments.baseline),)
+    for command in commands.values():
+        _start(command, arguments)  # Downloads the weights, and fills vLLM's caches.
+    result = Result()
+    for _ in rounds(arguments.rounds, [_LABEL]):
+        for name, command in commands.items():
+            seconds, megabytes = _start(command, arguments)
+            result.add(_LABEL, "s", name, seconds)
+            result.add("idle memory (PSS)", "MB", name, megabytes)
+    return result

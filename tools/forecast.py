@@ -1,0 +1,163 @@
+"""Says whether a `vllm serve` command will run, in how much memory, and about how fast.
+
+It reads the model's configuration and the headers of its files, and loads no weight.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from hw_plugin import Refusal
+from hw_plugin.config import command, default_dtype, settings
+from hw_plugin.config.kv_cache_dtype import has_eight_bits
+from hw_plugin.host import Host, Memory, claims, layout
+from hw_plugin.native import library, machine, threads
+from hw_plugin.quantization import GGUF
+from hw_plugin.worker import kv_cache
+from hw_plugin.worker.summary import size
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+# What Python, torch and vLLM hold in the API server, and add in each worker.
+_SERVER_BYTES, _WORKER_BYTES = 1000 << 20, 400 << 20
+# For each weight, with its share of the scales.
+_QUANTIZED_BYTES = {"hw_int8": 1.06, "hw_int4": 0.61}
+# The shares of the machine's limits that `hw-plugin bench` typically finds, and Python's time.
+_BANDWIDTH_SHARE, _ARITHMETIC_SHARE, _STEP_SECONDS = 0.8, 0.6, 0.001
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: Sequence[int]
+    values: int
+    stored: int
+
+
+def configure(model: str, flags: Sequence[str]) -> VllmConfig:
+    """Raises Refusal with what `vllm serve` would have said."""
+    from vllm import AsyncEngineArgs
+    from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = make_arg_parser(
+        FlexibleArgumentParser(prog="vllm serve", usage="vllm serve MODEL ...")
+    )
+    arguments = parser.parse_args(list(flags))
+    arguments.model = model
+    try:
+        validate_parsed_serve_args(arguments)
+        options = AsyncEngineArgs.from_cli_args(arguments)
+        return options.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    except (ValueError, OSError, TypeError) as error:
+        raise Refusal(command.refusal_in(error) or str(error)) from error
+
+
+def _weights(model: ModelConfig) -> Iterator[Weight]:
+    from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+    if model.quantization == GGUF:
+        from hw_plugin.quantization.gguf.container import File
+
+        for name, tensor in File(Path(model.hf_config.quantization_config["file"])).tensors.items():
+            shape = [*map(int, tensor.shape)][::-1]
+            yield Weight(name, shape, math.prod(shape), int(tensor.n_bytes))
+        return
+    for name, found in get_safetensors_params_metadata(
+        model.model, revision=model.revision
+    ).items():
+        start, end = found["data_offsets"]
+        # Published formats pack 4-bit codes into these two types.
+        values = math.prod(found["shape"]) * {"I32": 8, "U8": 2}.get(found["dtype"], 1)
+        yield Weight(name, found["shape"], values, end - start)
+
+
+def _held(weight: Weight, model: ModelConfig) -> float:
+    if model.quantization:
+        return min(
+            weight.stored, weight.values * _QUANTIZED_BYTES.get(model.quantization, math.inf)
+        )
+    dtype = default_dtype.dtype_of(model)
+    packs = str(dtype) == "torch.bfloat16" and model.runner_type == "generate"
+    packs &= settings.pack_bf16() != "off" and library.chosen_isa().startswith(("avx", "amx"))
+    return weight.values * (
+        1.5 if packs else 2 if default_dtype.halves_weights(model) else dtype.itemsize
+    )
+
+
+def _share_used(weight: Weight, model: ModelConfig, has_head: bool) -> float:
+    """By one token."""
+    experts = model.get_num_experts() if model.is_moe else 0
+    is_stack = len(weight.shape) >= 3 and weight.shape[0] == experts
+    if experts and (is_stack or ".experts." in weight.name):
+        return (model.model_arch_config.num_experts_per_token or experts) / experts
+    is_table = any(word in weight.name for word in ("embed", "token_embd", "wte"))
+    return 0 if is_table and (has_head or model.runner_type != "generate") else 1
+
+
+def _cache_bytes(config: VllmConfig) -> int:
+    """Of one request of the full length."""
+    model, arch = config.model_config, config.model_config.model_arch_config
+    if model.attn_type in ("encoder_only", "attention_free"):
+        return 0
+    width = arch.head_size * (1 if model.use_mla else 2 * arch.total_num_kv_heads)
+    kinds = getattr(model.hf_text_config, "layer_types", None)
+    window = (model.get_sliding_window() or 0) + config.scheduler_config.max_num_batched_tokens
+    tokens = sum(
+        min(window, model.max_model_len) if "sliding" in kind else model.max_model_len
+        for kind in kinds or ["attention"] * arch.total_num_hidden_layers
+        if "attention" in kind and "linear" not in kind
+    )
+    return (
+        tokens * width * (1 if has_eight_bits(config) else default_dtype.dtype_of(model).itemsize)
+    )
+
+
+def _memory(config: VllmConfig, weights: float) -> Iterator[tuple[str, str]]:
+    parallel = config.parallel_config
+    engines = max(parallel.data_parallel_size_local, 1)
+    workers = engines * parallel.local_world_size
+    weights *= workers / parallel.world_size
+    idle, host = weights + _SERVER_BYTES + workers * _WORKER_BYTES, Host().memory(claims.unused(""))
+    if idle > host.free:
+        raise Refusal(
+            f"It needs about {size(idle)} before any request, and {size(host.free)} is free. "
+            "Pass --quantization hw_int4, serve a quantized copy, or free some memory."
+        )
+    yield "needs", f"about {size(idle)} when idle, with {size(weights)} of weights"
+    if per_request := _cache_bytes(config) // parallel.world_size:
+        left = Memory(host.total // workers, int(host.free - idle) // workers)
+        cache = kv_cache.size(config, per_request, 0, left)
+        requests, length = engines * cache // per_request, config.model_config.max_model_len
+        yield "", f"up to {size(cache * workers)} more of KV cache: {requests} x {length:,} tokens"
+    yield "", f"up to {size(kv_cache.step_bytes(config) * workers)} more in the largest step"
+
+
+def _speed(model: ModelConfig, values: float, read: float) -> str:
+    """`values` and `read` are the weights that one token uses, and their bytes."""
+    threads.start(layout.plan(Host()))
+    limits = machine.Limits()
+    prefill = _ARITHMETIC_SHARE * limits.arithmetic_peak(machine.operand_type(model)) / (2 * values)
+    text = f"about {float(f'{prefill:.2g}'):,g} tokens a second of prompt"
+    if model.runner_type != "generate":
+        return text
+    decode = 1 / (read / (_BANDWIDTH_SHARE * limits.read_rate()) + _STEP_SECONDS)
+    return f"{text}, and {float(f'{decode:.2g}'):,g} of one answer"
+
+
+def of(config: VllmConfig) -> tuple[int, list[tuple[str, str]]]:
+    """The bytes of the weights as held, and labelled lines. Raises Refusal if it will not fit."""
+    model = config.model_config
+    if not (weights := list(_weights(model))):
+        return 0, [("needs", "unknown: the model has no safetensors or GGUF files to measure")]
+    has_head = any(weight.name in ("lm_head.weight", "output.weight") for weight in weights)
+    used = [(weight, _share_used(weight, model, has_head)) for weight in weights]
+    held = sum(_held(weight, model) for weight in weights)
+    lines = list(_memory(config, held))
+    values = sum(weight.values * share for weight, share in used)
+    read = sum(_held(weight, model) * share for weight, share in used)
+    return int(held), [*lines, ("speed", _speed(model, values, read))]
