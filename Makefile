@@ -85,7 +85,7 @@ support: setup
 LOCK := $(BIN)/uv pip compile --quiet pyproject.toml --universal --python-version 3.11 --no-header --no-annotate
 lock: $(BIN)/uv
 	$(LOCK) --all-extras --override overrides.txt -o requirements.txt >/dev/null
-	$(LOCK) --excludes gpu-only.txt --constraint requirements.txt >requirements-serve.txt
+	$(LOCK) --override overrides.txt --excludes gpu-only.txt --constraint requirements.txt >requirements-serve.txt
 
 wheel: $(BIN)/uv
 	$(BIN)/uv build --wheel
