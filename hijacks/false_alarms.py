@@ -67,3 +67,15 @@ def save_model_info(proceed: Proceed, model: _LazyRegisteredModel) -> None:
 def save_usage(proceed: Proceed) -> None:
     with contextlib.suppress(OSError):
         proceed()
+
+
+@hijack.around(
+    "vllm.distributed.parallel_state:cleanup_dist_env_and_memory", signature="(shutdown_ray=...)"
+)
+def clean_up(proceed: Proceed) -> None:
+    try:
+        proceed()
+    except RuntimeError as error:
+        # Its last act is to empty an accelerator's caches, which a CPU build of torch refuses.
+        if "Cannot access accelerator" not in str(error):
+            raise

@@ -1,14 +1,27 @@
-"""Drops two warnings that are always false here, and that no setting or argument can prevent."""
+"""Drops the warnings that are always false here, and that no setting or argument can prevent."""
 
 import functools
 import logging
 
+_EXPERTS = "vllm.model_executor.layers.fused_moe"
+# By logger, the start of what its module says about GPU tools as it is imported.
+_ABOUT_GPU_TOOLS = {
+    "torch.utils.cpp_extension": "No CUDA runtime",
+    "torch.utils.flop_counter": "triton not found",
+    "torch._library.triton": "Triton not available",
+    **dict.fromkeys(
+        (
+            f"{_EXPERTS}.{name}"
+            for name in ("config", "oracle.mxfp4", "experts.gpt_oss_triton_kernels_moe")
+        ),
+        "Failed to import Triton kernels",
+    ),
+}
 _FLOATS = {"torch.float32", "torch.float16", "torch.bfloat16"}
 
 
-def _is_not_about_cuda(record: logging.LogRecord) -> bool:
-    """vLLM imports a module of torch's that warns wherever nvcc is installed with no GPU."""
-    return "No CUDA runtime" not in str(record.msg)
+def _is_not_about_gpu_tools(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(_ABOUT_GPU_TOOLS[record.name])
 
 
 def _is_not_about_rounding(record: logging.LogRecord) -> bool:
@@ -19,5 +32,6 @@ def _is_not_about_rounding(record: logging.LogRecord) -> bool:
 
 @functools.cache
 def install() -> None:
-    logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda)
+    for name in _ABOUT_GPU_TOOLS:
+        logging.getLogger(name).addFilter(_is_not_about_gpu_tools)
     logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_not_about_rounding)

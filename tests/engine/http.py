@@ -1,5 +1,6 @@
 """Helpers for tests that talk to a server."""
 
+import re
 import time
 
 import requests
@@ -17,6 +18,14 @@ def metric(url, name, **labels):
     samples = [s for family in families for s in family.samples if s.name == name]
     assert samples, f"there is no metric {name}"
     return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+def alarms(server):
+    """The log's warnings and errors. A slow path is the machine's, and the tests allow pickling."""
+    lines = re.findall(
+        r".*(?:WARNING|Warning|ERROR|Traceback|^[WE]\d{4} ).*", server.log.read_text(), re.M
+    )
+    return [line for line in lines if not re.search("Slow path|INSECURE_SERIAL|trial of the", line)]
 
 
 def post(url, route="/v1/completions", rank=None, timeout=90, **body):

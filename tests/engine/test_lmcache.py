@@ -3,17 +3,19 @@
 import contextlib
 import json
 import random
+import shutil
 import subprocess
 
 import pytest
 import redis
 from vllm.exceptions import VLLMValidationError
+from vllm.lora.request import LoRARequest
 from vllm.utils.network_utils import get_open_port
 
 from hw_plugin.connectors.lmcache import load_save
 from hw_plugin.connectors.lmcache.keys import TaggedKeys
 from hw_plugin_tools.bench.server import launch
-from tests.engine import parity, tiny
+from tests.engine import parity, test_lora, tiny
 from tests.engine.http import assert_scores, eventually, metric, post
 from tests.engine.parity import SMOL, assert_parity, scored
 
@@ -215,3 +217,24 @@ def test_servers_share_through_redis(layerwise):
         backend.wait()
         for text in (prompt, f"Again. {prompt}", prompt):
             assert hits(second, text) == 0
+
+
+def test_each_adapter_has_entries_of_its_own(tmp_path):
+    prompt = {"prompt_token_ids": new_prompt(100)}
+    with start(tmp_path, {}, **test_lora.LORA) as llm:
+        references, adapters = test_lora.save_adapters(tmp_path / "model", tmp_path)
+
+        def hits_of(adapter, reference):
+            before = sum(m.value for m in llm.get_metrics() if m.name == HITS)
+            (output,) = llm.generate(prompt, scored(6), lora_request=adapter, use_tqdm=False)
+            test_lora.assert_matches(reference, output)
+            return sum(m.value for m in llm.get_metrics() if m.name == HITS) - before
+
+        for expected in (0, 96):
+            assert [hits_of(adapters[i], references[i]) for i in (0, 1, 3)] == [expected] * 3
+        # The same files under another name, and then other files under the first name.
+        shutil.copytree(tmp_path / "1", tmp_path / "copy")
+        assert hits_of(LoRARequest("copy", 8, str(tmp_path / "copy")), references[1]) == 96
+        shutil.copytree(tmp_path / "3", tmp_path / "1", dirs_exist_ok=True)
+        again = LoRARequest("1", 1, str(tmp_path / "1"), load_inplace=True)
+        assert hits_of(again, references[3]) == 96

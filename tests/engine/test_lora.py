@@ -33,11 +33,11 @@ def together(llm, prompts, adapters):
     return llm.wait_for_completion(use_tqdm=False)
 
 
-def save_adapters(base, folder):
+def save_adapters(base, folder, adapters=ADAPTERS):
     """PEFT's models and our requests, the first of each with no adapter."""
     references, requests = [AutoModelForCausalLM.from_pretrained(base)], [None]
-    for number, (rank, targets) in enumerate(ADAPTERS, 1):
-        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets)
+    for number, (rank, targets, *more) in enumerate(adapters, 1):
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, **dict(*more))
         references.append(get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval())
         for name, parameter in references[-1].named_parameters():
             if "lora_" in name:
@@ -73,6 +73,36 @@ def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
         missing = LoRARequest("missing", 1, str(tmp_path / "missing"))
         with pytest.raises(Exception, match="No adapter found"):
             llm.generate(prompts[0], lora_request=missing, use_tqdm=False)
+        outputs = together(llm, prompts, requests * 2)
+        assert graph_steps(llm)["eager"] == 1  # The warm-up.
+    assert len({tuple(output.outputs[0].token_ids) for output in outputs[:4]}) == 4
+    for reference, output in zip(references * 2, outputs, strict=True):
+        assert_matches(reference, output)
+    support.matched(llm.llm_engine.vllm_config)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {}),
+        pytest.param("mixtral", {}, marks=pytest.mark.full),
+        pytest.param("gpt_oss", {}, marks=pytest.mark.full),
+        pytest.param("qwen3_5_moe_text", {}, marks=pytest.mark.full),
+        pytest.param("qwen3_moe", {"tensor_parallel_size": 2}, marks=pytest.mark.full),
+        pytest.param(
+            "qwen3_moe",
+            {"tensor_parallel_size": 2, "enable_expert_parallel": True},
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_adapters_on_experts_match_peft(tmp_path, family, options):
+    base = tiny.save(tmp_path / "base", family)
+    stacks = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    adapters = [(8, ["q_proj"], stacks), (3, [], stacks), (4, ["v_proj"])]
+    references, requests = save_adapters(base, tmp_path, adapters)
+    prompts = random_prompts([70]) * 4 + random_prompts([5, 1, 30, 12])
+    with tiny.start(base, enable_lora=True, max_loras=2, max_lora_rank=8, **options) as llm:
         outputs = together(llm, prompts, requests * 2)
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
     assert len({tuple(output.outputs[0].token_ids) for output in outputs[:4]}) == 4

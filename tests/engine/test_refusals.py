@@ -1,6 +1,7 @@
 """What we cannot run is refused, by name and with a remedy, before any weight is loaded."""
 
 import json
+import logging
 
 import pytest
 from transformers import AutoConfig
@@ -25,16 +26,21 @@ def assert_refused(message, model, **options):
     [
         ({"quantization": "fp8"}, "fp8 quantization"),
         ({"kv_cache_dtype": "int4_per_token_head"}, "Drop --kv-cache-dtype"),
-        ({"enable_prompt_embeds": True}, "Drop --enable-prompt-embeds"),
+        (
+            {
+                "enable_prompt_embeds": True,
+                "kv_transfer_config": KVTransferConfig(
+                    kv_connector="LMCacheConnectorV1", kv_role="kv_both"
+                ),
+            },
+            "prompt embeddings with LMCache",
+        ),
         ({"enable_dbo": True}, "overlap without tensor parallelism"),
         ({"tensor_parallel_size": 3, "ubatch_size": 3}, "Drop --ubatch-size"),
         (
             {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "enable_dbo": True},
             "overlap with pipeline parallelism",
         ),
-        ({"cpu_offload_gb": 1}, "Drop --cpu-offload-gb"),
-        ({"attention_backend": "FLASH_ATTN"}, "Drop --attention-backend"),
-        ({"compilation_config": {"mode": 3}}, "torch.compile"),
         (
             {
                 "kv_transfer_config": KVTransferConfig(
@@ -54,6 +60,28 @@ def assert_refused(message, model, **options):
 )
 def test_options_that_we_cannot_run(options, message):
     assert_refused(message, SMOL, **options)
+
+
+def test_flags_for_a_gpu_are_ignored_in_one_line_each(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    config = EngineArgs(
+        SMOL,
+        cpu_offload_gb=1,
+        attention_backend="FLASH_ATTN",
+        moe_backend="triton",
+        compilation_config={"mode": 3},
+        max_cudagraph_capture_size=64,
+    ).create_engine_config()
+    config.__post_init__()  # As each later process does.
+    warned = [record.message.split()[0] for record in caplog.records if record.levelname != "INFO"]
+    assert warned == [
+        "--attention-backend",
+        "--moe-backend",
+        "--cpu-offload-gb",
+        "torch.compile",
+        "--max-cudagraph-capture-size",
+    ]
+    assert not config.compilation_config.mode
 
 
 def test_a_recurrent_model_that_vllm_leaves_to_transformers(tmp_path):
@@ -80,7 +108,8 @@ def test_quantizing_twice(tmp_path):
 
 def test_what_experts_cannot_go_with(tmp_path):
     model = tiny.save(tmp_path, "mixtral")
-    assert_refused("with --enable-lora", model, enable_lora=True)
+    assert_refused("experts with data parallelism", model, enable_lora=True, data_parallel_size=2)
+    assert_refused("--fully-sharded-loras", model, enable_lora=True, fully_sharded_loras=True)
     ranks = {"tensor_parallel_size": 2, "data_parallel_size": 2}
     assert_refused("Drop --enable-expert-parallel", model, enable_expert_parallel=True, **ranks)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -10,10 +11,11 @@ from pathlib import Path
 
 import openai
 import pytest
+import requests
 
-from hw_plugin.host import Host
+from hw_plugin.host import Host, claims
 from hw_plugin_tools.bench.server import launch
-from tests.engine.http import assert_scores, metric
+from tests.engine.http import alarms, assert_scores, eventually, metric
 from tests.engine.parity import SMOL, TEXTS
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -52,6 +54,31 @@ def test_two_default_servers_answer_side_by_side(servers):
             model=SMOL, messages=QUESTION, temperature=0, logprobs=True, top_logprobs=2
         )
         assert "Paris" in reply.choices[0].message.content
+
+
+def test_the_log_says_what_was_chosen_and_raises_no_alarm(servers):
+    assert not alarms(servers[0])
+    assert re.search(r"KV cache +[\d.]+ .iB \([\d,]+ bytes\)", servers[0].log.read_text())
+
+
+def test_each_server_has_claimed_its_cache_and_not_taken_it(servers):
+    for server in servers:
+        limit = metric(server.url, "hw_plugin:kv_cache_limit_bytes")
+        claimed = sum(claims.unused("").get(process.pid, 0) for process in server.processes())
+        assert 0.8 * limit < claimed < 1.01 * limit
+
+
+def test_the_engines_metrics(servers, client):
+    url, steps = servers[0].url, "hw_plugin:replayed_steps_total"
+    before = metric(url, steps)
+    complete(client, extra={"ignore_eos": True})
+    eventually(lambda: "bandwidth_utilization{" in requests.get(f"{url}/metrics").text)
+    assert metric(url, steps, engine="0") == before + 16
+    assert metric(url, "hw_plugin:threads") == Host().threads()
+    assert 190e6 < metric(url, "hw_plugin:weights_bytes") < 280e6
+    assert metric(url, "hw_plugin:arithmetic_utilization") > 0
+    assert metric(url, "hw_plugin:bandwidth_utilization") > 0
+    eventually(lambda: metric(servers[1].url, "hw_plugin:slow_paths") >= 1)  # The portable kernels.
 
 
 def test_streaming(client):

@@ -2,13 +2,18 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
 
+import huggingface_hub
 import pytest
+import requests
 
+from hw_plugin_tools.bench.server import launch
+from tests.engine.http import alarms, eventually
 from tests.engine.parity import SMOL
 
 BIN = Path(sys.executable).parent
@@ -29,11 +34,11 @@ def distribution(folder, name, version, entry_points=""):
     return str(folder)
 
 
-def assert_serve_stops_with(message, **env):
-    done = run("vllm", "serve", SMOL, "--host", "127.0.0.1", **env)
+def assert_serve_stops_with(message, *flags, **env):
+    done = run("vllm", "serve", SMOL, "--host", "127.0.0.1", *flags, **env)
     assert done.returncode != 0
     assert message in done.stderr.splitlines()[-1]
-    assert "Device string" not in done.stderr + done.stdout
+    assert "Traceback" not in done.stderr + done.stdout
 
 
 @pytest.mark.parametrize(
@@ -56,6 +61,51 @@ def test_a_bad_setting_is_the_last_thing_printed(env, message):
     doctor = run("hw-plugin", "doctor", **env)
     assert doctor.returncode == 1
     assert message in doctor.stdout
+
+
+def test_a_refused_flag_gets_its_message_alone_from_the_server_and_the_doctor():
+    flags = "--kv-cache-dtype", "int4_per_token_head"
+    assert_serve_stops_with("vllm-hw-plugin cannot run a KV cache in int4", *flags)
+    doctor = run("hw-plugin", "doctor", SMOL, *flags)
+    assert doctor.returncode == 1
+    assert "will not run: vllm-hw-plugin cannot run a KV cache in int4" in doctor.stdout
+
+
+def test_the_doctor_forecasts_a_model():
+    doctor = run("hw-plugin", "doctor", SMOL, "--dtype", "float32", "--max-num-seqs", "2")
+    assert "LlamaForCausalLM will run" in doctor.stdout
+    # 134.5 million weights, and 30 layers with 3 KV heads of 64.
+    assert "with 513 MiB of weights" in doctor.stdout
+    assert "up to 720 MiB more of KV cache: 2 x 8,192 tokens" in doctor.stdout
+    assert re.search(r"about [\d,.]+ tokens a second of prompt, and [\d,.]+ of one", doctor.stdout)
+
+
+OTHERS_HIJACK = """
+from hijacks.registry import Hijack, Registry
+
+hijack = Hijack("theirs", summary="s", reason="r", retire_when="w", prefix="OTHER")
+hijack.around("colorsys:rgb_to_hls", signature="(r, g, b)")(lambda proceed: proceed())
+
+def install():
+    Registry([hijack]).install()
+"""
+
+
+def test_patches_lists_another_packages_hijacks(tmp_path):
+    (tmp_path / "other.py").write_text(OTHERS_HIJACK)
+    path = distribution(tmp_path, "other", "1", "[vllm.general_plugins]\nother = other:install\n")
+    last = json.loads(run("hw-plugin", "patches", "--json", PYTHONPATH=path).stdout)[-1]
+    assert (last["toggle"], last["state"]) == ("OTHER_HIJACK_THEIRS", "active")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", [SMOL, "sentence-transformers/all-MiniLM-L6-v2"])
+def test_a_read_only_home_raises_no_alarm(model):
+    env = {"HOME": "/proc/nowhere", "HF_HOME": huggingface_hub.constants.HF_HOME}
+    with launch(model, env=env | {"VLLM_ALLOW_INSECURE_SERIALIZATION": "0"}) as server:
+        server.wait_until_healthy()
+        assert not alarms(server)
+        eventually(lambda: "arithmetic_utilization{" in requests.get(f"{server.url}/metrics").text)
 
 
 CONFIGURE = """

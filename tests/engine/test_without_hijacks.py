@@ -1,5 +1,7 @@
 """What goes wrong in vLLM without each hijack. When one of these fails, that hijack can retire."""
 
+import logging
+import os
 import re
 import threading
 from pathlib import Path
@@ -13,13 +15,16 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 import hijacks
 from hw_plugin.config import releases
+from hw_plugin.host import Host, Memory
 from hw_plugin.native import library
-from tests.engine import test_embedders, test_multi_step, tiny, vision
+from tests.engine import test_embedders, test_multi_step, test_prefill_bound, tiny, vision
 from tests.engine.parity import SMOL, on_runner, random_prompts, scored
 
 full = pytest.mark.full
 # These need the helpers or the servers of another file.
 ELSEWHERE = {
+    "graceful_shutdown": "test_shutdown.py::test_without_the_hijack_a_dead_engine_is_a_success",
+    "orphans": "test_shutdown.py::test_without_the_hijack_the_engine_lives_on",
     "ec_connector": "test_encoder_runner.py::test_without_the_hijack_a_lost_entry_kills_the_engine",
     "encoder_slices": "test_slices.py::test_without_the_hijack_one_step_encodes_the_image",
     "lost_adapters": "test_lora.py::test_an_evicted_adapter_whose_files_have_gone",
@@ -261,3 +266,63 @@ def test_without_weight_reload(llama):
         llm.generate(random_prompts([70]), scored(1))
         llm.collective_rpc("reload_weights")
         assert llm.generate(random_prompts([70]), scored(1))[0].num_cached_tokens == 64
+
+
+def largest_defaults(monkeypatch):
+    monkeypatch.setattr(Host, "memory", lambda *_: Memory(256 << 30, 200 << 30))
+    return [max(table.values()) for table in EngineArgs.get_batch_defaults(1)]
+
+
+def test_a_large_host_has_the_usual_batch_defaults(monkeypatch):
+    assert largest_defaults(monkeypatch) == [8192, 256]
+
+
+def test_without_batch_defaults(monkeypatch):
+    assert largest_defaults(monkeypatch) == [16384, 1024]
+
+
+@full
+def test_without_bounded_prefill(tmp_path, monkeypatch):
+    model = test_prefill_bound.long_model(tmp_path)
+    assert test_prefill_bound.steps_beside_a_stream(model, monkeypatch) == [141]
+
+
+def test_without_engine_metrics():
+    from vllm.v1.engine.core import EngineCore
+
+    assert not hasattr(EngineCore, "gauges")
+
+
+@full
+def test_without_expert_lora(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("HW_PLUGIN_HIJACK_EXPERT_LORA", "on")  # Or it is refused sooner.
+    with pytest.raises(RuntimeError), tiny.start(tiny.save(tmp_path, "mixtral"), enable_lora=True):
+        pass
+    assert "not supported for Fused MoE LoRA" in "".join(capfd.readouterr())
+
+
+def test_without_false_alarms(caplog, monkeypatch):
+    from vllm.plugins import load_endpoint_plugins
+
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    assert load_endpoint_plugins() == []
+    assert "Found endpoint plugin(s)" in caplog.text
+
+
+def test_without_logits_processors(llama, monkeypatch):
+    monkeypatch.setenv("HW_PLUGIN_HIJACK_LOGITS_PROCESSORS", "on")  # Or it is refused sooner.
+    with pytest.raises(ValueError, match="does not yet support: custom logits processors"):
+        config_of(llama, logits_processors=["tests.engine.test_logits_processors:CountOn"])
+
+
+def test_without_prompt_embeds(llama, monkeypatch):
+    monkeypatch.setenv("HW_PLUGIN_HIJACK_PROMPT_EMBEDS", "on")  # Or it is refused sooner.
+    with pytest.raises(ValueError, match="does not yet support: prompt embeddings"):
+        config_of(llama, enable_prompt_embeds=True)
+
+
+@full
+def test_without_model_inspection():
+    from vllm.model_executor.models import registry
+
+    assert registry._run_in_subprocess(os.getpid) != os.getpid()

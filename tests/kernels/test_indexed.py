@@ -111,6 +111,30 @@ def test_only_the_chosen_local_experts_count(rng, dtype):
         assert_close(found, expected, 1e-5 if dtype == torch.float32 else 2e-3)
 
 
+@pytest.mark.parametrize("rows_each", [1, 2])
+def test_experts_with_adapters_equal_those_with_merged_weights(rng, rows_each):
+    width, inner, rank = rng.randint(1, 50), rng.randint(1, 40), rng.randint(1, 9)
+    indices = torch.tensor([1, -1, 0, 0, 1, -1, 1])
+    x = strided(rng, len(indices) * rows_each, width, dtype=torch.float32)
+    ups, downs = torch.randn(4, 2 * inner, width) / 6, torch.randn(4, width, inner) / 6
+    shapes = (rank, inner), (width, rank), *((rank, width), (inner, rank)) * 2
+    low = [torch.randn(2, 4, *shape) / 4 for shape in shapes]
+    choices = *ops.route(torch.randn(len(x), 4), 2, False), Activation.SILU
+
+    def run(ups, downs, adapters=None):
+        return ops.experts(x, stack(ups), stack(downs), inner, *choices, adapters=adapters)
+
+    found = run(ups, downs, ops.ExpertAdapters(indices, *low))
+    of_row = indices.repeat_interleave(rows_each)
+    assert torch.equal(found[of_row < 0], run(ups, downs)[of_row < 0])
+    for adapter in (0, 1):
+        down, gate, up = (b[adapter] @ a[adapter] for a, b in zip(low[::2], low[1::2], strict=True))
+        merged = run(ups + torch.cat([gate, up], 1), downs + down)
+        assert_close(found[of_row == adapter], merged[of_row == adapter].double(), 1e-4)
+    with pytest.raises(KernelError, match="adapter 2 is outside"):
+        run(ups, downs, ops.ExpertAdapters(indices + 1, *low))
+
+
 @pytest.mark.parametrize(
     ("ids", "inner", "message"),
     [([0, 2], 4, "expert 2 is outside"), ([0, 1], 9, "packed has shape")],

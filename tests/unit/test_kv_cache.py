@@ -1,4 +1,8 @@
+import ctypes
+import mmap
+
 import pytest
+import torch
 from vllm.engine.arg_utils import EngineArgs
 
 from hw_plugin import Refusal
@@ -26,11 +30,31 @@ def test_the_default():
 
 def test_what_the_user_asks_for(monkeypatch):
     assert size(40 * GIB, GIB, kv_cache_memory_bytes=123456) == 123456
-    assert 24 * GIB < size(40 * GIB, GIB, gpu_memory_utilization=0.5) < 32 * GIB
-    with pytest.raises(Refusal, match="--gpu-memory-utilization asks for"):
-        size(40 * GIB, GIB, gpu_memory_utilization=0.9)
+    with pytest.raises(Refusal, match="--kv-cache-memory-bytes asks for"):
+        size(40 * GIB, GIB, kv_cache_memory_bytes=41 * GIB)
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", " 2")
     assert size(40 * GIB, GIB) == 2 * GIB
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "4GB")
     with pytest.raises(ValueError, match="Give whole GiB"):
         size(40 * GIB, GIB)
+
+
+def test_a_share_for_a_gpu_only_lowers_the_default():
+    assert size(40 * GIB, GIB, gpu_memory_utilization=0.9) == size(40 * GIB, GIB)
+    assert GIB < size(40 * GIB, GIB, gpu_memory_utilization=0.125) < 8 * GIB
+    with pytest.raises(Refusal, match="raise --gpu-memory-utilization"):
+        size(40 * GIB, GIB, gpu_memory_utilization=0.01)
+
+
+def test_the_cache_takes_no_memory_until_it_is_written():
+    with kv_cache.HugePages(BLOCK):
+        cache = torch.zeros(64 * BLOCK, dtype=torch.int8)
+
+    def resident_pages():
+        found = (ctypes.c_char * (len(cache) // mmap.PAGESIZE))()
+        ctypes.CDLL(None).mincore(ctypes.c_void_p(cache.data_ptr()), len(cache), found)
+        return sum(found.raw)
+
+    assert resident_pages() == 0
+    cache[0] = 1
+    assert 0 < resident_pages() <= 2 * BLOCK // mmap.PAGESIZE

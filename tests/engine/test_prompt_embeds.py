@@ -1,0 +1,63 @@
+"""A prompt's embeddings give the very answer that its tokens do."""
+
+import base64
+import io
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+
+from hw_plugin_tools.bench.server import launch
+from tests.engine import tiny, vision
+from tests.engine.http import post
+from tests.engine.parity import SMOL, bits, graph_steps, random_prompts, scored
+
+full = pytest.mark.full
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        pytest.param("lfm2", {}, marks=full),
+        pytest.param("llama", {"speculative_config": NGRAM}, marks=full),
+        pytest.param("qwen2", {"tensor_parallel_size": 2, "enable_dbo": True}, marks=full),
+        pytest.param("llama", {"pipeline_parallel_size": 2}, marks=full),
+        pytest.param("llama", {"enable_lora": True}, marks=full),
+    ],
+)
+def test_in_a_batch_with_tokens_chunked_and_cached(tmp_path, family, options):
+    model = tiny.save(tmp_path, family)
+    table = AutoModelForCausalLM.from_pretrained(model).get_input_embeddings().weight.data
+    tokens = random_prompts([100, 1, 37])
+    embedded = [{"prompt_embeds": table[prompt["prompt_token_ids"]]} for prompt in tokens]
+    with tiny.start(model, enable_prompt_embeds=True, **options) as llm:
+        outputs = llm.generate(tokens + embedded, scored(), use_tqdm=False)
+        assert [*map(bits, outputs[:3])] == [*map(bits, outputs[3:])]
+        (again,) = llm.generate(embedded[0], scored(), use_tqdm=False)
+        assert bits(again) == bits(outputs[0])
+        assert again.num_cached_tokens or family != "llama"
+        assert graph_steps(llm)["eager"] == 1  # The warm-up.
+        if not options:
+            narrow = {"prompt_embeds": torch.zeros(4, 5)}
+            bad, good = llm.generate([narrow, embedded[2]], scored(), use_tqdm=False)
+            assert bad.outputs[0].finish_reason == "error"
+            assert bits(good) == bits(outputs[2])
+
+
+@full
+@pytest.mark.parametrize(
+    ("model", "kind"), [(SMOL, AutoModelForCausalLM), (vision.MODEL, AutoModelForImageTextToText)]
+)
+def test_as_a_part_of_a_chat(model, kind):
+    text = "What is the capital of France?"
+    table = kind.from_pretrained(model).get_input_embeddings().weight.data
+    file = io.BytesIO()
+    torch.save(table[AutoTokenizer.from_pretrained(model).encode(text)].bfloat16(), file)
+    part = {"type": "prompt_embeds", "data": base64.b64encode(file.getvalue()).decode()}
+    with launch(model, "--enable-prompt-embeds", "--dtype", "bfloat16") as server:
+        server.wait_until_healthy()
+        messages = [{"role": "user", "content": [part]}]
+        reply = post(server.url, "/v1/chat/completions", messages=messages, temperature=0)
+        assert "Paris" in reply.text
