@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from torch import nn
     from transformers import PretrainedConfig
     from vllm.config.lora import LoRAConfig
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.model_manager import LoRAModelManager
 
 hijack = Hijack(
     "expert_lora",
@@ -41,3 +43,14 @@ def from_layer(
     wrapped = kind(layer)
     wrapped.create_lora_weights(max_loras, lora_config, model_config)
     return wrapped
+
+
+@hijack.around(
+    "vllm.lora.model_manager:LoRAModelManager._create_merged_loras_inplace",
+    signature="(self, lora_model)",
+)
+def merge(proceed: Proceed, manager: LoRAModelManager, *, lora_model: LoRAModel) -> None:
+    from hw_plugin.layers.expert_lora import check_names
+
+    check_names(lora_model.loras, manager.modules)
+    proceed()

@@ -1,5 +1,8 @@
 from __future__ import annotations
 
+import asyncio
+import functools
+import os
 import threading
 from typing import TYPE_CHECKING
 
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
 
     from fastapi import FastAPI
     from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.utils import APIServerProcessManager
 
 hijack = Hijack(
     "graceful_shutdown",
@@ -52,7 +56,9 @@ async def serve_http(proceed: Proceed, *, app: FastAPI) -> object:
 
     if engine := app.state.engine_client:
         engine.hw_drains = True
-    closing = await proceed(timeout_graceful_shutdown=shutdown.GRACE_SECONDS)
+        skip = functools.partial(setattr, engine.vllm_config, "shutdown_timeout", 0)
+        asyncio.get_running_loop().add_signal_handler(shutdown.SKIP_DRAIN, skip)
+    closing = await proceed(timeout_graceful_shutdown=shutdown.CLOSING_SECONDS)
     has_died = engine and engine.errored and not app.state.draining
     return shutdown.then_fail(closing) if has_died else closing
 
@@ -76,6 +82,22 @@ def end_processes(proceed: Proceed, *, timeout: float | None) -> None:
 
     # vLLM would kill a process at the very moment when it stops draining.
     proceed(timeout=None if timeout is None else timeout + GRACE_SECONDS)
+
+
+@hijack.around(
+    "vllm.v1.utils:wait_for_completion_or_failure",
+    signature="(api_server_manager, engine_manager=..., coordinator=...)",
+)
+def wait_for_servers(proceed: Proceed, *, api_server_manager: APIServerProcessManager) -> None:
+    from hw_plugin.serving.shutdown import SKIP_DRAIN
+
+    try:
+        proceed()
+    except Exception:
+        for process in api_server_manager.processes:
+            if process.pid and process.is_alive():
+                os.kill(process.pid, SKIP_DRAIN)
+        raise
 
 
 @hijack.around("vllm.entrypoints.cli.serve:run_headless", signature="(args)")

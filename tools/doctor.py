@@ -1,4 +1,4 @@
-"""Show what the plugin would do on this machine, any slow path in use, and how a model would run."""
+"""Show what the plugin would do here, any slow path in use, and how a model would run."""
 
 import argparse
 import os

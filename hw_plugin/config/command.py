@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from types import TracebackType
 
 from pydantic import ValidationError
@@ -72,3 +73,6 @@ def imports_done() -> None:
     if gc.get_threshold()[0] == _WHILE_IMPORTING:
         gc.freeze()  # Later collections skip these objects, and so leave their pages shared.
         gc.set_threshold(*_usual_thresholds)
+        # It removes what dead processes leave in /dev/shm. A forked engine would start its own,
+        # which would be killed along with that engine.
+        resource_tracker.ensure_running()

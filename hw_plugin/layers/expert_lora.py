@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -15,12 +17,26 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe import MoERunner
 
 
+def check_names(adapted: Iterable[str], layers: Mapping[str, object]) -> None:
+    """vLLM would skip the weights of experts that it knows by another name, and say nothing."""
+    known = [name for name, layer in layers.items() if isinstance(layer, ExpertsWithLoRA)]
+    # Only the end of a name counts. vLLM matches several spellings of its start.
+    blocks = {name.split(".")[-2] for name in known}
+    for name in adapted if known else ():
+        if (found := re.search(r"(\w+)\.experts\b", name)) and found[1] not in blocks:
+            raise ValueError(
+                f"The adapter has weights for {name}, and vLLM calls this model's experts "
+                f"{known[0]} and so on. Rename them, or merge the adapter first."
+            )
+
+
 class ExpertsWithLoRA(FusedMoEWithLoRA):
     """For adapters that have a pair of matrices for the gate, and another for the up projection."""
 
     def __init__(self, base_layer: MoERunner) -> None:
         BaseLayerWithLoRA.__init__(self)  # vLLM's own asks for one of its Triton kernels.
         self.base_layer, self.moe_config = base_layer, base_layer.moe_config
+        self._shared_experts = base_layer._shared_experts  # vLLM wraps their layers through this.
         self._ep_check()
         ranks = self.moe_config.moe_parallel_config
         self.tp_size, self.tp_rank, self.device = ranks.tp_size, ranks.tp_rank, torch.device("cpu")

@@ -97,7 +97,7 @@ class HwExpertsMethod(UnquantizedFusedMoEMethod):
         choices = weights, ids, self._gating, layer.expert_map
         each = layer.top_k // ids.shape[1]  # A token's rows, if each choice has one of its own.
         adapters = self.adapters(len(x) // each) if self.adapters else None
-        return ops.experts(x, *stacks, *choices, biases, *second or [None], adapters)
+        return ops.experts(x, *stacks, *choices, biases, next(iter(second), None), adapters)
 
     def apply_monolithic(
         self,

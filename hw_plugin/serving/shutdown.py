@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import logging
+import signal
 import time
 from collections.abc import Awaitable
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from starlette.responses import JSONResponse
+from vllm.exceptions import GracefulHTTPError
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send
@@ -15,11 +18,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vllm.hw_plugin")
 
-# The default for --shutdown-timeout. With the grace below, it is within the 30 seconds that
-# Kubernetes allows by default.
+# The default for --shutdown-timeout. Kubernetes allows 30 seconds in all, by default.
 DRAIN_SECONDS = 20
-# What a process, or a client's connection, is given to close once there is nothing left to do.
-GRACE_SECONDS = 4
+# What a process and a client's connection are given to close, once they have nothing left to do.
+GRACE_SECONDS, CLOSING_SECONDS = 8, 2
+# Tells one of several API servers that the engines have failed, so that draining would be in vain.
+SKIP_DRAIN = signal.SIGUSR2
 
 
 class RefuseWhileDraining:
@@ -48,7 +52,9 @@ def drain(engine: AsyncLLM, seconds: float) -> None:
     """Blocks, so it must not run on the event loop, which has the requests to serve meanwhile."""
     if count := _wait_for_requests(engine, seconds):
         logger.warning("Ending %d requests that did not finish within --shutdown-timeout.", count)
-        error = RuntimeError("The server shut down before this request had finished.")
+        error = GracefulHTTPError(
+            "The server shut down before this request had finished.", HTTPStatus(503)
+        )
         assert engine.output_handler
         loop = engine.output_handler.get_loop()
         loop.call_soon_threadsafe(engine.output_processor.propagate_error, error)

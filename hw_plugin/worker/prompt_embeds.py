@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
 from vllm.v1.worker.cpu.model_states.interface import ModelState
 
+from hw_plugin.config.default_dtype import dtype_of
 from hw_plugin.config.subclassing import extend
 
 if TYPE_CHECKING:
@@ -86,6 +87,8 @@ def enable(runner: StandaloneCPUModelRunner) -> None:
     runner.uses_inputs_embeds = True
     state = extend(runner.model_state, _WithPromptEmbeds)  # type: ignore[type-abstract]
     state.given = {}
-    state.buffer = torch.zeros(state.max_num_tokens, state.inputs_embeds_size, dtype=runner.dtype)
+    state.buffer = torch.zeros(
+        state.max_num_tokens, state.inputs_embeds_size, dtype=dtype_of(runner.model_config)
+    )
     if state.supports_mm_inputs:
         extend(state.encoder_runner, _PassingEmbeds)

@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -85,7 +86,6 @@ def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
     ("family", "options"),
     [
         ("qwen3_moe", {}),
-        pytest.param("mixtral", {}, marks=pytest.mark.full),
         pytest.param("gpt_oss", {}, marks=pytest.mark.full),
         pytest.param("qwen3_5_moe_text", {}, marks=pytest.mark.full),
         pytest.param("qwen3_moe", {"tensor_parallel_size": 2}, marks=pytest.mark.full),
@@ -102,6 +102,9 @@ def test_adapters_on_experts_match_peft(tmp_path, family, options):
     adapters = [(8, ["q_proj"], stacks), (3, [], stacks), (4, ["v_proj"])]
     references, requests = save_adapters(base, tmp_path, adapters)
     prompts = random_prompts([70]) * 4 + random_prompts([5, 1, 30, 12])
+    if family != "gpt_oss":  # For the others vLLM expects a pair of matrices for each expert.
+        options = options | {"enable_mixed_moe_lora_format": True}
+        requests[1].is_3d_lora_weight = requests[2].is_3d_lora_weight = True
     with tiny.start(base, enable_lora=True, max_loras=2, max_lora_rank=8, **options) as llm:
         outputs = together(llm, prompts, requests * 2)
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
@@ -109,6 +112,31 @@ def test_adapters_on_experts_match_peft(tmp_path, family, options):
     for reference, output in zip(references * 2, outputs, strict=True):
         assert_matches(reference, output)
     support.matched(llm.llm_engine.vllm_config)
+
+
+@pytest.mark.full
+@torch.no_grad()
+def test_an_adapter_with_matrices_for_each_expert_and_one_under_other_names(tmp_path):
+    base = tiny.save(tmp_path / "base", "mixtral")
+    (merged, _), (_, renamed) = save_adapters(
+        base, tmp_path, [(4, [], {"target_parameters": ["experts.down_proj"]})]
+    )
+    tensors = {}
+    for number, layer in enumerate(merged.model.layers):
+        gates, ups = layer.mlp.experts.gate_up_proj.chunk(2, 1)
+        for name, stack in (("w1", gates), ("w3", ups), ("w2", layer.mlp.experts.down_proj)):
+            for expert, weight in enumerate(stack):
+                a, b = torch.randn(4, weight.shape[1]) / 6, torch.randn(len(weight), 4) / 6
+                weight += 2 * b @ a
+                key = f"base_model.model.model.layers.{number}.block_sparse_moe.experts.{expert}"
+                tensors |= {f"{key}.{name}.lora_A.weight": a, f"{key}.{name}.lora_B.weight": b}
+    LoraConfig(r=4, lora_alpha=8, target_modules=["w1", "w2", "w3"]).save_pretrained(tmp_path / "2")
+    save_file(tensors, tmp_path / "2/adapter_model.safetensors")
+    with tiny.start(base, enable_lora=True, max_lora_rank=8) as llm:
+        with pytest.raises(Exception, match="vLLM calls this model's experts"):
+            llm.generate(random_prompts([3]), lora_request=renamed, use_tqdm=False)
+        adapter = LoRARequest("2", 2, str(tmp_path / "2"))
+        assert_matches(merged, together(llm, random_prompts([30]), [adapter])[0])
 
 
 @pytest.mark.parametrize(

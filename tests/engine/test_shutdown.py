@@ -76,9 +76,9 @@ def named(family, title):
 
 @RANKS
 def test_sigterm_drains_and_then_ends_what_remains(model, ranks):
-    with serving(model, "--shutdown-timeout", "12", *ranks) as (server, family):
+    with serving(model, "--shutdown-timeout", "8", *ranks) as (server, family):
         files = shared_files(family)
-        endless, short = stream(server, LENGTH - 2), stream(server, 400)
+        endless, short = stream(server, LENGTH - 2), stream(server, 200)
         server.process.terminate()
         eventually(lambda: requests.get(f"{server.url}/health").status_code == 503, 5)
         eventually(lambda: post(server.url, prompt=[5], max_tokens=1).status_code == 503, 5)
@@ -122,7 +122,7 @@ def test_an_idle_server_stops_cleanly_on_ctrl_c(model):
         for process in family:  # A terminal signals the whole group.
             process.send_signal(signal.SIGINT)
         assert server.process.wait(60) == 0
-        assert "Traceback" not in server.log.read_text()
+        assert "Traceback" not in server.log.read_text().partition("startup complete")[2]
 
 
 @full

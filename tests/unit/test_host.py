@@ -87,6 +87,12 @@ def test_a_v2_parent_that_is_nearly_full_limits_its_child(host):
     assert host(files).memory() == Memory(8 * GIB, 3 * GIB)
 
 
+def test_promised_memory_counts_against_the_host_and_its_own_cgroup(host):
+    files = v2(pod__memory_max=16 * GIB, pod__memory_current=GIB, pod__box__cgroup_procs="7\n8")
+    assert host(files).memory({7: 2 * GIB, 9: 4 * GIB}) == Memory(16 * GIB, 13 * GIB)
+    assert host(files).memory({9: 40 * GIB}) == Memory(16 * GIB, 8 * GIB)
+
+
 def test_the_variable_overrides_everything(host, monkeypatch):
     monkeypatch.setenv("HW_PLUGIN_THREADS", " 12\r\n")
     assert host(v2(pod__cpu_max="100000 100000")).threads(CPUS) == 12

@@ -21,6 +21,10 @@ def test_switches_as_people_type_them(monkeypatch, value, expected):
         ("HW_PLUGIN", "maybe", "HW_PLUGIN='maybe'.*auto, on or off"),
         ("HW_PLUGIN_HIJACKS", "2", "HW_PLUGIN_HIJACKS='2'.*yes/no"),
         *(("HW_PLUGIN_THREADS", n, "from 1 to 1024") for n in ("0", "-1", "1.5", "two", "9999")),
+        *(
+            ("HW_PLUGIN_PREFILL_SECONDS", s, "number of seconds")
+            for s in ("-1", "nan", "5ms", "0,5")
+        ),
         ("HW_PLUGIN_THREAD", "2", "Did you mean HW_PLUGIN_THREADS"),
         ("hw_plugin_isa", "avx2", "Did you mean HW_PLUGIN_ISA"),
     ],
@@ -29,6 +33,14 @@ def test_bad_settings_name_the_cause(monkeypatch, name, value, message):
     monkeypatch.setenv(name, value)
     with pytest.raises(Refusal, match=message):
         settings.check()
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"), [("", 1), (" .5 ", 0.5), ("2 S", 2), ("OFF", None), ("0.0", None)]
+)
+def test_the_prefill_bound_as_people_type_it(monkeypatch, value, seconds):
+    monkeypatch.setenv("HW_PLUGIN_PREFILL_SECONDS", value)
+    assert settings.prefill_seconds() == seconds
 
 
 def test_the_isa_is_a_cap(monkeypatch):

@@ -4,6 +4,7 @@ import argparse
 import os
 import time
 from contextlib import suppress
+from typing import Any
 
 import requests
 from vllm.utils.network_utils import get_open_port
@@ -24,7 +25,7 @@ def _start(command: tuple[str, ...], arguments: argparse.Namespace) -> tuple[flo
     ) as server:
         while server.process.poll() is None:
             with suppress(requests.ConnectionError):
-                body = {"prompt": "Hello", "max_tokens": 1}
+                body: Any = {"prompt": "Hello", "max_tokens": 1}
                 requests.post(f"{server.url}/v1/completions", json=body).raise_for_status()
                 break
             time.sleep(0.1)
