@@ -6,6 +6,7 @@ uses vLLM as a library keeps its own ways of starting processes and of reporting
 
 import functools
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -50,7 +51,10 @@ def _report(
 ) -> None:
     message = refusal_in(error)
     if message and os.environ.get("VLLM_LOGGING_LEVEL", "").upper() != "DEBUG":
-        print(message, file=sys.stderr)
+        sys.stdout.flush()
+        print(message, file=sys.stderr, flush=True)
+        if not multiprocessing.active_children():
+            os._exit(1)  # Python would spend seconds on unloading the modules.
     else:
         usual(kind, error, trace)
 
