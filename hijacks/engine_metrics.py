@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 from hijacks import _clients
@@ -31,7 +32,7 @@ def get_prometheus_registry(proceed: Proceed) -> CollectorRegistry:
     from hw_plugin.utilities.prometheus import GAUGES
 
     registry = proceed()
-    if GAUGES not in registry._collector_to_names:
+    with contextlib.suppress(ValueError):  # It has been registered already.
         registry.register(GAUGES)
     return registry
 

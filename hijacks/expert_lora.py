@@ -17,7 +17,7 @@ hijack = Hijack(
     reason="vLLM's LoRA layer for experts works only with its own Triton kernels.",
     retire_when="vLLM lets a platform supply that layer.",
 )
-hijack.relies_on("vllm.lora.layers.fused_moe:FusedMoE3DWithLoRA._slice_w13_b")
+hijack.relies_on("vllm.lora.layers.fused_moe:FusedMoEWithLoRA._ep_check")
 
 
 @hijack.around(

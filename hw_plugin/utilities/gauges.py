@@ -42,7 +42,9 @@ def _utilisation(core: EngineCore) -> dict[str, float]:
         return {}
     if "hw_costs" not in kept:
         # Measuring the machine's limits would hold requests up, and take a sleeper's memory.
-        if core.scheduler.has_requests() or core.is_sleeping():
+        # It takes a second or two, so the first scrape, which has no older figures, skips it.
+        was_asked, kept["hw_was_asked"] = kept.get("hw_was_asked"), True
+        if not was_asked or core.scheduler.has_requests() or core.is_sleeping():
             return {}
         kept["hw_costs"] = core.collective_rpc("model_cost")
     if any(part["uncounted"] for part in kept["hw_costs"]):

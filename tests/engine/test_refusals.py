@@ -1,7 +1,6 @@
 """What we cannot run is refused, by name and with a remedy, before any weight is loaded."""
 
 import json
-import logging
 
 import pytest
 from transformers import AutoConfig
@@ -62,8 +61,7 @@ def test_options_that_we_cannot_run(options, message):
     assert_refused(message, SMOL, **options)
 
 
-def test_flags_for_a_gpu_are_ignored_in_one_line_each(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+def test_flags_for_a_gpu_are_ignored_in_one_line_each(caplog):
     config = EngineArgs(
         SMOL,
         cpu_offload_gb=1,

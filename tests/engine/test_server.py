@@ -25,7 +25,10 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 def servers():
     """Two, started at the same moment. The second has no compiler to find."""
     bare = {"PATH": os.path.dirname(sys.executable), "CXX": "/nonexistent", "CC": "/nonexistent"}
-    with launch(SMOL) as first, launch(SMOL, env=bare | {"HW_PLUGIN_ISA": "portable"}) as second:
+    with (
+        launch(SMOL, env={"VLLM_LOGGING_LEVEL": "INFO"}) as first,
+        launch(SMOL, env=bare | {"HW_PLUGIN_ISA": "portable"}) as second,
+    ):
         first.wait_until_healthy()
         second.wait_until_healthy()
         yield first, second

@@ -1,6 +1,5 @@
 """What goes wrong in vLLM without each hijack. When one of these fails, that hijack can retire."""
 
-import logging
 import os
 import re
 import threading
@@ -301,10 +300,9 @@ def test_without_expert_lora(tmp_path, monkeypatch, capfd):
     assert "not supported for Fused MoE LoRA" in "".join(capfd.readouterr())
 
 
-def test_without_false_alarms(caplog, monkeypatch):
+def test_without_false_alarms(caplog):
     from vllm.plugins import load_endpoint_plugins
 
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     assert load_endpoint_plugins() == []
     assert "Found endpoint plugin(s)" in caplog.text
 

@@ -32,7 +32,6 @@ def _start(command: tuple[str, ...], arguments: argparse.Namespace) -> tuple[flo
         seconds = time.perf_counter() - start
         server.wait_until_healthy()
         time.sleep(2)
-        # This process maps the same libraries, and would take a share of their pages.
         held = (process.memory_full_info() for process in server.processes())
         return seconds, sum(memory.pss for memory in held) / 1e6
 
@@ -43,7 +42,9 @@ def measure(arguments: argparse.Namespace) -> Result:
         commands["baseline"] = (os.fspath(arguments.baseline),)
     for command in commands.values():
         _start(command, arguments)  # Downloads the weights, and fills vLLM's caches.
-    result = Result()
+    result = Result(
+        notes=["PSS leaves out this benchmark's share of the libraries that it maps too."]
+    )
     for _ in rounds(arguments.rounds, [_LABEL]):
         for name, command in commands.items():
             seconds, megabytes = _start(command, arguments)
