@@ -93,11 +93,13 @@ class HwExpertsMethod(UnquantizedFusedMoEMethod):
     def run_own_experts(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         up, *second = (part.packed for part in layer.w13_weight.parts)
         biases = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
-        stacks = up, layer.w2_weight.packed, layer.intermediate_size_per_partition
-        choices = weights, ids, self._gating, layer.expert_map
+        down, inner = layer.w2_weight.packed, layer.intermediate_size_per_partition
         each = layer.top_k // ids.shape[1]  # A token's rows, if each choice has one of its own.
         adapters = self.adapters(len(x) // each) if self.adapters else None
-        return ops.experts(x, *stacks, *choices, biases, next(iter(second), None), adapters)
+        ups, local = next(iter(second), None), layer.expert_map
+        return ops.experts(
+            x, up, down, inner, weights, ids, self._gating, local, biases, ups, adapters
+        )
 
     def apply_monolithic(
         self,
