@@ -30,9 +30,14 @@ _AMPLE_FILES = 4096
 def post_init(proceed: Proceed, config: VllmConfig) -> None:
     # Each process checks the configuration again, and takes the platform's mode for the user's.
     compilation = config.compilation_config
-    if compilation.mode == 0:
-        compilation.mode = type(compilation)().mode
-    proceed()
+    if (mode := compilation.mode) != 0:
+        proceed()
+        return
+    compilation.mode = type(compilation)().mode
+    try:
+        proceed()
+    finally:
+        compilation.mode = mode  # vLLM skips the platform for the configuration of a submodel.
 
 
 @hijack.around("vllm.plugins:load_endpoint_plugins", signature="(supported_tasks=...)")

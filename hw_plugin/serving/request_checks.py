@@ -67,6 +67,8 @@ def check_grammar(params: SamplingParams | PoolingParams) -> None:
 def _check_vocabulary(request: EngineCoreRequest, size: int) -> None:
     """A tokenizer may have tokens that the model has no row for."""
     prompt = request.prompt_token_ids or []
+    if is_token := request.prompt_is_token_ids:  # Embeddings are given for the other positions.
+        prompt = [token * flag for token, flag in zip(prompt, is_token, strict=False)]
     if request.mm_features and max(prompt, default=0) >= size:
         tokens = np.array(prompt)
         for item in request.mm_features:  # Placeholders are replaced, and so are never looked up.

@@ -25,7 +25,7 @@ def steps_beside_a_stream(model, monkeypatch, **options):
         llm.reset_prefix_cache()
         engine.engine_core.init_metric()
         (alone,) = llm.generate(long, scored(4), use_tqdm=False)
-        assert engine.engine_core.get_latency()["tokens"][0] == 140
+        assert engine.engine_core.get_latency()["tokens"][0] >= 128  # A hybrid stops at a block.
     assert bits(done[0]) == bits(alone)
     return steps
 

@@ -59,5 +59,8 @@ def test_as_a_part_of_a_chat(model, kind):
     with launch(model, "--enable-prompt-embeds", "--dtype", "bfloat16") as server:
         server.wait_until_healthy()
         messages = [{"role": "user", "content": [part]}]
-        reply = post(server.url, "/v1/chat/completions", messages=messages, temperature=0)
-        assert "Paris" in reply.text
+        # These two look up the prompt's tokens, and its placeholder is past the vocabulary.
+        for options in ({}, {"repetition_penalty": 1.01}, {"prompt_logprobs": 1}):
+            body = {"messages": messages, "temperature": 0, "max_tokens": 20, **options}
+            reply = post(server.url, "/v1/chat/completions", **body).json()
+            assert "Paris" in reply["choices"][0]["message"]["content"]
