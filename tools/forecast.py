@@ -26,8 +26,9 @@ if TYPE_CHECKING:
 _SERVER_BYTES, _WORKER_BYTES = 1000 << 20, 400 << 20
 # For each weight, with its share of the scales.
 _QUANTIZED_BYTES = {"hw_int8": 1.06, "hw_int4": 0.61}
-# The shares of the machine's limits that `hw-plugin bench` typically finds, and Python's time.
-_BANDWIDTH_SHARE, _ARITHMETIC_SHARE, _STEP_SECONDS = 0.8, 0.6, 0.001
+# The shares of the machine's limits that `hw-plugin bench` typically finds, and what a step
+# spends besides on attention, barriers and Python.
+_BANDWIDTH_SHARE, _ARITHMETIC_SHARE, _STEP_SECONDS = 0.8, 0.6, 0.003
 
 
 class Weight(NamedTuple):

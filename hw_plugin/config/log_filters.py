@@ -30,8 +30,17 @@ def _is_not_about_rounding(record: logging.LogRecord) -> bool:
     return not (is_cast and _FLOATS.issuperset(map(str, tuple(record.args or ())[1:])))
 
 
+def _is_not_about_a_missing_package(record: logging.LogRecord) -> bool:
+    """vLLM calls an optional module "installed" if the whole package around it is missing."""
+    match record.args:
+        case (str(module), ModuleNotFoundError(name=missing)):
+            return missing != module.partition(".")[0]
+    return True
+
+
 @functools.cache
 def install() -> None:
     for name in _ABOUT_GPU_TOOLS:
         logging.getLogger(name).addFilter(_is_not_about_gpu_tools)
     logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_not_about_rounding)
+    logging.getLogger("vllm.utils.import_utils").addFilter(_is_not_about_a_missing_package)
