@@ -44,9 +44,10 @@ def add_cli_args(proceed: Proceed) -> ArgumentParser:
 
 @hijack.around(_clients.MIDDLEWARE, signature=_clients.MIDDLEWARE_SIGNATURE)
 def init_entrypoints_middleware(proceed: Proceed, *, app: FastAPI) -> None:
-    from hw_plugin.serving.shutdown import RefuseWhileDraining
+    from hw_plugin.serving.shutdown import RefuseWhileDraining, Traffic
 
-    app.add_middleware(RefuseWhileDraining)
+    app.state.hw_traffic = Traffic()
+    app.add_middleware(RefuseWhileDraining, traffic=app.state.hw_traffic)
     proceed()
 
 
@@ -55,11 +56,11 @@ async def serve_http(proceed: Proceed, *, app: FastAPI) -> object:
     from hw_plugin.serving import shutdown
 
     if engine := app.state.engine_client:
-        engine.hw_drains = True
+        engine.hw_traffic = app.state.hw_traffic
         skip = functools.partial(setattr, engine.vllm_config, "shutdown_timeout", 0)
         asyncio.get_running_loop().add_signal_handler(shutdown.SKIP_DRAIN, skip)
     closing = await proceed(timeout_graceful_shutdown=shutdown.CLOSING_SECONDS)
-    has_died = engine and engine.errored and not app.state.draining
+    has_died = engine and engine.errored and not engine.hw_traffic.is_draining
     return shutdown.then_fail(closing) if has_died else closing
 
 
@@ -67,11 +68,11 @@ async def serve_http(proceed: Proceed, *, app: FastAPI) -> object:
 def shut_engine_down(proceed: Proceed, engine: AsyncLLM, *, timeout: float | None) -> None:
     # After a signal, the server calls this on a thread of its own.
     on_signal = threading.current_thread() is not threading.main_thread()
-    if not (on_signal and getattr(engine, "hw_drains", False)):
+    if not (on_signal and (traffic := getattr(engine, "hw_traffic", None))):
         return proceed()
     from hw_plugin.serving import shutdown
 
-    shutdown.drain(engine, timeout or 0)
+    shutdown.drain(engine, traffic, timeout or 0)
     # What the engine may still hold, such as blocks for a decoder to fetch, gets only the grace.
     proceed(timeout=0)
 

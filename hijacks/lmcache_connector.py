@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from lmcache.inprocess.v1.config import LMCacheEngineConfig
     from lmcache.inprocess.v1.metadata import LMCacheMetadata
     from lmcache.inprocess.v1.storage_backend.local_disk_backend import LocalDiskBackend
+    from vllm.lora.request import LoRARequest
     from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+    from vllm.v1.engine.core import EngineCore
     from vllm.v1.request import Request
 
 hijack = Hijack(
@@ -91,6 +93,16 @@ def describe_cache(proceed: Proceed, factory: VllmServiceFactory) -> LMCacheMeta
 def init_connector(proceed: Proceed) -> None:
     sys.modules.setdefault(_ADAPTER.replace(".inprocess", ""), importlib.import_module(_ADAPTER))
     proceed()
+
+
+@hijack.around("vllm.v1.engine.core:EngineCore.add_lora", signature="(self, lora_request)")
+def add_lora(proceed: Proceed, core: EngineCore, *, lora_request: LoRARequest) -> bool:
+    from hw_plugin.connectors.lmcache import feature, keys
+
+    if not feature.LMCACHE.in_use(core.vllm_config):
+        return proceed()
+    with keys.loading(lora_request):
+        return proceed()
 
 
 @hijack.around(f"{_IMPL}.register_kv_caches", signature="(self, kv_caches)")

@@ -49,5 +49,6 @@ def init_coordinator(proceed: Proceed) -> None:
 @hijack.around(_clients.SERVE_HTTP, signature=_clients.SERVE_HTTP_SIGNATURE)
 async def serve_http(proceed: Proceed, *, app: FastAPI) -> object:
     if engine := app.state.engine_client:
-        end_with_parent("ApiServer", functools.partial(_end_at_once, engine.vllm_config))
+        names = "ApiServer", "APIServer_DPRank"
+        end_with_parent(names, functools.partial(_end_at_once, engine.vllm_config))
     return await proceed()

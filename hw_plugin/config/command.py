@@ -70,7 +70,9 @@ def prepare() -> None:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
         # Otherwise a signal to the engine would also reach the API server's event loop.
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-        gc.set_threshold(_WHILE_IMPORTING)
+        # A spawned worker has the same arguments, and would never call imports_done.
+        if multiprocessing.current_process().name == "MainProcess":
+            gc.set_threshold(_WHILE_IMPORTING)
 
 
 def imports_done() -> None:

@@ -1,10 +1,10 @@
-"""Lets tensor-parallel ranks act alike on what only some of them have seen."""
+"""Lets an engine's ranks act alike on what only some of them have seen."""
 
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group
 
 Name = TypeVar("Name")
 
@@ -19,6 +19,16 @@ def on_any_rank(flags: dict[Name, bool]) -> list[Name]:
     if flags:
         counts = get_tp_group().all_reduce(counts)
     return [name for name, count in zip(flags, counts.tolist(), strict=True) if count]
+
+
+def first_of_any_rank(message: str | None) -> str | None:
+    """Over the pipeline stages too. It is too slow for a step."""
+    for group in (get_tp_group(), get_pp_group()):
+        if group.world_size > 1:
+            messages: list[Any] = [None] * group.world_size
+            torch.distributed.all_gather_object(messages, message, group.cpu_group)
+            message = next(filter(None, messages), None)
+    return message
 
 
 def raise_unless_on_every_rank(error: Exception) -> None:

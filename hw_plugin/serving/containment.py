@@ -33,7 +33,7 @@ from hw_plugin.config.model_defaults import is_recurrent
 from hw_plugin.config.subclassing import extend
 from hw_plugin.graph.signature import flatten, unflatten
 from hw_plugin.parallel.consensus import raise_unless_on_every_rank
-from hw_plugin.serving.step_errors import StepError, StepErrors
+from hw_plugin.serving.step_errors import STAND_IN, StepError, StepErrors
 
 if TYPE_CHECKING:
     from vllm.sequence import IntermediateTensors
@@ -192,7 +192,7 @@ class ContainedRunner(StandaloneCPUModelRunner):
     @staticmethod
     def _blank_params(params: SamplingParams) -> SamplingParams:
         # Pipeline stages work out from max_tokens whether to exchange a sampled token.
-        return SamplingParams(max_tokens=params.max_tokens)
+        return SamplingParams(max_tokens=params.max_tokens, extra_args=STAND_IN)
 
     def execute_model(
         self,
@@ -305,7 +305,7 @@ class ContainedRunner(StandaloneCPUModelRunner):
                     hidden_states[tokens] = 0
                     index = self.req_states.req_id_to_index[name]
                     assert self.sampler
-                    self.sampler.add_request(index, SamplingParams())
+                    self.sampler.add_request(index, SamplingParams(extra_args=STAND_IN))
         return sample(hidden_states, input_batch, grammar_of(healthy))
 
     def _pool(

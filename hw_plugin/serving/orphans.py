@@ -21,7 +21,9 @@ def _watch(parent: int, before_ending: Callable[[], object]) -> None:
     os._exit(1)
 
 
-def end_with_parent(name: str, before_ending: Callable[[], object] = lambda: None) -> None:
+def end_with_parent(
+    name: str | tuple[str, ...], before_ending: Callable[[], object] = lambda: None
+) -> None:
     """Only in a process whose name starts with `name`. Any other is the user's own."""
     if multiprocessing.current_process().name.startswith(name):
         parent = multiprocessing.parent_process()

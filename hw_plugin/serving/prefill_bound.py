@@ -35,18 +35,28 @@ class PrefillBound:
             vars(scheduler)["hw_prefill_bound"] = PrefillBound(scheduler)
         return vars(scheduler)["hw_prefill_bound"]
 
-    def _chunk(self) -> int | None:
-        """The most tokens of prompts that the coming step may have."""
-        scheduler, config = self._scheduler, self._scheduler.scheduler_config
-        if not (self._seconds and config.enable_chunked_prefill):
-            return None
+    def _least(self, decoding: set[str]) -> int:
+        """The fewest tokens with which any prompt can advance."""
+        scheduler = self._scheduler
         # A hybrid model's chunks must hold a whole block.
         least = scheduler.cache_config.block_size
-        if config.disable_chunked_mm_input:
-            prompts = (each for each in scheduler.requests.values() if not each.num_output_tokens)
+        if scheduler.scheduler_config.disable_chunked_mm_input:
+            prompts = (each for name, each in scheduler.requests.items() if name not in decoding)
             items = (item for prompt in prompts for item in prompt.mm_features)
             least = max([least, *(item.mm_position.length for item in items)])
-        return max(least, int(self._tokens_a_second * self._seconds))
+        return least
+
+    def _limit(self, decoding: set[str], seconds: float) -> None:
+        scheduler, config = self._scheduler, self._scheduler.scheduler_config
+        # vLLM serves requests in order, so the prompts ahead of a decoding one share the chunk.
+        order = [each.request_id in decoding for each in scheduler.running]
+        ahead = max(len(order) - order[::-1].index(True) - len(decoding), 1)
+        share = max(self._least(decoding), int(self._tokens_a_second * seconds) // ahead)
+        tokens = len(decoding) * self._tokens_each + ahead * share
+        scheduler.max_num_scheduled_tokens = min(scheduler.max_num_scheduled_tokens, tokens)
+        config.long_prefill_token_threshold = min(
+            config.long_prefill_token_threshold or share, share
+        )
 
     def schedule(self, schedule: Callable[[], SchedulerOutput], bounded: bool) -> SchedulerOutput:
         scheduler, config = self._scheduler, self._scheduler.scheduler_config
@@ -57,11 +67,9 @@ class PrefillBound:
             if each.num_output_tokens and not each.is_prefill_chunk
         }
         budget, threshold = scheduler.max_num_scheduled_tokens, config.long_prefill_token_threshold
-        if bounded and 0 < len(decoding) < len(scheduler.requests) and (chunk := self._chunk()):
-            needed = len(decoding) * self._tokens_each
-            scheduler.max_num_scheduled_tokens = min(budget, needed + chunk)
-            # Otherwise a prompt ahead of a decoding request would take that one's share too.
-            config.long_prefill_token_threshold = min(threshold or chunk, chunk)
+        bounded &= config.enable_chunked_prefill and 0 < len(decoding) < len(scheduler.requests)
+        if bounded and self._seconds:
+            self._limit(decoding, self._seconds)
         try:
             step = schedule()
         finally:

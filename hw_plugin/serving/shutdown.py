@@ -6,6 +6,7 @@ import logging
 import signal
 import time
 from collections.abc import Awaitable
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
@@ -26,39 +27,54 @@ GRACE_SECONDS, CLOSING_SECONDS = 8, 2
 SKIP_DRAIN = signal.SIGUSR2
 
 
+@dataclass
+class Traffic:
+    is_draining: bool = False
+    # The engine does not know of one that is still fetching an image, or being tokenized.
+    open_requests: int = 0
+
+
 class RefuseWhileDraining:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, traffic: Traffic) -> None:
+        self._app, self._traffic = app, traffic
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        draining = scope["type"] == "http" and getattr(scope["app"].state, "draining", False)
-        if not draining or scope["path"].endswith("/metrics"):
+        if scope["type"] != "http" or scope["path"].endswith("/metrics"):
             return await self._app(scope, receive, send)
-        error = {"message": "The server is shutting down.", "type": "Unavailable", "code": 503}
-        await JSONResponse({"error": error}, 503, {"Connection": "close"})(scope, receive, send)
+        if self._traffic.is_draining:
+            error = {"message": "The server is shutting down.", "type": "Unavailable", "code": 503}
+            reply = JSONResponse({"error": error}, 503, {"Connection": "close"})
+            return await reply(scope, receive, send)
+        self._traffic.open_requests += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._traffic.open_requests -= 1
 
 
-def _wait_for_requests(engine: AsyncLLM, seconds: float) -> int:
+def _wait_for_requests(engine: AsyncLLM, traffic: Traffic, seconds: float) -> int:
     """Returns how many are still unfinished."""
     deadline = time.monotonic() + seconds
-    while (count := engine.output_processor.get_num_unfinished_requests()) and not engine.errored:
-        if time.monotonic() >= deadline:
+    while not engine.errored:
+        count = max(engine.output_processor.get_num_unfinished_requests(), traffic.open_requests)
+        if not count or time.monotonic() >= deadline:
             return count
         time.sleep(0.05)
     return 0
 
 
-def drain(engine: AsyncLLM, seconds: float) -> None:
+def drain(engine: AsyncLLM, traffic: Traffic, seconds: float) -> None:
     """Blocks, so it must not run on the event loop, which has the requests to serve meanwhile."""
-    if count := _wait_for_requests(engine, seconds):
+    traffic.is_draining = True
+    if count := _wait_for_requests(engine, traffic, seconds):
         logger.warning("Ending %d requests that did not finish within --shutdown-timeout.", count)
         error = GracefulHTTPError(
             "The server shut down before this request had finished.", HTTPStatus(503)
         )
-        assert engine.output_handler
-        loop = engine.output_handler.get_loop()
-        loop.call_soon_threadsafe(engine.output_processor.propagate_error, error)
-        _wait_for_requests(engine, 1)
+        if engine.output_handler:  # It may start only with the engine's first request.
+            loop = engine.output_handler.get_loop()
+            loop.call_soon_threadsafe(engine.output_processor.propagate_error, error)
+        _wait_for_requests(engine, traffic, 1)
 
 
 async def then_fail(closing: Awaitable[object]) -> None:

@@ -10,6 +10,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 logger = init_logger("vllm.hw_plugin")
 
+# The `extra_args` of a failed request's stand-in. Compare with `is`, which no client can satisfy.
+STAND_IN: dict[str, Any] = {}
+
 
 class StepError(NamedTuple):
     message: str

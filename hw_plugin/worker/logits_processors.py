@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from vllm.v1.worker.cpu import logits_processors as cpu
 from vllm.v1.worker.gpu.sample.logits_processor import build_custom_logits_processors
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
     from vllm.config import VllmConfig
     from vllm.sampling_params import SamplingParams
@@ -16,19 +18,30 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 _BUFFERS = "all_token_ids", "prompt_len", "prefill_len", "total_len"
+_BY_ROW = "expanded_idx_mapping", "expanded_local_pos", "input_ids", "pos"
+_BY_REQUEST = "idx_mapping", "idx_mapping_np", "seq_lens_upper_bound_np"
 
 
 class Stage(cpu.LogitsProcessor):
     """One of them in the CPU sampler's pipeline. Our sampler tells it of new requests."""
 
-    def __init__(self, processor: LogitsProcessor) -> None:
-        self._processor = processor
+    def __init__(self, processor: LogitsProcessor, has_failed: np.ndarray) -> None:
+        """`has_failed` marks the requests that it must not see, since it might raise again."""
+        self._processor, self._has_failed = processor, has_failed
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
         return False
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
-        return self._processor.apply(logits, ctx).float().contiguous()
+        requests = ~self._has_failed[ctx.idx_mapping_np]
+        if requests.all():
+            return self._processor.apply(logits, ctx).float().contiguous()
+        if requests.any():
+            rows = ~self._has_failed[ctx.expanded_idx_mapping.numpy()]
+            kept = {name: getattr(ctx, name)[rows] for name in _BY_ROW}
+            kept |= {name: getattr(ctx, name)[requests] for name in _BY_REQUEST}
+            logits[rows] = self._processor.apply(logits[rows], replace(ctx, **kept)).float()
+        return logits
 
 
 def build(config: VllmConfig, requests: CPURequestState) -> list[LogitsProcessor]:

@@ -34,7 +34,8 @@ class _WithPromptEmbeds(ModelState):
         if (rows := new_req_data.prompt_embeds) is not None:
             if rows.shape[1:] != self.buffer.shape[1:]:
                 raise ValueError(f"Each prompt embedding must be {self.buffer.shape[1]} wide")
-            is_token = torch.tensor(new_req_data.prompt_is_token_ids or [False] * len(rows))
+            flags = new_req_data.prompt_is_token_ids or [False] * len(rows)
+            is_token = torch.tensor(flags, dtype=torch.bool)  # A resumed request may have none.
             start = new_req_data.prompt_len - len(rows)
             self.given[new_req_data.req_id] = _Given(start, rows.to(self.dtype), is_token)
 

@@ -12,7 +12,7 @@ from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 
 from hw_plugin.native import library, ops
 from hw_plugin.serving import bad_outputs
-from hw_plugin.serving.step_errors import StepError
+from hw_plugin.serving.step_errors import STAND_IN, StepError
 from hw_plugin.worker import logits_processors
 
 if TYPE_CHECKING:
@@ -57,7 +57,10 @@ class HwSampler(CPUSampler):
             self.compute_nans or model.return_sampling_mask or model.enable_trace_replay
         )
         self._custom = logits_processors.build(config, requests)
-        self.logits_processors += map(logits_processors.Stage, self._custom)
+        self._has_failed = np.zeros(requests.max_num_reqs, dtype=bool)
+        self.logits_processors += (
+            logits_processors.Stage(each, self._has_failed) for each in self._custom
+        )
         self._only_draws = np.ones(requests.max_num_reqs, dtype=bool)
         self._only_a_token = np.zeros(requests.max_num_reqs, dtype=bool)
         # The rows of the last batch that had no token to draw. None blames the model's logits.
@@ -66,8 +69,10 @@ class HwSampler(CPUSampler):
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         super().add_request(req_idx, sampling_params)
         # vLLM has asked its own processors. Every one of the user's must hear of the request too.
-        wanted = [each.add_request(req_idx, sampling_params) for each in self._custom]
-        for each in self._custom:
+        self._has_failed[req_idx] = sampling_params.extra_args is STAND_IN
+        custom = [] if self._has_failed[req_idx] else self._custom
+        wanted = [each.add_request(req_idx, sampling_params) for each in custom]
+        for each in custom:
             each.apply_staged_writes()
         self.needs_logits_processing[req_idx] |= any(wanted)
         self._only_draws[req_idx] = _only_draws(sampling_params) and not any(wanted)

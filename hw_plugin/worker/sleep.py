@@ -18,6 +18,7 @@ from vllm import envs
 
 from hw_plugin.layers.linear import PackedWeight
 from hw_plugin.native import pages
+from hw_plugin.parallel.consensus import first_of_any_rank
 
 
 def _tensors(weight: Tensor) -> list[Tensor]:
@@ -35,17 +36,18 @@ def _weights(models: Iterable[nn.Module]) -> Iterator[Tensor]:
 
 class SleepingWeights:
     def __init__(self, models: Iterable[nn.Module]) -> None:
-        """Raises OSError, with the weights still in place, if they cannot be written."""
+        """Raises OSError, with the weights still in place, if any rank cannot write its own."""
         self._tensors = list(_weights(models))
         size = sum(map(len, self._tensors))
         folder = Path(envs.VLLM_CACHE_ROOT, "hw_plugin")
+        problem = None
         try:
             self._file = self._write(folder)
         except OSError as error:
-            raise OSError(
-                f"Cannot write {size >> 20} MiB of weights under {folder}: {error.strerror}. "
-                "Set VLLM_CACHE_ROOT to a folder on a disk with room."
-            ) from None
+            problem = f"Cannot write {size >> 20} MiB of weights under {folder}: {error.strerror}."
+        # After an error vLLM takes every rank to be awake, so none may have given its weights up.
+        if problem := first_of_any_rank(problem):
+            raise OSError(f"{problem} Set VLLM_CACHE_ROOT to a folder on a disk with room.")
         for tensor in self._tensors:
             pages.discard(tensor)
 

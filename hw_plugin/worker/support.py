@@ -111,6 +111,11 @@ PLATFORM = Feature(
 def _prompt_embeds_rules(config: VllmConfig) -> Iterator[Rule]:
     name, drop = "prompt embeddings", "Drop --enable-prompt-embeds"
     yield needs_hijack(name, "prompt_embeds")
+    model = config.model_config
+    # These read a token's id for more than its embedding, and vLLM would give them none.
+    yield model.attn_type == "encoder_only", f"{name} with an encoder-only model", drop
+    per_layer = getattr(model.hf_text_config, "hidden_size_per_layer_input", 0)
+    yield per_layer, f"{name} with a model that has embeddings for each layer", drop
     # Its keys are made from a prompt's tokens, and such a prompt has none.
     yield LMCACHE.in_use(config), f"{name} with LMCache", drop
     yield config.ec_transfer_config, f"{name} with an encoder connector", drop

@@ -238,3 +238,10 @@ def test_each_adapter_has_entries_of_its_own(tmp_path):
         shutil.copytree(tmp_path / "3", tmp_path / "1", dirs_exist_ok=True)
         again = LoRARequest("1", 1, str(tmp_path / "1"), load_inplace=True)
         assert hits_of(again, references[3]) == 96
+        # As a server does it: loaded first, and the files change before the first request.
+        early = LoRARequest("early", 9, str(tmp_path / "copy"))
+        llm.llm_engine.add_lora(early)
+        shutil.copytree(tmp_path / "3", tmp_path / "copy", dirs_exist_ok=True)
+        assert hits_of(early, references[1]) == 0
+        llm.llm_engine.add_lora(LoRARequest("early", 9, early.lora_path, load_inplace=True))
+        assert hits_of(early, references[3]) == 96

@@ -6,11 +6,13 @@ import io
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from vllm import EngineArgs
 
 from hw_plugin_tools.bench.server import launch
 from tests.engine import tiny, vision
 from tests.engine.http import post
 from tests.engine.parity import SMOL, bits, graph_steps, random_prompts, scored
+from tests.engine.test_replay import GEMMA_3N
 
 full = pytest.mark.full
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
@@ -44,6 +46,27 @@ def test_in_a_batch_with_tokens_chunked_and_cached(tmp_path, family, options):
             bad, good = llm.generate([narrow, embedded[2]], scored(), use_tqdm=False)
             assert bad.outputs[0].finish_reason == "error"
             assert bits(good) == bits(outputs[2])
+
+
+@full
+def test_after_a_preemption(tmp_path):
+    model = tiny.save(tmp_path, "llama")
+    table = AutoModelForCausalLM.from_pretrained(model).get_input_embeddings().weight.data
+    prompts = [{"prompt_embeds": table[p["prompt_token_ids"]]} for p in random_prompts([32, 32])]
+    options = {"num_gpu_blocks_override": 7, "max_model_len": 128, "disable_log_stats": False}
+    with tiny.start(model, enable_prompt_embeds=True, **options) as llm:
+        together = llm.generate(prompts, scored(80), use_tqdm=False)
+        assert sum(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+        assert bits(together[1]) == bits(llm.generate(prompts[1], scored(80), use_tqdm=False)[0])
+
+
+def test_models_that_need_their_tokens_are_refused(tmp_path):
+    gemma = str(tiny.save(tmp_path, "gemma3n_text", **GEMMA_3N))
+    encoder = "sentence-transformers/all-MiniLM-L6-v2"
+    for model, cause in ((gemma, "embeddings for each layer"), (encoder, "encoder-only")):
+        arguments = EngineArgs(model, enable_prompt_embeds=True, skip_tokenizer_init=True)
+        with pytest.raises(ValueError, match=cause):
+            arguments.create_engine_config()
 
 
 @full

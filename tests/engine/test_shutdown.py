@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -114,6 +115,23 @@ def test_nothing_outlives_sigkill_of_the_server(model, ranks):
         assert files or ranks != TENSOR
         server.process.kill()
         assert_nothing_is_left(family, files)
+
+
+@full
+def test_the_drain_waits_for_a_request_that_has_not_reached_the_engine(model):
+    with serving(model) as (server, _):
+
+        def body():
+            yield b'{"prompt": [5, 6], '
+            requests.get(f"{server.url}/health")  # By its reply, the server has seen this one.
+            server.process.terminate()
+            eventually(lambda: requests.get(f"{server.url}/health").status_code == 503, 5)
+            time.sleep(4)
+            yield b'"max_tokens": 2}'
+
+        headers = {"Content-Type": "application/json"}
+        assert requests.post(f"{server.url}/v1/completions", data=body(), headers=headers).ok
+        assert server.process.wait(60) == 0
 
 
 @full

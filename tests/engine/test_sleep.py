@@ -1,6 +1,7 @@
 """Sleep mode gives memory back, and changes no answer."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +23,12 @@ def written_bytes(llm):
         return [sum(int(each.count_nonzero()) for each in group) for group in groups]
 
     return on_runner(llm, count)
+
+
+def take_the_last_ranks_folder_away(worker):
+    if worker.rank == worker.parallel_config.world_size - 1:
+        write = sleep.SleepingWeights._write
+        sleep.SleepingWeights._write = lambda self, folder: write(self, Path("/dev/null"))
 
 
 @pytest.mark.parametrize(
@@ -54,8 +61,7 @@ def test_sleeping_and_waking(tmp_path, monkeypatch, family, options):
                 llm.wake_up(tags)
             assert answers() == before
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
-        shutil.rmtree(tmp_path / "cache")
-        (tmp_path / "cache").touch()
+        llm.collective_rpc(take_the_last_ranks_folder_away)
         with pytest.raises(Exception, match="Set VLLM_CACHE_ROOT"):
             llm.sleep()
         llm.wake_up()

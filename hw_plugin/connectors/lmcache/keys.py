@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,6 +51,18 @@ def _adapter_tag(adapter: LoRARequest) -> str:
         pass
     # The files have changed, and a worker may hold either version. So this request shares nothing.
     return uuid.uuid4().hex[:16]
+
+
+@contextmanager
+def loading(adapter: LoRARequest) -> Iterator[None]:
+    """A server loads an adapter ahead of its first request, and its files may change in between."""
+    _adapter_tag(adapter)
+    try:
+        yield
+    except Exception:
+        if adapter.load_inplace:  # The workers keep the version that they had.
+            _first_seen(adapter.lora_int_id, adapter.lora_path)[:] = [(None, "")]
+        raise
 
 
 def with_salt(options: dict[str, Any] | None, request: Request) -> dict[str, Any] | None:
