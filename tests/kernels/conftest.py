@@ -26,8 +26,9 @@ BUILDS = [
     "clang_x86-avx2",
     "clang_arm-neon_bf16",
 ]
-# `make test-full` alone has time for these.
-SLOW = BUILDS[-3:]
+# `make test-full` alone has time for these. The sanitizers take minutes to compile each instruction
+# set, so `make test` runs them on the wide builds only.
+SLOW = [*BUILDS[-3:], *(build for build in BUILDS if build.startswith("sanitized"))]
 # The machine and the processor, as qemu names them.
 EMULATED = {
     "haswell": ("x86_64", "Haswell"),
