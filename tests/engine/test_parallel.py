@@ -132,7 +132,8 @@ def test_a_prompt_that_shares_blocks_being_computed_beside_it(overlapped):
     assert overlapped.collective_rpc("split_history")[0][-6]
 
 
-@pytest.mark.parametrize(("rank", "half"), [(0, 1), pytest.param(1, 0, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize(("rank", "half"), [(0, 1), (1, 0)])
 def test_an_error_in_one_half_of_one_rank_ends_the_step(tmp_path, rank, half, capfd):
     def sabotage(worker):
         from hw_plugin.graph.module_graphs import uses_second_arena

@@ -82,10 +82,10 @@ def every_expert(family):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        ("gpt_oss", "hw_int4"),
+        ("qwen2", "hw_int4"),
         *(
             pytest.param(name, "hw_int4", marks=full)
-            for name in ("qwen2", "bloom", "gpt2", "mixtral")
+            for name in ("gpt_oss", "bloom", "gpt2", "mixtral")
         ),
         pytest.param("granitemoe", "hw_int8", marks=full),
     ],
@@ -190,6 +190,7 @@ def test_quantize_overwrites_nothing(tmp_path, capsys):
     assert [*map(Path.read_text, tmp_path.iterdir())] == ["mine"]
 
 
+@full
 def test_a_real_model_and_its_utilities(tmp_path):
     out = quantize(SMOL, tmp_path / "out", "hw_int4")
     with engine(out, dtype="float32") as llm:

@@ -262,6 +262,7 @@ def test_flops_that_cannot_be_counted(model):
             llm.llm_engine.engine_core.recapture_model()
 
 
+@pytest.mark.full
 def test_under_pipeline_parallelism(model):
     with tiny.start(model, pipeline_parallel_size=2, enable_prefix_caching=False) as llm:
         engine = Offline(llm)
