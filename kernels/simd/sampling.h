@@ -152,7 +152,7 @@ class Row {
       const i64 first = c * kChunk;
       V found{};
       for (i64 i = first; peaks_[c] >= low && i < first + kChunk; i += kLanes) {
-        found += (load(logits_ + i) >= low) & (load(logits_ + i) < high) ? splat(1) : V{};
+        found += ((load(logits_ + i) >= low) & (load(logits_ + i) < high)) ? splat(1) : V{};
       }
       for (i64 i = first, left = i64(sum_of(found)); left > 0; ++i) {
         if ((logits_[i] >= low) & (logits_[i] < high)) visit(i), --left;
