@@ -8,7 +8,6 @@ from hijacks.registry import Hijack, Proceed
 from hw_plugin.serving.orphans import end_with_parent
 
 if TYPE_CHECKING:
-    from fastapi import FastAPI
     from vllm.config import VllmConfig
 
 hijack = Hijack(
@@ -24,8 +23,14 @@ def _end_at_once(config: VllmConfig) -> None:
     config.shutdown_timeout = 0
 
 
+# A forked engine has the hijacks before it waits for its parent's handshake, a spawned one after.
+@hijack.around(
+    "vllm.v1.engine.core:EngineCoreProc.__init__",
+    signature="(self, vllm_config, local_client, handshake_address, executor_class, collect_stats, "
+    "client_handshake_address=..., tensor_queue=..., *, engine_index=...)",
+)
 @hijack.around("vllm.v1.executor.abstract:Executor.__init__", signature="(self, vllm_config)")
-def init_executor(proceed: Proceed, *, vllm_config: VllmConfig) -> None:
+def init_engine(proceed: Proceed, *, vllm_config: VllmConfig) -> None:
     end_with_parent("EngineCore", functools.partial(_end_at_once, vllm_config))
     proceed()
 
@@ -46,9 +51,13 @@ def init_coordinator(proceed: Proceed) -> None:
     proceed()
 
 
-@hijack.around(_clients.SERVE_HTTP, signature=_clients.SERVE_HTTP_SIGNATURE)
-async def serve_http(proceed: Proceed, *, app: FastAPI) -> object:
-    if engine := app.state.engine_client:
-        names = "ApiServer", "APIServer_DPRank"
-        end_with_parent(names, functools.partial(_end_at_once, engine.vllm_config))
-    return await proceed()
+@hijack.around(
+    f"{_clients.CLIENTS}:MPClient.__init__",
+    signature="(self, asyncio_mode, vllm_config, executor_class, collect_stats, "
+    "client_addresses=..., renderer=...)",
+)
+def init_client(proceed: Proceed, *, vllm_config: VllmConfig) -> None:
+    # An API server waits in here for as long as its engines take to load the model.
+    names = "ApiServer", "APIServer_DPRank"
+    end_with_parent(names, functools.partial(_end_at_once, vllm_config))
+    proceed()

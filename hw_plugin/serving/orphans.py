@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.5, 5
+_THREAD = "hw-parent"
 
 
 def _watch(parent: int, before_ending: Callable[[], object]) -> None:
@@ -25,10 +26,11 @@ def end_with_parent(
     name: str | tuple[str, ...], before_ending: Callable[[], object] = lambda: None
 ) -> None:
     """Only in a process whose name starts with `name`. Any other is the user's own."""
-    if multiprocessing.current_process().name.startswith(name):
+    is_watching = any(thread.name == _THREAD for thread in threading.enumerate())
+    if multiprocessing.current_process().name.startswith(name) and not is_watching:
         parent = multiprocessing.parent_process()
         assert parent
         # A fork server stands between the two, and ends with the parent.
         is_direct = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") != "forkserver"
         arguments = parent.pid if is_direct else os.getppid(), before_ending
-        threading.Thread(target=_watch, args=arguments, name="hw-parent", daemon=True).start()
+        threading.Thread(target=_watch, args=arguments, name=_THREAD, daemon=True).start()

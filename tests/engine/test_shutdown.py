@@ -118,6 +118,21 @@ def test_nothing_outlives_sigkill_of_the_server(model, ranks):
 
 
 @full
+@pytest.mark.parametrize("newest", ["EngineCore_DP0", "ApiServer_1"])
+def test_nothing_outlives_sigkill_during_start_up(model, newest):
+    with launch(model, "--skip-tokenizer-init", *DATA) as server:
+        eventually(lambda: f"({newest} pid" in server.log.read_text(), 180)
+        family = server.processes()
+        try:
+            assert "startup complete" not in server.log.read_text()
+            server.process.kill()
+            assert_nothing_is_left(family, [])
+        finally:
+            for process in filter(is_alive, family):
+                process.kill()
+
+
+@full
 def test_the_drain_waits_for_a_request_that_has_not_reached_the_engine(model):
     with serving(model) as (server, _):
 
