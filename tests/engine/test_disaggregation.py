@@ -58,6 +58,12 @@ def servers(request):
             print(server.log.read_text()[-3000:])
 
 
+@pytest.fixture(autouse=True)
+def _own_prompts(request):
+    """A test's prompts must not depend on how many tries an earlier one needed."""
+    rng.seed(request.node.name)
+
+
 def ranks(url):
     return range(len(post(url, "/v1/hw_plugin/get_memory_usage").json()))
 
