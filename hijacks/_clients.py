@@ -29,8 +29,6 @@ UPDATE = f"{SCHEDULER}.update_from_output"
 UPDATE_SIGNATURE = "(self, scheduler_output, model_runner_output)"
 MIDDLEWARE = "vllm.entrypoints.serve.middleware.register:init_entrypoints_middleware"
 MIDDLEWARE_SIGNATURE = "(args, app, supported_tasks)"
-SERVE_HTTP = "vllm.entrypoints.launchers.launcher:serve_http"
-SERVE_HTTP_SIGNATURE = "async (app, sock, enable_ssl_refresh=..., peer_loads=..., **uvicorn_kwargs)"
 PROCESS_INPUTS = "vllm.v1.engine.input_processor:InputProcessor.process_inputs"
 PROCESS_INPUTS_SIGNATURE = (
     "(self, request_id, prompt, params, supported_tasks, arrival_time=..., "

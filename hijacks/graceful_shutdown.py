@@ -51,7 +51,10 @@ def init_entrypoints_middleware(proceed: Proceed, *, app: FastAPI) -> None:
     proceed()
 
 
-@hijack.around(_clients.SERVE_HTTP, signature=_clients.SERVE_HTTP_SIGNATURE)
+@hijack.around(
+    "vllm.entrypoints.launchers.launcher:serve_http",
+    signature="async (app, sock, enable_ssl_refresh=..., peer_loads=..., **uvicorn_kwargs)",
+)
 async def serve_http(proceed: Proceed, *, app: FastAPI) -> object:
     from hw_plugin.serving import shutdown
 

@@ -36,16 +36,22 @@ def is_alive(process):
 
 
 @contextlib.contextmanager
+def family_of(server):
+    """The processes that it has now. They are killed at the end, even if it has died first."""
+    family = server.processes()
+    try:
+        yield family
+    finally:
+        for process in filter(is_alive, family):
+            process.kill()
+
+
+@contextlib.contextmanager
 def serving(model, *options, env=None):
-    """The server and all its processes, which are killed at the end."""
     with launch(model, "--skip-tokenizer-init", *options, env=env) as server:
         server.wait_until_healthy()
-        family = server.processes()
-        try:
+        with family_of(server) as family:
             yield server, family
-        finally:
-            for process in filter(is_alive, family):
-                process.kill()
 
 
 def stream(server, tokens):
@@ -122,14 +128,10 @@ def test_nothing_outlives_sigkill_of_the_server(model, ranks):
 def test_nothing_outlives_sigkill_during_start_up(model, newest):
     with launch(model, "--skip-tokenizer-init", *DATA) as server:
         eventually(lambda: f"({newest} pid" in server.log.read_text(), 180)
-        family = server.processes()
-        try:
+        with family_of(server) as family:
             assert "startup complete" not in server.log.read_text()
             server.process.kill()
             assert_nothing_is_left(family, [])
-        finally:
-            for process in filter(is_alive, family):
-                process.kill()
 
 
 @full
