@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 hijack = Hijack(
     "gguf_files",
-    summary="Takes a GGUF file, or REPO:TYPE, as a model or as a draft model.",
+    summary="Takes a GGUF file, REPO:TYPE or ollama:NAME as a model or as a draft model.",
     reason="vLLM looks for config.json and the tokenizer before it asks a plugin anything, and "
     "calls such a name an invalid repository.",
     retire_when="vLLM lets a plugin turn a model's name into a folder.",

@@ -11,6 +11,7 @@ from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 
 from hw_plugin.native import library, ops
+from hw_plugin.quantization.feature import stored_scheme
 from hw_plugin.serving import bad_outputs
 from hw_plugin.serving.step_errors import STAND_IN, StepError
 from hw_plugin.worker import logits_processors
@@ -63,6 +64,9 @@ class HwSampler(CPUSampler):
         )
         self._only_draws = np.ones(requests.max_num_reqs, dtype=bool)
         self._only_a_token = np.zeros(requests.max_num_reqs, dtype=bool)
+        # Only a GGUF file's list: transformers' own is the concern of each model's class.
+        suppressed = stored_scheme(model).get("suppressed_tokens")
+        self._suppressed = torch.tensor(suppressed) if suppressed else None
         # The rows of the last batch that had no token to draw. None blames the model's logits.
         self.failures: dict[int, StepError | None] = {}
 
@@ -80,6 +84,8 @@ class HwSampler(CPUSampler):
         self._only_a_token[req_idx] = self._only_draws[req_idx] and not scored
 
     def __call__(self, logits: Tensor, input_batch: InputBatch) -> SamplerOutput:
+        if self._suppressed is not None:
+            logits.index_fill_(1, self._suppressed, -torch.inf)
         requests = input_batch.idx_mapping_np
         has_drafts = len(logits) > len(requests)
         if self._reports_more or has_drafts or not self._only_a_token[requests].all():

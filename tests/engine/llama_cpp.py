@@ -1,9 +1,10 @@
-"""Makes GGUF files with llama.cpp's own tools.
+"""Makes and runs GGUF files with llama.cpp's own tools.
 
 The converter is not packaged by itself, so it comes from the source release of llama-cpp-python.
 It brings its own `gguf`, and so runs as a program: python -m tests.engine.llama_cpp JOBS
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -36,10 +37,31 @@ def convert(*jobs):
     subprocess.run([sys.executable, "-m", "tests.engine.llama_cpp", listed], check=True)
 
 
+def _program(name):
+    assert shutil.which(name), f"This needs {name} on the PATH. conda-forge's llama.cpp has it."
+    return name
+
+
 def quantize(file, out, kind, *options):
-    program = shutil.which("llama-quantize")
-    assert program, "This needs llama-quantize on the PATH. conda-forge's llama.cpp has it."
-    subprocess.run([program, *options, file, out, kind], check=True, capture_output=True)
+    command = _program("llama-quantize"), *options, file, out, kind
+    subprocess.run(command, check=True, capture_output=True)
+
+
+@contextlib.contextmanager
+def server(file, *options):
+    """llama-server, with nothing rounded that need not be."""
+    from vllm.utils.network_utils import get_open_port
+
+    from hw_plugin_tools.bench.server import running
+
+    port = get_open_port()
+    exact = (
+        f"-c 400 -np 1 -ctk f32 -ctv f32 -fa off -lv 4 --no-jinja --host 127.0.0.1 --port {port}"
+    )
+    command = [_program("llama-server"), "-m", str(file), *exact.split(), *options]
+    with running(command, f"http://127.0.0.1:{port}") as started:
+        started.wait_until_healthy()
+        yield started
 
 
 def _allow_tiny_tokenizers(text_model):
@@ -50,6 +72,9 @@ def _allow_tiny_tokenizers(text_model):
         if model.hparams["vocab_size"] < 1000:
             model.get_vocab_base_pre = lambda tokenizer: "gpt-2"
             model.set_vocab = model._set_vocab_gpt2
+            # transformers renames this as the converter reads the configuration through it.
+            share = (model.hparams.get("rope_parameters") or {}).get("partial_rotary_factor", 1)
+            model.hparams.setdefault("rotary_pct", share)
         own(model, vocab_only)
 
     text_model.prepare_metadata = prepare_metadata

@@ -7,19 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gguf
 import pytest
 import requests
 import torch
 import transformers as hf
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
-from vllm import EngineArgs
 
-import hijacks
 from hw_plugin_tools.bench.server import launch
-from tests.engine import llama_cpp, test_families, tiny, tiny_media
-from tests.engine.families import FAMILIES, WINDOW, rope
+from tests.engine import gguf_models, llama_cpp, test_families, tiny_media
+from tests.engine.gguf_models import CHANGES, has_tower, start
 from tests.engine.parity import (
     SMOL,
     TEXTS,
@@ -32,173 +28,11 @@ from tests.engine.parity import (
 )
 
 full = pytest.mark.full
-# Wide enough for the K types, whose blocks have 256 weights.
-SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
-SIZES |= {"initializer_range": 0.06, "max_position_embeddings": 400}
-ROUTED = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
-LOCAL = {"num_local_experts": 3, "num_experts_per_tok": 3}
-DELTA = {"linear_key_head_dim": 32, "linear_value_head_dim": 64}
-MROPE = rope(mrope_section=[12, 10, 10], mrope_interleaved=True, partial_rotary_factor=1.0)
-HALF_MROPE = rope(mrope_section=[6, 5, 5], mrope_interleaved=True, partial_rotary_factor=0.5)
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 3.0}
-LATENT = {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 2, "topk_group": 1}
-LATENT |= {"num_experts_per_tok": 2, "moe_intermediate_size": 256, "head_dim": 8}
-LATENT |= {"qk_nope_head_dim": 32}
-# llama.cpp assumes these of Gemma.
-GEMMA3 = {"query_pre_attn_scalar": 64, "num_hidden_layers": 6, "layer_types": None}
-GEMMA4 = {"global_head_dim": 128, "num_kv_shared_layers": 0}
-FACTORS = {"short_factor": [1.5] * 32, "long_factor": [1.5] * 32}
-# What each family changes in its row of families.py.
-CHANGES = {
-    "llama": rope("llama3", original_max_position_embeddings=100, **LLAMA3),
-    "mistral": {"sliding_window": None, "tie_word_embeddings": True},
-    "ministral3": {"num_key_value_heads": 2}
-    | rope(
-        "yarn",
-        factor=4.0,
-        original_max_position_embeddings=100,
-        mscale=1.0,
-        mscale_all_dim=1.0,
-        llama_4_scaling_beta=0.5,
-    ),
-    "mixtral": LOCAL,
-    "qwen2": {},
-    "qwen2_moe": ROUTED | {"shared_expert_intermediate_size": 256},
-    "qwen3": {},
-    "qwen3_moe": ROUTED,
-    "qwen3_next": ROUTED | DELTA,
-    "qwen3_5_text": DELTA | HALF_MROPE,
-    "qwen3_5_moe_text": ROUTED | DELTA | HALF_MROPE,
-    "gemma2": {"query_pre_attn_scalar": 64},
-    "gemma3_text": GEMMA3,
-    "gemma4_text": {"global_head_dim": 128, "vocab_size_per_layer_input": 259},
-    "gemma4_text-moe": GEMMA4
-    | {"num_experts": 3, "top_k_experts": 3, "moe_intermediate_size": 256},
-    "phi": {"num_key_value_heads": 4},
-    "phi3": {"num_key_value_heads": 2, "original_max_position_embeddings": 100}
-    | rope("longrope", original_max_position_embeddings=100, **FACTORS),
-    "phimoe": {"num_local_experts": 2} | rope(original_max_position_embeddings=400),
-    "granite": {
-        "attention_multiplier": 0.1,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.7,
-        "logits_scaling": 2.0,
-    },
-    "granitemoe": LOCAL | {"attention_multiplier": 0.1},
-    "granitemoehybrid": LOCAL
-    | {"attention_multiplier": 0.1, "mamba_n_heads": 8, "position_embedding_type": "nope"},
-    "gpt_oss": LOCAL | WINDOW | {"head_dim": 64},
-    "deepseek_v2": LATENT,
-    "deepseek_v3": LATENT,
-    "gemma3": GEMMA3,
-    "qwen2_5_vl": rope(mrope_section=[12, 10, 10]),
-    "qwen3_vl": MROPE,
-    "qwen3_5": DELTA | HALF_MROPE,
-}
+converted = gguf_models.converted
 QUICK = ("llama", "qwen3_5_moe_text", "gemma3")
 # Every type, and different ones in the matrices that vLLM fuses.
 MIXTURE = "attn_q=q2_k attn_k=q5_1 attn_v=f16 attn_output=q5_k attn_qkv=q5_0 attn_gate=iq4_nl "
 MIXTURE += "ffn_gate=iq4_xs ffn_up=q3_k ffn_down=q6_k ssm_out=q4_k ssm_in=q4_1"
-
-
-def has_tower(name):
-    return name in FAMILIES and FAMILIES[name].kind == "vision"
-
-
-def save(name, folder):
-    changes = SIZES | CHANGES[name]
-    if has_tower(name):
-        tiny_media.vision_family(
-            folder, name, **changes | {"vocab_size": 265 if name == "gemma3" else 320}
-        )
-        # Published checkpoints have these where the converter looks.
-        config = json.loads((folder / "processor_config.json").read_text())
-        images = config["image_processor"] | {"image_seq_length": 16}
-        (folder / "preprocessor_config.json").write_text(json.dumps(images))
-    else:
-        tiny.save(folder, name, vocab_size=259, **changes)
-        tiny_media.tokenizer("<|endoftext|>").save_pretrained(folder)
-    config = (folder / "config.json").read_text().replace("PhimoeFor", "PhiMoEFor")
-    if name == "granitemoehybrid":
-        config = config.replace("linear_attention", "mamba").replace("full_attention", "attention")
-    (folder / "config.json").write_text(config)
-    test_families.rewrite(folder, test_families.weaken_experts)
-    return folder
-
-
-class Converted:
-    """A tiny model, with a float32 file in which each weight is its own number."""
-
-    def __init__(self, name, root):
-        self.name, self.root, self.folder = name, root, save(name, root / "original")
-        self.weights = load_file(self.folder / "model.safetensors")
-        sizes = [weight.numel() for weight in self.weights.values()]
-        assert sum(sizes) < 1 << 24
-        self.flat = torch.cat([weight.flatten() for weight in self.weights.values()])
-        self._write(root / "numbered", torch.arange(float(sum(sizes))))
-
-    def _write(self, folder, flat):
-        shutil.copytree(self.folder, folder)
-        parts = flat.split([weight.numel() for weight in self.weights.values()])
-        shaped = {
-            n: part.view(x.shape).clone()
-            for (n, x), part in zip(self.weights.items(), parts, strict=True)
-        }
-        save_file(shaped, folder / "model.safetensors")
-        return folder
-
-    def jobs(self):
-        options = ["--no-mtp"] if self.name.startswith(("qwen3_5", "qwen3_next")) else []
-        yield self.root / "numbered", self.root / "numbered.gguf", "--outtype", "f32", *options
-        for kind in ("f32", "q8_0"):
-            yield self.folder, self.root / f"{kind}.gguf", "--outtype", kind, *options
-        if has_tower(self.name):
-            yield self.folder, self.root / "mmproj-f32.gguf", "--outtype", "f32", "--mmproj"
-
-    def floats_of(self, *files):
-        """The checkpoint with the files' values, put back without any knowledge of their names."""
-        numbers = {t.name: t.data for t in gguf.GGUFReader(self.root / "numbered.gguf").tensors}
-        flat = self.flat.clone()
-        for tensor in (tensor for file in files for tensor in gguf.GGUFReader(file).tensors):
-            if tensor.tensor_type.name != "F32":
-                values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-                flat[torch.tensor(numbers[tensor.name]).long().flatten()] = values.flatten()
-        return self._write(files[0].with_suffix(".plain"), flat)
-
-
-@pytest.fixture(scope="module")
-def converted(request, tmp_path_factory):
-    """All that the chosen tests need, at once, because the converter is slow to start."""
-    chosen = (item for item in request.session.items if item.module is request.module)
-    names = {
-        getattr(item, "callspec", None) and item.callspec.params.get("name") for item in chosen
-    }
-    models = {
-        name: Converted(name, tmp_path_factory.mktemp(name)) for name in names - {None} | {"llama"}
-    }
-    llama_cpp.convert(*(job for model in models.values() for job in model.jobs()))
-    return models
-
-
-def start(name, file, **options):
-    hijacks.install()
-    arguments = EngineArgs(str(file))
-    from hijacks import gguf_files
-
-    gguf_files.use_folders(arguments)
-    tiny.import_architecture(arguments.model)
-    if has_tower(name):
-        options |= {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"video": 0}}
-    if name in ("qwen2_5_vl", "qwen3_vl", "qwen3_5"):  # As the tiny processors have it.
-        options["mm_processor_kwargs"] = {
-            "size": {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}
-        }
-    return engine(
-        file,
-        **tiny.OPTIONS
-        | {"max_model_len": 400, "max_num_batched_tokens": 400, "kv_cache_memory_bytes": 1 << 25}
-        | options,
-    )
 
 
 def check(llm, name, plain):

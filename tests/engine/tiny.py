@@ -59,8 +59,6 @@ def randomize(model):
         # Gemma 4 does not divide its scores by the root of the head size. It leaves that to these.
         if model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
             tensor /= len(tensor) ** 0.5
-    if model.config.model_type == "phimoe":  # vLLM loads this and does not apply it.
-        model.lm_head.bias.zero_()
     return model
 
 

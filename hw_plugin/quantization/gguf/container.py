@@ -96,7 +96,9 @@ class File:
         """`path` may be any part of a split file."""
         self.path = path.with_name(part_of(path.name, 1))
         first = _read(self.path)
-        self._fields = first.fields
+        # A value stays a ReaderField until it is asked for, since a vocabulary is slow to decode.
+        self.keys: dict[str, Any] = dict(first.fields)
+        self._asked: set[str] = set()
         count = self.get("split.count", 1) or 1
         if count > 1 and not SPLIT.search(path.name):
             cause = f"it is one of {count} parts"
@@ -110,15 +112,25 @@ class File:
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
         """A key that starts with a dot is one of the architecture's."""
-        key = self.architecture + key if key.startswith(".") else key
-        if key not in self._fields:
+        self._asked.add(key := self.whole_key(key))
+        if key not in self.keys:
             if default is _REQUIRED:
                 refuse_file(self.path, f"it lacks {key}", "Convert it with a recent llama.cpp")
             return default
-        try:
-            return self._fields[key].contents()
-        except UnicodeDecodeError:
-            refuse_file(self.path, f"its {key} is not UTF-8", "Download it again")
+        if isinstance(field := self.keys[key], gguf.ReaderField):
+            try:
+                self.keys[key] = field.contents()
+            except UnicodeDecodeError:
+                refuse_file(self.path, f"its {key} is not UTF-8", "Download it again")
+        return self.keys[key]
+
+    def whole_key(self, key: str) -> str:
+        return self.architecture + key if key.startswith(".") else key
+
+    def unread(self, start: str) -> list[str]:
+        """The keys with this start that `get` has not been asked for."""
+        start = self.whole_key(start)
+        return [key for key in self.keys if key.startswith(start) and key not in self._asked]
 
     def shape(self, name: str) -> tuple[int, ...]:
         """In torch's order."""
@@ -128,3 +140,7 @@ class File:
 
     def has(self, ending: str) -> bool:
         return any(name.endswith(ending) for name in self.tensors)
+
+    def first(self, ending: str) -> tuple[int, ...] | None:
+        """The shape of the first tensor whose name ends so."""
+        return next((self.shape(name) for name in self.tensors if name.endswith(ending)), None)

@@ -8,8 +8,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hw_plugin import Refusal
+from hw_plugin.quantization.gguf import Found, ollama_store
 
 _ON_HUB = re.compile(r"([\w.-]+/[\w.-]+)\s*:\s*([\w.-]+)")
+# A repository may also have drafts and calibration data, under the same types as its models.
+_NOT_A_MODEL = re.compile(r"imatrix|mtp-|eagle3-|dflash-|dspark-")
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
 
 
@@ -24,6 +27,7 @@ def is_gguf(name: str) -> bool:
             if file.read(4) == b"GGUF":
                 return True
     is_named = name.strip().lower().endswith(".gguf") or _ON_HUB.fullmatch(name.strip())
+    is_named = is_named or ollama_store.NAME.fullmatch(name.strip())
     return bool(is_named) and not os.path.isdir(path)
 
 
@@ -34,6 +38,11 @@ def is_mmproj(name: str) -> bool:
 def choose(files: list[str], tag: str) -> list[str]:
     """Of a repository's files, the parts of the model of that type, and then one mmproj file."""
     models = [name for name in files if name.lower().endswith(".gguf") and not is_mmproj(name)]
+    # Some publishers have such a word in the name of every model, as in `-MTP-` or `-imatrix-`.
+    leading = [name for name in models if not _NOT_A_MODEL.match(PurePosixPath(name).name.lower())]
+    models = [
+        name for name in leading if not _NOT_A_MODEL.search(PurePosixPath(name).name)
+    ] or leading
     ending = (
         rf"(^|[-._/]){re.escape(tag.lower().removesuffix('.gguf'))}(-\d{{5}}-of-\d{{5}})?\.gguf$"
     )
@@ -52,7 +61,7 @@ def choose(files: list[str], tag: str) -> list[str]:
     return [name for name in parts if name.startswith(stem)] + towers[:1]
 
 
-def _download(repository: str, tag: str, **options: Any) -> tuple[Path, list[Path]]:
+def _download(repository: str, tag: str, **options: Any) -> Found:
     import httpx
     import huggingface_hub as hub
 
@@ -70,13 +79,14 @@ def _download(repository: str, tag: str, **options: Any) -> tuple[Path, list[Pat
         raise Refusal(
             f"Cannot fetch {repository} ({cause}). Check its name, and HF_TOKEN."
         ) from error
-    return paths[0], [path for path in paths if is_mmproj(path.name)]
+    return Found(paths[0], [path for path in paths if is_mmproj(path.name)])
 
 
-def find(name: str, **hub_options: object) -> tuple[Path, list[Path]]:
-    """The file, and any mmproj files that may go with it."""
-    path = _local(name)
-    if not path.exists() and (found := _ON_HUB.fullmatch(name.strip())):
-        return _download(found[1], found[2], **hub_options)
+def find(name: str, **hub_options: object) -> Found:
+    if not (path := _local(name)).exists():
+        if found := ollama_store.NAME.fullmatch(name.strip()):
+            return ollama_store.find(found[1])
+        if found := _ON_HUB.fullmatch(name.strip()):
+            return _download(found[1], found[2], **hub_options)
     beside = sorted(path.parent.glob("*")) if path.is_file() else []
-    return path, [other for other in beside if is_mmproj(other.name) and other != path]
+    return Found(path, [other for other in beside if is_mmproj(other.name) and other != path])

@@ -17,12 +17,22 @@ from vllm import envs
 from hw_plugin import Refusal
 from hw_plugin.config import settings
 from hw_plugin.quantization import GGUF
-from hw_plugin.quantization.gguf import blocks, configs, locate, names, tokenizer, vision
+from hw_plugin.quantization.gguf import (
+    Found,
+    blocks,
+    configs,
+    locate,
+    names,
+    ollama_files,
+    special_tokens,
+    tokenizer,
+    vision,
+)
 from hw_plugin.quantization.gguf.container import File, refuse_file
+from hw_plugin.quantization.gguf.layout import Layer
 
 logger = logging.getLogger("vllm.hw_plugin")
 
-_POOLING = {1: "mean_tokens", 2: "cls_token", 3: "lasttoken"}
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     name: name for name in ("top_k", "top_p", "min_p")
 }
@@ -32,34 +42,34 @@ def _model_name(file: File) -> str:
     return re.sub(r"\W|_", "", file.get("general.name", "")).lower()
 
 
-def _tower(file: File, beside: list[Path]) -> File | None:
+def _open(path: Path) -> tuple[File, File | None]:
+    """The model, and any tower that is in the same file."""
+    file = File(path)
+    return file, ollama_files.translate(file)
+
+
+def _towers(found: Found) -> Iterator[File]:
+    for path in found.towers:
+        try:
+            yield File(path)
+        except Refusal as refusal:
+            logger.warning("%s It is ignored.", refusal)
+
+
+def _tower(file: File, own: File | None, found: Found) -> File | None:
     if isinstance(wanted := settings.mmproj(), Path):
         if cause := vision.misfit(file, tower := File(wanted)):
             refuse_file(wanted, cause, "Unset HW_PLUGIN_MMPROJ")
         return tower
-    for path in beside if wanted else ():
-        try:
-            cause = vision.misfit(file, tower := File(path))
-        except Refusal as refusal:
-            logger.warning("%s It is ignored.", refusal)
-            continue
-        # One folder may hold many models of the same width.
-        if not cause and _model_name(tower) not in ("", _model_name(file)):
+    for tower in ([own] if own else _towers(found)) if wanted else ():
+        cause = vision.misfit(file, tower)
+        # One folder may hold many models of the same width. Ollama's store says which is whose.
+        if not cause and found.keys is None and _model_name(tower) not in ("", _model_name(file)):
             cause = "it names another model. If it is this one's, set HW_PLUGIN_MMPROJ to its path"
         if not cause:
             return tower
-        logger.warning("%s is not used for images, as %s.", path.name, cause)
+        logger.warning("%s is not used for images, as %s.", tower.path.name, cause)
     return None
-
-
-def _sampled_digest(file: File) -> str:
-    """Shared caches know a model by its folder's name, which must then change with its weights."""
-    digest = hashlib.sha256()
-    for tensor in file.tensors.values():
-        data = tensor.data.reshape(-1)
-        digest.update(f"{tensor.name} {tensor.tensor_type}".encode())
-        digest.update(data[len(data) // 2 :][:1024].tobytes())
-    return digest.hexdigest()[:16]
 
 
 def _write_json(path: Path, value: object) -> None:
@@ -69,7 +79,7 @@ def _write_json(path: Path, value: object) -> None:
 
 def _write_pooling(file: File, folder: Path, width: int) -> None:
     """As sentence-transformers has it, which is how vLLM knows an embedder."""
-    if mode := _POOLING.get(file.get(".pooling_type", 0)):
+    if mode := configs.POOLING[file.get(".pooling_type", 0)]:
         steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
         modules = [
             {"type": f"sentence_transformers.models.{s}", "path": p} for s, p in steps.items()
@@ -98,13 +108,14 @@ def _write_folder(file: File, tower: File | None, folder: Path, with_tokenizer: 
         "quant_method": GGUF,
         "file": str(file.path),
         "mmproj": tower and str(tower.path),
-        "digests": [*map(_sampled_digest, files)],
+        "parts": [str(part) for part in dict.fromkeys(p for each in files for p in each.parts)],
+        "suppressed_tokens": special_tokens.suppressed(file, text["vocab_size"]),
     }
     own = {"dtype": "float32" if is_wide else "bfloat16", "quantization_config": scheme}
     _write_json(folder / "config.json", config | own)
     sampling = {name: file.get(f"general.sampling.{key}", None) for key, name in _SAMPLING.items()}
     generation = {name: value for name, value in sampling.items() if value is not None}
-    generation |= {"do_sample": True, "eos_token_id": tokenizer.ends_of_text(file) or None}
+    generation |= {"do_sample": True, "eos_token_id": special_tokens.ends_of_text(file) or None}
     _write_json(folder / "generation_config.json", generation)
     _write_pooling(file, folder, text["hidden_size"])
 
@@ -125,14 +136,15 @@ def _keep(made: Path, root: Path) -> Path:
 
 def folder_for(name: str, with_tokenizer: bool = True, **hub_options: object) -> str:
     """A folder with all that vLLM needs of the model, where config.json points to the weights."""
-    path, beside = locate.find(name, **hub_options)
+    path = (found := locate.find(name, **hub_options)).path
     root = Path(envs.VLLM_CACHE_ROOT) / "hw_plugin" / "gguf"
     try:
-        file = File(path)
+        file, own_tower = _open(path)
+        file.keys |= found.keys or {}
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root) as temporary:
             (made := Path(temporary) / "model").mkdir()
-            _write_folder(file, _tower(file, beside), made, with_tokenizer)
+            _write_folder(file, _tower(file, own_tower, found), made, with_tokenizer)
             return str(_keep(made, root))
     except Refusal:
         raise
@@ -142,15 +154,16 @@ def folder_for(name: str, with_tokenizer: bool = True, **hub_options: object) ->
         refuse_file(path, f"its header makes no sense ({error!r})", "Download or convert it again")
 
 
-def _tensors(file: File) -> names.Layer:
+def _tensors(file: File) -> Layer:
     return {name: blocks.tensor_of(tensor) for name, tensor in file.tensors.items()}
 
 
 def weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """`scheme` is the `quantization_config` in the model's folder."""
-    file, prefix = File(Path(scheme["file"])), "model."
+    (file, tower), prefix = _open(Path(scheme["file"])), "model."
     if scheme["mmproj"]:
-        tower = File(Path(scheme["mmproj"]))
+        if not tower or scheme["mmproj"] != scheme["file"]:
+            tower = File(Path(scheme["mmproj"]))
         prefix = vision.PROJECTORS[vision.projector_name(tower)].text_prefix
         yield from vision.tower_weights(tower, _tensors(tower))
     for name, weight in names.text_weights(file, _tensors(file), configs.text_config(file)):

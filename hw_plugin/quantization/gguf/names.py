@@ -1,23 +1,17 @@
-"""Gives a GGUF file's tensors the names and the arrangement that they have in transformers.
-
-This undoes what llama.cpp's converter did. Quantized tensors are LazyWeights, so moving their rows
-about costs nothing and changes no value.
-"""
+"""Gives a GGUF file's tensors the names that they have in transformers."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from hw_plugin.quantization.gguf.configs import Config
+from hw_plugin.quantization.gguf.configs.common import Config, per_layer
 from hw_plugin.quantization.gguf.container import File, refuse_file
-
-# One layer's tensors, by their names within it.
-Layer = dict[str, Tensor]
+from hw_plugin.quantization.gguf.layout import Layer, rearrange
 
 
 def table(pairs: str) -> dict[str, str]:
@@ -25,7 +19,7 @@ def table(pairs: str) -> dict[str, str]:
 
 
 _OUTER = table(
-    "token_embd=model.embed_tokens output_norm=model.norm output=lm_head "
+    "blk=model.layers token_embd=model.embed_tokens output_norm=model.norm output=lm_head "
     "per_layer_token_embd=model.embed_tokens_per_layer "
     "per_layer_model_proj=model.per_layer_model_projection "
     "per_layer_proj_norm=model.per_layer_projection_norm"
@@ -60,12 +54,21 @@ _GEMMA = table(
     "ffn_gate_up_exps.weight=experts.gate_up_proj ffn_down_exps.weight=experts.down_proj "
     "ffn_down_exps.scale=router.per_expert_scale"
 )
-_GRANITE = table(
+_GEMMA3N = _GEMMA | table(
+    "altup_proj=model.altup_projections.* altup_unembd_proj=model.altup_unembed_projections.* "
+    "altup_correct_coef=altup.correction_coefs altup_predict_coef=altup.prediction_coefs "
+    "altup_correct_scale.weight=altup.correct_output_scale altup_router=altup.modality_router "
+    "altup_router_norm=altup.router_norm laurel_l=laurel.linear_left laurel_r=laurel.linear_right "
+    "laurel_post_norm=laurel.post_laurel_norm"
+)
+_MAMBA = table(
+    "ssm_in=mamba.in_proj ssm_conv1d=mamba.conv1d ssm_dt.bias=mamba.dt_bias ssm_a=mamba.A_log "
+    "ssm_d=mamba.D ssm_norm=mamba.norm ssm_out=mamba.out_proj"
+)
+_GRANITE = _MAMBA | table(
     "ffn_gate_inp=block_sparse_moe.router.layer ffn_gate_up_exps=block_sparse_moe.input_linear "
     "ffn_down_exps=block_sparse_moe.output_linear ffn_gate_up_shexp=shared_mlp.input_linear "
-    "ffn_down_shexp=shared_mlp.output_linear ssm_in=mamba.in_proj ssm_conv1d=mamba.conv1d "
-    "ssm_dt.bias=mamba.dt_bias ssm_a=mamba.A_log ssm_d=mamba.D ssm_norm=mamba.norm "
-    "ssm_out=mamba.out_proj"
+    "ffn_down_shexp=shared_mlp.output_linear"
 )
 _GPT_OSS = table(
     "attn_sinks.weight=self_attn.sinks ffn_gate_inp=mlp.router "
@@ -80,7 +83,64 @@ _DEEPSEEK = table(
     "ffn_gate_shexp=mlp.shared_experts.gate_proj ffn_up_shexp=mlp.shared_experts.up_proj "
     "ffn_down_shexp=mlp.shared_experts.down_proj"
 )
+
+
+def _under(module: str, names: dict[str, str]) -> dict[str, str]:
+    """The names within a layer's module, for a model that calls that module something else."""
+    return {name: f"{module}.{path.partition('.')[2]}" for name, path in names.items()}
+
+
+_ATTENTION = {name: path for name, path in _USUAL.items() if path.startswith("self_attn.")}
+_MLP = {name: path for name, path in (_USUAL | _DEEPSEEK).items() if path.startswith("mlp.")}
+_FEED_FORWARD = _under("feed_forward", _MLP)
+_LLAMA4 = (
+    _FEED_FORWARD
+    | table(
+        "ffn_gate_inp=feed_forward.router ffn_gate_up_exps.weight=feed_forward.experts.gate_up_proj "
+        "ffn_down_exps.weight=feed_forward.experts.down_proj"
+    )
+    | {f"ffn_{x}_shexp": f"feed_forward.shared_expert.{x}_proj" for x in ("gate", "up", "down")}
+)
+_FALCON_H1 = (
+    _MAMBA | _FEED_FORWARD | table("output_norm=model.final_layernorm ffn_norm=pre_ff_layernorm")
+)
+_JAMBA = _FALCON_H1 | table(
+    "ffn_gate_inp=feed_forward.router ssm_x=mamba.x_proj ssm_dt=mamba.dt_proj "
+    "ssm_dt.bias=mamba.dt_proj.bias ssm_dt_norm=mamba.dt_layernorm ssm_b_norm=mamba.b_layernorm "
+    "ssm_c_norm=mamba.c_layernorm"
+)
+_BACKBONE = _under("mixer", _MAMBA | _ATTENTION | _MLP) | table(
+    "blk=backbone.layers token_embd=backbone.embeddings output_norm=backbone.norm_f attn_norm=norm "
+    "ffn_latent_down=mixer.fc1_latent_proj ffn_latent_up=mixer.fc2_latent_proj"
+)
+_LFM2 = _under("feed_forward", _MIXTRAL) | table(
+    "token_embd_norm=model.embedding_norm attn_norm=operator_norm ffn_norm=ffn_norm "
+    "shortconv.conv=conv.conv shortconv.in_proj=conv.in_proj shortconv.out_proj=conv.out_proj "
+    "attn_q_norm=self_attn.q_layernorm attn_k_norm=self_attn.k_layernorm "
+    "attn_output=self_attn.out_proj ffn_gate=feed_forward.w1 ffn_down=feed_forward.w2 "
+    "ffn_up=feed_forward.w3 exp_probs_b.bias=feed_forward.expert_bias"
+)
+_GLM4 = table(
+    "ffn_up=mlp.gate_up_proj post_attention_norm=post_self_attn_layernorm "
+    "post_ffw_norm=post_mlp_layernorm"
+)
+_GPT2 = table(
+    "blk=transformer.h token_embd=transformer.wte position_embd=transformer.wpe "
+    "output_norm=transformer.ln_f attn_norm=ln_1 ffn_norm=ln_2 attn_qkv=attn.c_attn "
+    "attn_output=attn.c_proj ffn_up=mlp.c_fc ffn_down=mlp.c_proj"
+)
+_GPT_NEOX = table(
+    "blk=gpt_neox.layers token_embd=gpt_neox.embed_in output_norm=gpt_neox.final_layer_norm "
+    "output=embed_out attn_qkv=attention.query_key_value attn_output=attention.dense "
+    "ffn_up=mlp.dense_h_to_4h ffn_down=mlp.dense_4h_to_h"
+)
+_BLOOM = _GPT_NEOX | table(
+    "blk=transformer.h token_embd=transformer.word_embeddings output_norm=transformer.ln_f "
+    "token_embd_norm=transformer.word_embeddings_layernorm output=lm_head "
+    "attn_qkv=self_attention.query_key_value attn_output=self_attention.dense"
+)
 _BERT = table(
+    "blk=encoder.layer "
     "token_embd=embeddings.word_embeddings token_types=embeddings.token_type_embeddings "
     "position_embd=embeddings.position_embeddings token_embd_norm=embeddings.LayerNorm "
     "attn_q=attention.self.query attn_k=attention.self.key attn_v=attention.self.value "
@@ -91,7 +151,8 @@ _BERT = table(
 _NAMES = {
     "qwen": _QWEN,
     "mixtral": _MIXTRAL,
-    "gemma": _GEMMA,
+    "gemma3n": _GEMMA3N,
+    **dict.fromkeys(("gemma2", "gemma3", "gemma4"), _GEMMA),
     "phimoe": _MIXTRAL,
     "phi3": table("attn_qkv=self_attn.qkv_proj ffn_up=mlp.gate_up_proj"),
     "phi": table(
@@ -100,110 +161,49 @@ _NAMES = {
     ),
     "granitemoe": _GRANITE,
     "gpt_oss": _GPT_OSS,
-    "deepseek": _DEEPSEEK,
+    **dict.fromkeys(("deepseek", "glm4_moe"), _DEEPSEEK),
+    "glm4": _GLM4,
+    "llama4": _LLAMA4,
+    "minimax": _MIXTRAL | table("exp_probs_b.bias=block_sparse_moe.e_score_correction_bias"),
+    "ernie": _MLP | table("exp_probs_b.bias=mlp.moe_statics.e_score_correction_bias"),
+    "olmo": table("post_ffw_norm=post_feedforward_layernorm"),
+    "apertus": table("attn_norm=attention_layernorm ffn_norm=feedforward_layernorm"),
+    "gpt2": _GPT2,
+    "gpt_neox": _GPT_NEOX,
+    "bloom": _BLOOM,
+    "lfm2": _LFM2,
+    "falcon_h1": _FALCON_H1,
+    "jamba": _JAMBA,
+    **dict.fromkeys(("mamba2", "nemotron_h"), _BACKBONE),
     "bert": _BERT,
 }
-
-
-def _change(layer: Layer, stem: str, change: Callable[[Tensor], Tensor]) -> None:
-    for name in {stem, f"{stem}.weight", f"{stem}.bias"} & layer.keys():
-        layer[name] = change(layer[name])
-
-
-def _split(layer: Layer, whole: str, stems: str, sizes: list[int], dim: int = 0) -> None:
-    for kind in ("weight", "bias"):
-        if f"{whole}.{kind}" in layer:
-            parts = layer.pop(f"{whole}.{kind}").split(sizes, dim)
-            layer.update(zip((f"{stem}.{kind}" for stem in stems.split()), parts, strict=True))
-
-
-def _join_gates(layer: Layer, suffix: str, alternate: bool = False) -> None:
-    for kind, dim in (("weight", -2), ("bias", -1)):
-        if f"ffn_gate{suffix}.{kind}" in layer:
-            both = [layer.pop(f"ffn_{part}{suffix}.{kind}") for part in ("gate", "up")]
-            joined = torch.stack(both, 2).flatten(1, 2) if alternate else torch.cat(both, dim)
-            layer[f"ffn_gate_up{suffix}.{kind}"] = joined
-
-
-def _unfuse(layer: Layer, config: Config) -> None:
-    """The converter joins these only if it is asked to, or if it is recent."""
-    if "ssm_a" not in layer and config["model_type"] != "phi3" and "attn_qkv.weight" in layer:
-        queries = layer["attn_output.weight"].shape[1] * (1 + ("linear_key_head_dim" in config))
-        keys = (len(layer["attn_qkv.weight"]) - queries) // 2
-        _split(layer, "attn_qkv", "attn_q attn_k attn_v", [queries, keys, keys])
-    if (fused := layer.get("ffn_gate_up_exps.weight")) is not None:
-        _split(layer, "ffn_gate_up_exps", "ffn_gate_exps ffn_up_exps", [fused.shape[1] // 2] * 2, 1)
-    if (fused := layer.get("attn_qkv_gate.weight")) is not None:
-        values = layer["ssm_out.weight"].shape[1]
-        _split(layer, "attn_qkv_gate", "attn_qkv attn_gate", [len(fused) - values, values])
-    if (fused := layer.get("ssm_beta_alpha.weight")) is not None:
-        _split(layer, "ssm_beta_alpha", "ssm_beta ssm_alpha", [len(fused) // 2] * 2)
-
-
-def _regroup(values: Tensor, sizes: tuple[int, int, int], dim: int = 0, first: int = 0) -> Tensor:
-    """Takes a dimension from `first` on as [-1, *sizes], and swaps the first two of `sizes`."""
-    order = torch.arange(values.shape[dim])
-    order[first:] = order[first:].view(-1, *sizes).transpose(1, 2).flatten()
-    return values.index_select(dim, order)
-
-
-def _delta_net(layer: Layer, config: Config) -> None:
-    groups, size = config["linear_num_key_heads"], config["linear_value_head_dim"]
-    each, keys = config["linear_num_value_heads"] // groups, groups * config["linear_key_head_dim"]
-    if config["model_type"] == "qwen3_next":
-        if "attn_gate.weight" in layer:  # transformers has all four for one group, then the next.
-            parts = layer.pop("attn_qkv.weight").split([keys, keys, groups * each * size])
-            grouped = [
-                x.unflatten(0, (groups, -1)) for x in (*parts, layer.pop("attn_gate.weight"))
-            ]
-            layer["ssm_in.weight"] = torch.cat(grouped, 1).flatten(0, 1)
-        return
-    # The file has the first value head of every group, then the second, and so on.
-    for stems, width, dim, first in (
-        ("attn_qkv ssm_conv1d", size, 0, 2 * keys),
-        ("attn_gate", size, 0, 0),
-        ("ssm_beta ssm_alpha ssm_a ssm_dt", 1, 0, 0),
-        ("ssm_out", size, 1, 0),
-    ):
-        for name in [name for name in layer if name.partition(".")[0] in stems.split()]:
-            layer[name] = _regroup(layer[name], (each, groups, width), dim, first)
-
-
-def _rearrange(layer: Layer, config: Config, architecture: str) -> None:
-    model_type = config["model_type"]
-    _unfuse(layer, config)
-    if architecture.startswith(("llama", "mistral", "granite")):
-        # The file has the two halves of each head in alternate rows.
-        for stem in ("attn_q", "attn_k"):
-            _change(layer, stem, lambda rows: _regroup(rows, (config["head_dim"] // 2, 2, 1)))
-    if "ssm_a" in layer:
-        for stem in ("ssm_a", "ssm_d", "ssm_norm"):
-            _change(layer, stem, lambda values: values.flatten().clone())
-        _change(layer, "ssm_a", lambda rates: (-rates).log())
-        if model_type.startswith("qwen"):
-            _delta_net(layer, config)
-        layer["ssm_conv1d.weight"] = layer["ssm_conv1d.weight"].unsqueeze(1)
-    _change(layer, "ffn_gate_inp_shexp", lambda gate: gate.view(1, -1))
-    if "attn_k_b.weight" in layer:
-        halves = layer.pop("attn_k_b.weight").mT, layer.pop("attn_v_b.weight")
-        layer["attn_kv_b.weight"] = torch.cat(halves, 1).flatten(0, 1)
-    if model_type == "granitemoehybrid" and "ffn_down.weight" in layer:
-        for part in ("gate", "up", "down"):
-            layer[f"ffn_{part}_shexp.weight"] = layer.pop(f"ffn_{part}.weight")
-    if model_type.startswith(("granitemoe", "gemma4", "gpt_oss")):
-        _join_gates(layer, "_exps", alternate=model_type == "gpt_oss")
-        _join_gates(layer, "_shexp")
-    if model_type == "gpt_oss":
-        for name in ("ffn_gate_up_exps.weight", "ffn_down_exps.weight"):
-            layer[name] = layer[name].mT
 
 
 def renamed(file: File, name: str, names: dict[str, str]) -> str:
     """A table may have the whole name, or all of it but `.weight` or `.bias`."""
     stem, _, kind = name.rpartition(".")
+    if name == "ffn_norm":  # Falcon-H1's has no suffix.
+        return f"{names[name]}.weight"
     if name not in names and not (stem in names and kind in ("weight", "bias")):
         refuse_file(file.path, f"its tensor {name} is unknown", "Use the original checkpoint")
     return names.get(name) or f"{names[stem]}.{kind}"
+
+
+def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """A star in a name stands for the number of each matrix in a stack."""
+    start, is_stack, end = name.partition("*")
+    if is_stack:
+        yield from ((f"{start}{n}{end}", matrix) for n, matrix in enumerate(tensor.unbind()))
+    else:
+        yield name, tensor
+
+
+def _xielu(file: File) -> Iterator[tuple[str, Tensor]]:
+    """The file has the parameters of Apertus' activation among its keys."""
+    for name in ("alpha_p", "alpha_n", "beta", "eps"):
+        for number, value in enumerate(per_layer(file, f"xielu.{name}")):
+            values = [value] if name.startswith("alpha") else value
+            yield f"model.layers.{number}.mlp.act_fn.{name}", torch.tensor(values)
 
 
 def text_weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[str, Tensor]]:
@@ -211,7 +211,7 @@ def text_weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[s
     own = next((names for start, names in _NAMES.items() if model_type.startswith(start)), {})
     names = _OUTER | _USUAL | own
     # transformers adds the 1 to these norms' weights as it runs, and the converter has added it.
-    less_one = model_type in ("gemma2", "gemma3_text") or "linear_key_head_dim" in config
+    less_one = model_type in ("gemma", "gemma2", "gemma3_text") or "linear_key_head_dim" in config
     layers: dict[int, Layer] = defaultdict(dict)
     for name, tensor in tensors.items():
         if less_one and name.endswith("norm.weight") and "ssm_norm" not in name:
@@ -220,15 +220,10 @@ def text_weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[s
             layers[int(found[1])][found[2]] = tensor
         elif not name.startswith("rope_"):  # Those are in the configuration.
             rows = tensor.view(-1, config["hidden_size"]) if "token_types" in name else tensor
-            yield renamed(file, name, names), rows
-    prefix = "encoder.layer" if model_type == "bert" else "model.layers"
+            yield from _unstacked(renamed(file, name, names), rows)
     for number in range(config["num_hidden_layers"]):
-        _rearrange(layer := layers.pop(number, {}), config, file.architecture)
+        rearrange(layer := layers.pop(number, {}), config, file)
         for name, tensor in layer.items():
-            start, is_stack, end = f"{prefix}.{number}.{renamed(file, name, names)}".partition("*")
-            if is_stack:
-                yield from (
-                    (f"{start}{n}{end}", matrix) for n, matrix in enumerate(tensor.unbind())
-                )
-            else:
-                yield start, tensor
+            yield from _unstacked(f"{names['blk']}.{number}.{renamed(file, name, names)}", tensor)
+    if model_type == "apertus":
+        yield from _xielu(file)

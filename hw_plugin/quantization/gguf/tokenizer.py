@@ -9,62 +9,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as splitters
 from transformers import PreTrainedTokenizerFast
 
+from hw_plugin.quantization.gguf import chat_templates, special_tokens, splitting
 from hw_plugin.quantization.gguf.container import File, refuse_file
 
 _SPACE = "▁"
 _REMEDY = "Pass --tokenizer with the original model's name"
-
-# A file only names the patterns by which its text is cut into words before merging.
-_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
-
-
-def _words(digits: str, letters: str = r"\p{L}") -> list[str]:
-    return [rf"{_ENDINGS}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"]
-
-
-def _cased_words(digits: str, ending: str = "") -> list[str]:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return [rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"]
-
-
-_PATTERNS = {
-    "gpt-2 phi-2 roberta-bpe olmo mpt jina-v2-code granite-docling modern-bert": [_GPT2],
-    "smollm starcoder refact command-r": [r"\p{N}", _GPT2],
-    "llama3 llama-v3 llama-bpe falcon3 dbrx smaug-bpe glm4": _words(r"\p{N}{1,3}"),
-    "qwen2 deepseek-r1-qwen stablelm2": _words(r"\p{N}"),
-    "qwen35": _words(r"\p{N}", r"\p{L}\p{M}"),
-    "tekken pixtral": _cased_words(r"\p{N}"),
-    "gpt-4o llama4": _cased_words(r"\p{N}{1,3}", f"{_ENDINGS}?"),
-    "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}"],
-    "deepseek-llm": [
-        r"[\r\n]",
-        r"\s?[\p{Lu}\p{Ll}\p{Lt}]+",
-        "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
-        r"\s+\z",
-        _CJK,
-        r"\p{N}",
-    ],
-    "deepseek-v3": [
-        r"\p{N}{1,3}",
-        "[\u4e00-\u9fa5\u3040-\u30ff]+",
-        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
-        rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_BLANKS}",
-    ],
-}
-PATTERNS = {name: patterns for names, patterns in _PATTERNS.items() for name in names.split()}
-# These take a word that is in the vocabulary whole, and start a text with their first token.
-_WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
-_COMPOSED = ("qwen2", "qwen35", "deepseek-r1-qwen")
-# A file often names only one of the tokens that end an answer.
-_ENDS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
-    *("<eos>", "<end_of_turn>", "<turn|>", "<end_of_utterance>", "<|return|>", "<|call|>"),
-)
 
 
 def _key(file: File, name: str, *default: object) -> Any:
@@ -84,14 +33,14 @@ def _merges(file: File) -> list[tuple[str, str]]:
 
 
 def _byte_level(file: File, vocabulary: dict[str, int]) -> Tokenizer:
-    name = _key(file, "pre", "unnamed")
-    if name not in PATTERNS:
+    name = _key(file, "pre", "") or "default"
+    if name not in splitting.PATTERNS:
         refuse_file(file.path, f"its way of splitting text, {name}, is unknown", _REMEDY)
-    whole_words = name in (*_WHOLE_WORDS, "gpt-4o", "llama4", "glm4")
+    whole_words = name in splitting.WHOLE_WORDS
     core = Tokenizer(models.BPE(vocabulary, _merges(file), ignore_merges=whole_words))
-    if _key(file, "normalizer.nfc", name in _COMPOSED):
+    if _key(file, "normalizer.nfc", name in splitting.COMPOSED):
         core.normalizer = normalizers.NFC()
-    splits = [splitters.Split(Regex(pattern), "isolated") for pattern in PATTERNS[name]]
+    splits = [splitters.Split(Regex(pattern), "isolated") for pattern in splitting.PATTERNS[name]]
     to_bytes = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
     core.pre_tokenizer, core.decoder = splitters.Sequence([*splits, to_bytes]), decoders.ByteLevel()
     return core
@@ -99,7 +48,7 @@ def _byte_level(file: File, vocabulary: dict[str, int]) -> Tokenizer:
 
 def _implied_merges(file: File, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours that make the token of the best score."""
-    scores, types = _key(file, "scores"), _types(file)
+    scores, types = _key(file, "scores", None) or [0] * len(_types(file)), _types(file)
     words = [token for token, number in vocabulary.items() if types[number] == TokenType.NORMAL]
     words.sort(key=lambda token: -scores[vocabulary[token]])
     halves = ((word[:at], word[at:]) for word in words for at in range(1, len(word)))
@@ -159,12 +108,16 @@ _MODELS = {
 }
 
 
+def _adds_start(file: File) -> bool:
+    model = _key(file, "model")
+    usual = model == "llama" or _key(file, "pre", "") in splitting.STARTED
+    # llama.cpp adds Gemma 4's whatever the file says, because early files were wrong.
+    return model in ("bert", "gemma4") or _key(file, "add_bos_token", usual)
+
+
 def _around_text(file: File, named: dict[str, str], core: Tokenizer) -> processors.PostProcessor:
-    model, is_encoder = _key(file, "model"), file.architecture == "bert"
-    usual = model == "llama" or _key(file, "pre", "") in _WHOLE_WORDS
-    # Gemma 4's own tokenizer adds nothing, whatever the file says: its chat template does that.
-    starts = is_encoder or (model != "gemma4" and _key(file, "add_bos_token", usual))
-    ends = is_encoder or _key(file, "add_eos_token", False)
+    is_encoder = file.architecture == "bert"
+    starts, ends = is_encoder or _adds_start(file), is_encoder or _key(file, "add_eos_token", False)
     first = [named["bos_token"]] if starts and "bos_token" in named else []
     last = [named.get("sep_token") or named["eos_token"]] if ends else []
     return processors.TemplateProcessing(
@@ -174,38 +127,40 @@ def _around_text(file: File, named: dict[str, str], core: Tokenizer) -> processo
     )
 
 
+def _added_tokens(file: File, core: Tokenizer) -> list[AddedToken]:
+    """The tokens that are found in a text before it is split, and never merged."""
+    added = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
+    kinds = dict(enumerate(_types(file)))
+    kinds |= dict.fromkeys(special_tokens.controls(file), TokenType.CONTROL)
+    return [
+        AddedToken(
+            text,
+            normalized=False,
+            special=added[kind],
+            rstrip=special_tokens.strips_what_follows(file, text),
+        )
+        for number, kind in kinds.items()
+        if kind in added and (text := core.id_to_token(number))
+    ]
+
+
 def build(file: File, **options: object) -> PreTrainedTokenizerFast:
     """`options` are for transformers."""
     if (model := _key(file, "model")) not in _MODELS:
         refuse_file(file.path, f"its kind of tokenizer, {model}, is unknown", _REMEDY)
-    tokens, types = _key(file, "tokens"), _types(file)
+    tokens = _key(file, "tokens")
     core = _MODELS[model](file, {token: number for number, token in enumerate(tokens)})
-    added = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
-    core.add_tokens(
-        [
-            AddedToken(core.id_to_token(number), normalized=False, special=added[kind])
-            for number, kind in enumerate(types)
-            if kind in added and core.id_to_token(number)
-        ]
-    )
+    core.add_tokens(_added_tokens(file, core))
     keys = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
-    numbers = {f"{name}_token": _key(file, f"{key}_token_id", -1) for name, key in keys.items()}
+    numbers = {f"{name}_token": special_tokens.number(file, key) for name, key in keys.items()}
     if model == "bert":
         numbers |= {"bos_token": core.token_to_id("[CLS]"), "sep_token": core.token_to_id("[SEP]")}
-    named = {name: str(core.id_to_token(n)) for name, n in numbers.items() if 0 <= n < len(tokens)}
+    named = {name: str(core.id_to_token(n)) for name, n in numbers.items() if n is not None}
     core.post_processor = _around_text(file, named, core)
+    start = named.get("bos_token", "") if _adds_start(file) else ""
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
-        chat_template=file.get("tokenizer.chat_template", None),
+        chat_template=chat_templates.of(file, start),
         clean_up_tokenization_spaces=False,
         **named | options,
     )
-
-
-def ends_of_text(file: File) -> list[int]:
-    tokens, types = _key(file, "tokens", []), _key(file, "token_type", [])
-    controls = {t: n for n, t in enumerate(tokens[: len(types)]) if types[n] == TokenType.CONTROL}
-    if "<|return|>" in controls:
-        controls.pop("<|end|>", None)  # In gpt-oss it ends one message of several.
-    named = (_key(file, f"{name}_token_id", None) for name in ("eos", "eot", "eom"))
-    return [*dict.fromkeys(n for n in (*named, *map(controls.get, _ENDS)) if n is not None)]

@@ -11,8 +11,9 @@ import transformers as hf
 from torch import Tensor
 
 from hw_plugin.quantization.gguf import names, tokenizer
-from hw_plugin.quantization.gguf.configs import Config
+from hw_plugin.quantization.gguf.configs.common import Config
 from hw_plugin.quantization.gguf.container import File
+from hw_plugin.quantization.gguf.layout import Layer
 
 # From the model's file, the mmproj file and the text model's configuration.
 Describe = Callable[[File, File, Config], tuple[Config, Any]]
@@ -111,7 +112,7 @@ def _qwen(file: File, tower: File, text: Config) -> tuple[Config, Any]:
         "spatial_merge_size": merge,
     }
     rope = text["rope_parameters"] | {"mrope_section": file.get(".rope.dimension_sections")[:3]}
-    # The file does not say how few or how many tokens an image takes. These are Qwen's own bounds.
+    # A file may not say how few or how many tokens an image takes. These are Qwen's own bounds.
     if model_type == "qwen2_5_vl":
         period, fewest = _key(tower, "n_wa_pattern"), 4
         vision["fullatt_block_indexes"] = [*range(period - 1, vision["depth"], period)]
@@ -123,7 +124,12 @@ def _qwen(file: File, tower: File, text: Config) -> tuple[Config, Any]:
         vision["deepstack_visual_indexes"] = _deepstack(tower)
         videos, processor = hf.Qwen3VLVideoProcessor, hf.Qwen3VLProcessor
     area = (patch * merge) ** 2
-    size = {"shortest_edge": fewest * area, "longest_edge": 16384 * area}
+    size = {
+        "shortest_edge": _key(tower, "image_min_pixels", _key(tower, "shortest_edge", 0))
+        or fewest * area,
+        "longest_edge": _key(tower, "image_max_pixels", _key(tower, "longest_edge", 0))
+        or 16384 * area,
+    }
     sizes = {"patch_size": patch, "merge_size": merge, **_pixels(tower)}
     tokens = tokenizer.build(file)
     marks = {"vision_start": "", "vision_end": "", "image": "_pad", "video": "_pad"}
@@ -190,7 +196,7 @@ def misfit(file: File, tower: File) -> str | None:
     return None if fits else "it is for another model"
 
 
-def _rearrange(tensors: names.Layer, is_qwen: bool) -> None:
+def _rearrange(tensors: Layer, is_qwen: bool) -> None:
     for name in [name for name in tensors if name.endswith("ffn_up.weight")]:
         stem = name.removesuffix("up.weight")
         if tensors[name].shape[0] < tensors[name].shape[1]:  # Older files have these the other way.
@@ -200,14 +206,17 @@ def _rearrange(tensors: names.Layer, is_qwen: bool) -> None:
     if "mm.soft_emb_norm.weight" in tensors:
         tensors["mm.soft_emb_norm.weight"] = tensors["mm.soft_emb_norm.weight"] - 1
     if is_qwen:
-        frames = tensors["v.patch_embd.weight"], tensors.pop("v.patch_embd.weight.1")
-        tensors["v.patch_embd.weight"] = torch.stack(frames, 2)
+        patches = tensors["v.patch_embd.weight"]
+        if (second_frame := tensors.pop("v.patch_embd.weight.1", None)) is not None:
+            tensors["v.patch_embd.weight"] = torch.stack([patches, second_frame], 2)
+        else:  # Ollama keeps both frames, and joins the outputs with the colours.
+            tensors["v.patch_embd.weight"] = patches.unflatten(0, (-1, 3))
         for name in [name for name in tensors if ".attn_q." in name]:
             parts = [tensors.pop(name.replace("attn_q", f"attn_{x}")) for x in "qkv"]
             tensors[name.replace("attn_q", "attn_qkv")] = torch.cat(parts)
 
 
-def tower_weights(tower: File, tensors: names.Layer) -> Iterator[tuple[str, Tensor]]:
+def tower_weights(tower: File, tensors: Layer) -> Iterator[tuple[str, Tensor]]:
     projector = PROJECTORS[projector_name(tower)]
     _rearrange(tensors, projector.describe is _qwen)
     for name, tensor in tensors.items():

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hw_plugin.quantization.gguf.configs import keys
 from hw_plugin.quantization.gguf.container import File, refuse_file
 
 
@@ -32,31 +33,49 @@ def _llama3(file: File, theta: float) -> dict[str, Any]:
     refuse_file(file.path, "its rope_freqs are not Llama 3's", "Use the original checkpoint")
 
 
-def _yarn(file: File) -> dict[str, Any]:
+def original_context(file: File) -> int:
+    return file.get(".rope.scaling.original_context_length", 0) or file.get(".context_length")
+
+
+def _yarn(file: File, factor: float) -> dict[str, Any]:
     found = {
-        "original_max_position_embeddings": file.get(".rope.scaling.original_context_length"),
+        "original_max_position_embeddings": original_context(file),
         "beta_fast": file.get(".rope.scaling.yarn_beta_fast", 32.0),
         "beta_slow": file.get(".rope.scaling.yarn_beta_slow", 1.0),
         "truncate": file.get(".rope.scaling.yarn_truncate", file.architecture != "gpt-oss"),
     }
-    if attention := file.get(".rope.scaling.yarn_attn_factor", None):
-        found["attention_factor"] = attention
+    attention, extra = 1 + 0.1 * math.log(factor), file.get(".rope.scaling.attn_factor", 1.0)
     if multiplier := file.get(".rope.scaling.yarn_log_multiplier", 0):
-        scale = round(multiplier * (10 if file.architecture == "deepseek2" else 1), 6)
-        found |= {"mscale": scale, "mscale_all_dim": scale}
+        if file.architecture == "deepseek2":
+            scale = round(multiplier * 10, 6)
+            found |= {"mscale": scale, "mscale_all_dim": scale}
+            attention = 1.0
+        else:
+            attention /= 1 + 0.1 * multiplier * math.log(factor)
+    attention = file.get(".rope.scaling.yarn_attn_factor", 0) or attention
+    return found | {"attention_factor": attention * extra}
+
+
+def _longrope(file: File) -> dict[str, Any]:
+    found = {"rope_type": "longrope", "original_max_position_embeddings": original_context(file)}
+    for name in ("long", "short"):
+        found[f"{name}_factor"] = file.tensors[f"rope_factors_{name}.weight"].data.tolist()
+        found[f"{name}_mscale"] = file.get(".rope.scaling.attn_factor", 1.0)
     return found
 
 
 def parameters(file: File) -> dict[str, Any]:
-    theta, kind = file.get(".rope.freq_base", 10000.0), file.get(".rope.scaling.type", "none")
+    # A factor with no type is from before there was any type but linear.
+    theta, kind = file.get(".rope.freq_base", 10000.0), file.get(".rope.scaling.type", "linear")
+    keys.expect(file, ".rope.scaling.type", "none", "default", "linear", "yarn", "longrope")
     found = {"rope_type": "default", "rope_theta": theta}
     if file.has("rope_factors_long.weight"):
-        tables = {n: file.tensors[f"rope_factors_{n}.weight"] for n in ("long", "short")}
-        context = file.get(".rope.scaling.original_context_length")
-        found |= {f"{name}_factor": table.data.tolist() for name, table in tables.items()}
-        return found | {"rope_type": "longrope", "original_max_position_embeddings": context}
+        return found | _longrope(file)
     if file.has("rope_freqs.weight") and file.architecture != "gemma4":
         return found | _llama3(file, theta)
-    if kind in ("linear", "yarn"):
-        found |= {"rope_type": kind, "factor": file.get(".rope.scaling.factor")}
-    return found | _yarn(file) if kind == "yarn" else found
+    factor = file.get(".rope.scaling.factor", file.get(".rope.scale_linear", 0))
+    if kind in ("none", "default") or factor in (0, 1):
+        return found
+    if kind == "yarn":
+        return found | {"rope_type": "yarn", "factor": factor} | _yarn(file, factor)
+    return found | {"rope_type": "linear", "factor": factor}
