@@ -37,5 +37,6 @@ def schedule(proceed: Proceed, scheduler: Scheduler) -> object:
 @hijack.around(f"{_clients.CORE}.post_step", signature="(self, model_executed)")
 def post_step(proceed: Proceed, core: EngineCore) -> None:
     proceed()
-    if planner := vars(core.scheduler).get("hw_slices"):
+    # A sleeping engine still steps to finish its bookkeeping, and its weights are gone.
+    if (planner := vars(core.scheduler).get("hw_slices")) and not core.model_executor.is_sleeping:
         planner.encode(core.model_executor)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 hijack = Hijack(
     "lmcache_connector",
     summary="Gives LMCache connectors for our paged cache, keeps its keys apart by weights, LoRA "
-    "adapter and `cache_salt`, and recomputes what it fails to load.",
+    "adapter and `cache_salt`, and recomputes what it fails to load or has damaged.",
     reason="LMCache's factory has no connector for cpu, vLLM imports its adapter from a path that "
     "is gone, and that adapter needs hooks between layers, which a replayed graph does not call.",
     retire_when="LMCache lets a plugin register a connector, and vLLM finds its adapter.",
@@ -79,6 +79,7 @@ def describe_cache(proceed: Proceed, factory: VllmServiceFactory) -> LMCacheMeta
     import torch
 
     from hw_plugin.config import kv_cache_dtype
+    from hw_plugin.connectors.lmcache import kv_copy
 
     is_new, metadata = factory.metadata is None, proceed()
     if is_new and kv_cache_dtype.has_eight_bits(factory.vllm_config):
@@ -86,6 +87,7 @@ def describe_cache(proceed: Proceed, factory: VllmServiceFactory) -> LMCacheMeta
         *outer, size = metadata.kv_shape
         metadata.kv_shape = (*outer, size + kv_cache_dtype.SCALE_BYTES)
         metadata.kv_dtype = torch.uint8
+    kv_copy.make_room_for_checksums(metadata)
     return metadata
 
 

@@ -17,9 +17,9 @@ hijack = Hijack(
     "nixl_checks",
     summary="Fails a transfer from a prefiller with other weights, or of blocks that do not match "
     "the prompt, and only that transfer.",
-    reason="NIXL's compatibility hash leaves out `--quantization` and `--revision`, and a "
+    reason="NIXL's compatibility hash knows the weights only by the model's name, and a "
     "decoder's engine dies on block ids that it cannot read.",
-    retire_when="vLLM hashes both flags, and catches what starting a read raises.",
+    retire_when="vLLM hashes the weights, and catches what starting a read raises.",
     requires=["nixl"],
 )
 
@@ -35,9 +35,7 @@ hijack.relies_on(f"{_PULL_WORKER}._failed_recv_reqs")
 def compatibility_hash(proceed: Proceed, *, vllm_config: VllmConfig) -> str:
     from hw_plugin.connectors import weights_identity
 
-    plain, options = proceed(), weights_identity.options(vllm_config)
-    # With none of them set it stays vLLM's, so that servers can be upgraded one at a time.
-    return hashlib.sha256(f"{plain}{options}".encode()).hexdigest() if options else plain
+    return hashlib.sha256(f"{proceed()}{weights_identity.digest(vllm_config)}".encode()).hexdigest()
 
 
 @hijack.around(f"{_PULL_WORKER}._read_blocks_for_req", signature="(self, req_id, meta)")

@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.input_processor import InputProcessor
 
+    from hw_plugin.serving.image_memory import ImageMemory
+
 hijack = Hijack(
     "request_checks",
-    summary="Refuses with 400 or 413, before any work is done, a request that is too large or "
+    summary="Refuses with 400, 413 or 429, before any work is done, a request that is too large or "
     "that the engine could not take.",
-    reason="vLLM parses and tokenizes bodies of any size, checks token ids against the tokenizer "
+    reason="vLLM takes bodies, images and schemas of any cost, checks token ids against the tokenizer "
     "and not the model, and finds that a value cannot be serialized after it has queued it.",
     retire_when="vLLM limits bodies and prompts, and gives validate_request its configuration.",
 )
@@ -26,15 +28,24 @@ hijack = Hijack(
 
 _PROCESSOR = "vllm.v1.engine.input_processor:InputProcessor"
 _LLM = "vllm.v1.engine.async_llm:AsyncLLM"
+# Empty in a program that is no server, which may decode as many images as it likes.
+_servers_images: list[ImageMemory] = []
 
 
 @hijack.around(_clients.MIDDLEWARE, signature=_clients.MIDDLEWARE_SIGNATURE)
 def init_entrypoints_middleware(proceed: Proceed, *, app: FastAPI) -> None:
     from hw_plugin.serving.body_limits import BodyLimitsMiddleware
+    from hw_plugin.serving.image_memory import ImageMemory
 
     # Added first, so it runs last: after the API key is checked.
     app.add_middleware(BodyLimitsMiddleware)
+    _servers_images[:] = [ImageMemory()]
     proceed()
+
+
+@hijack.around("vllm.multimodal.media.image:ImageMediaIO.load_bytes", signature="(self, data)")
+def load_image(proceed: Proceed, *, data: bytes) -> object:
+    return _servers_images[0].decode(data, proceed) if _servers_images else proceed()
 
 
 @hijack.around(

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
 hijack = Hijack(
     "speculative_decoding",
     summary="Lets --speculative-config through to our model runner, which drafts and verifies. "
-    "A request whose input is streamed gets no drafts.",
-    reason="vLLM refuses speculative decoding on its CPU runner.",
+    "A request gets no drafts past the draft model's context, or if its input is streamed.",
+    reason="vLLM refuses speculative decoding on its CPU runner, and shortens the model's context "
+    "to the draft's.",
     retire_when="vLLM's CPU runner speculates, or lets a subclass say that it does.",
 )
 
@@ -21,6 +22,11 @@ hijack = Hijack(
 @hijack.around(_clients.UNSUPPORTED, signature="(self)")
 def unsupported_features(proceed: Proceed) -> list[str]:
     return [feature for feature in proceed() if feature != "speculative decoding"]
+
+
+@hijack.around("vllm.config.vllm:VllmConfig._limit_max_model_len_to_draft", signature="(self)")
+def limit_context(proceed: Proceed) -> None:
+    """Our drafters stop at the end of their own context."""
 
 
 hijack.relies_on("vllm.v1.request:Request.resumable")

@@ -85,6 +85,8 @@ class HwPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         command.imports_done()
+        if (model := vllm_config.model_config) and model.original_max_model_len is None:
+            model.original_max_model_len = -1  # As with `--max-model-len auto`: what fits.
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "hw_plugin.worker.HwWorker"

@@ -1,4 +1,4 @@
-"""The utilities over HTTP. Every route is under /v1, which is what --api-key guards."""
+"""The utilities over HTTP."""
 
 import json
 from collections.abc import Awaitable, Callable

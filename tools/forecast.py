@@ -5,6 +5,7 @@ It reads the model's configuration and the headers of its files, and loads no we
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -68,9 +69,10 @@ def _weights(model: ModelConfig) -> Iterator[Weight]:
             shape = [*map(int, tensor.shape)][::-1]
             yield Weight(name, shape, math.prod(shape), int(tensor.n_bytes))
         return
-    for name, found in get_safetensors_params_metadata(
-        model.model, revision=model.revision
-    ).items():
+    headers = get_safetensors_params_metadata(model.model, revision=model.revision)
+    for name, found in headers.items():
+        if name == "__metadata__":
+            continue
         start, end = found["data_offsets"]
         # Published formats pack 4-bit codes into these two types.
         values = math.prod(found["shape"]) * {"I32": 8, "U8": 2}.get(found["dtype"], 1)
@@ -100,8 +102,8 @@ def _share_used(weight: Weight, model: ModelConfig, has_head: bool) -> float:
     return 0 if is_table and (has_head or model.runner_type != "generate") else 1
 
 
-def _cache_bytes(config: VllmConfig) -> int:
-    """Of one request of the full length."""
+def _cache_bytes(config: VllmConfig, length: int) -> int:
+    """Of one request of this length, on one rank."""
     model, arch = config.model_config, config.model_config.model_arch_config
     if model.attn_type in ("encoder_only", "attention_free"):
         return 0
@@ -109,13 +111,12 @@ def _cache_bytes(config: VllmConfig) -> int:
     kinds = getattr(model.hf_text_config, "layer_types", None)
     window = (model.get_sliding_window() or 0) + config.scheduler_config.max_num_batched_tokens
     tokens = sum(
-        min(window, model.max_model_len) if "sliding" in kind else model.max_model_len
+        min(window, length) if "sliding" in kind else length
         for kind in kinds or ["attention"] * arch.total_num_hidden_layers
         if "attention" in kind and "linear" not in kind
     )
-    return (
-        tokens * width * (1 if has_eight_bits(config) else default_dtype.dtype_of(model).itemsize)
-    )
+    each = 1 if has_eight_bits(config) else default_dtype.dtype_of(model).itemsize
+    return tokens * width * each // config.parallel_config.world_size
 
 
 def _memory(config: VllmConfig, weights: float) -> Iterator[tuple[str, str]]:
@@ -130,10 +131,12 @@ def _memory(config: VllmConfig, weights: float) -> Iterator[tuple[str, str]]:
             "Pass --quantization hw_int4, serve a quantized copy, or free some memory."
         )
     yield "needs", f"about {size(idle)} when idle, with {size(weights)} of weights"
-    if per_request := _cache_bytes(config) // parallel.world_size:
+    per_request = functools.partial(_cache_bytes, config)
+    if per_request(1):
         left = Memory(host.total // workers, int(host.free - idle) // workers)
         cache = kv_cache.size(config, per_request, 0, left)
-        requests, length = engines * cache // per_request, config.model_config.max_model_len
+        length = kv_cache.longest_that_fits(config, per_request, cache)
+        requests = engines * cache // per_request(max(length, 1))
         yield "", f"up to {size(cache * workers)} more of KV cache: {requests} x {length:,} tokens"
     yield "", f"up to {size(kv_cache.step_bytes(config) * workers)} more in the largest step"
 

@@ -14,7 +14,7 @@ def _method(text: str) -> str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="the name or folder of an unquantized checkpoint")
+    add("model", help="the name or folder of an unquantized checkpoint, or a GGUF file of floats")
     add("--quantization", type=_method, choices=ONLINE, default="hw_int4")
     add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     add("--revision", help="a branch, tag or commit on the hub")

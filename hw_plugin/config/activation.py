@@ -12,7 +12,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from hw_plugin import Refusal
-from hw_plugin.config import command, log_filters, releases, settings
+from hw_plugin.config import command, environment, log_filters, releases, settings
 
 PLATFORM = "hw_plugin.platform.HwPlatform"
 
@@ -87,12 +87,6 @@ def decide() -> Decision:
     return Decision(True, "HW_PLUGIN is on" if mode == "on" else "nothing else claims this machine")
 
 
-def _keep_triton_off() -> None:
-    # vLLM takes a blank value for a GPU that Ray has yet to assign, and leaves Triton on.
-    if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
-        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-
-
 def claim_platform() -> str | None:
     """The vllm.platform_plugins entry point."""
     if _asking_others.get():
@@ -106,7 +100,7 @@ def claim_platform() -> str | None:
     if not active:
         return None
     command.prepare()
-    _keep_triton_off()
+    environment.set_defaults()
     log_filters.install()
     return PLATFORM
 

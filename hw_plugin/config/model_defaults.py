@@ -58,6 +58,10 @@ def apply(config: VllmConfig) -> None:
         draft = spec.draft_model_config.hf_text_config
         # An MTP head is one more of the target's layers, under a model type of its own.
         _fill_in(draft, implied if spec.method == "mtp" else _implied_settings(draft))
+    if model.hf_text_config.model_type == "llama4_text":
+        # vLLM would ignore the checkpoint, and scale queries only if --max-model-len is large.
+        tuning = bool(model.hf_text_config.attn_temperature_tuning)
+        model.override_generation_config.setdefault("attn_temperature_tuning", tuning)
     if has_eight_bits(config) and config.cache_config.cache_dtype.startswith("fp8"):
         _logger().info_once(
             "On a CPU the 8-bit KV cache holds int8, with a scale for each token and head."

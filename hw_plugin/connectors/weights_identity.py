@@ -1,63 +1,66 @@
-"""What a model's KV depends on besides its name and type, for the keys of shared caches."""
+"""Which weights a server holds, for the keys of whatever it shares with other servers."""
 
 from __future__ import annotations
 
 import hashlib
-import os
+import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from vllm.config import VllmConfig
+from blake3 import blake3
+from huggingface_hub import try_to_load_from_cache
 
 from hw_plugin.config import default_dtype
 from hw_plugin.config.kv_cache_dtype import has_eight_bits
-from hw_plugin.quantization import ONLINE
+from hw_plugin.quantization import GGUF, feature
 
-_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt"}
-# A file is read in this many places at most, so that a large one costs 16 MiB.
-_SAMPLES, _SAMPLE_BYTES = 4096, 4096
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+# The weights, and the configuration and code that say what they mean.
+_SUFFIXES = {".safetensors", ".bin", ".pt", ".json", ".py"}
 
 
-def options(config: VllmConfig) -> dict[str, str]:
-    """The flags that change the weights. Those at their defaults are left out."""
+def of_files(files: Iterable[Path]) -> str:
+    """From every byte. A file's time and place do not count, so copies agree."""
+    digest = blake3(max_threads=blake3.AUTO)
+    for file in files:
+        digest.update(f"{file.name} {file.stat().st_size}".encode(errors="replace"))
+        digest.update_mmap(file)
+    return digest.hexdigest(16)
+
+
+def _files(folder: Path) -> list[Path]:
+    found = {file for file in folder.iterdir() if file.suffix in _SUFFIXES}
+    for index in folder.glob("*.index.json"):  # It may list files in subfolders.
+        found |= {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+    return sorted(filter(Path.is_file, found))
+
+
+def of_checkpoint(model: ModelConfig) -> str | None:
+    """The commit of a model on the hub, or the digest of a local one."""
+    if not (folder := Path(model.model)).is_dir():
+        # A branch moves, so this is the commit that it pointed to when the model was fetched.
+        config = try_to_load_from_cache(model.model, "config.json", revision=model.revision)
+        if isinstance(config, str):
+            return Path(config).parent.name
+        return getattr(model.revision, "resolved", model.revision)
+    parts = feature.stored_scheme(model)["parts"] if model.quantization == GGUF else ()
+    return of_files([*_files(folder), *map(Path, parts)])
+
+
+def digest(config: VllmConfig) -> str:
+    """Of the checkpoint, and of the flags that change its weights."""
     model = config.model_config
-    overrides = model.hf_overrides
-    found = {
-        "revision": model.revision != "main" and model.revision,
-        # A published checkpoint's format goes with its name.
-        "quantization": model.quantization in ONLINE and model.quantization,
+    factors = {
+        "checkpoint": of_checkpoint(model),
+        "object_storage": model.model_weights,
+        "quantization": model.quantization,
         "random_weights": config.load_config.load_format == "dummy",
-        "hf_overrides": getattr(overrides, "__qualname__", overrides),
+        "hf_overrides": getattr(model.hf_overrides, "__qualname__", model.hf_overrides),
         "float16_weights": default_dtype.halves_weights(model),
         # Otherwise the cache's own type tells this.
         "activations": has_eight_bits(config) and model.dtype,
     }
-    return {name: str(value) for name, value in found.items() if value}
-
-
-def _add_samples(digest: hashlib._Hash, file: Path) -> None:
-    size = file.stat().st_size
-    digest.update(f"{file.name} {size}".encode())
-    with file.open("rb") as opened:
-        for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-            digest.update(os.pread(opened.fileno(), _SAMPLE_BYTES, offset))
-
-
-def of_files(files: Iterable[Path]) -> str:
-    result = hashlib.sha256()
-    for file in files:
-        _add_samples(result, file)
-    return result.hexdigest()[:16]
-
-
-def digest(config: VllmConfig) -> str:
-    """Of the options and the checkpoint. Copies of a folder agree, whatever their files' dates."""
-    model, found = config.model_config, options(config)
-    # A branch moves, so a hub model goes by the commit that it pointed to.
-    found["revision"] = getattr(model.revision, "resolved", model.revision) or ""
-    result = hashlib.sha256(repr(sorted(found.items())).encode())
-    folder = Path(model.model)
-    for file in sorted(folder.iterdir()) if folder.is_dir() else ():
-        if file.suffix in _WEIGHT_SUFFIXES or file.name == "config.json":
-            _add_samples(result, file)
-    return result.hexdigest()[:16]
+    return hashlib.sha256(repr(factors).encode()).hexdigest()[:32]

@@ -15,6 +15,7 @@ GGUF = "hw_gguf"
 # vLLM's names for the formats of published checkpoints. The first of each is the usual one.
 GPTQ = ("auto_gptq", "gptq", "gptq_marlin")
 AWQ = ("auto_awq", "awq", "awq_marlin")
+AUTO_ROUND = ("inc", "auto-round", "auto_round")
 COMPRESSED_TENSORS = "compressed-tensors"
 FP8 = ("fp8", "fbgemm_fp8")
 MXFP4 = ("gpt_oss_mxfp4", "mxfp4")

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hw_plugin.layers import unfilled
 from hw_plugin.quantization.lazy import LazyWeight
 from hw_plugin.quantization.sources import Floats, Source, chunks
 
@@ -83,6 +84,8 @@ class Target:
         flat = self.parameter.data.view(-1, self.inputs)
         if self.packed is not None:
             self.parameter.data.copy_(self.packed.unpack())
+        else:
+            unfilled.mark_rows(flat, self.piece_of_row < 0)
         for number, piece in enumerate(self.pieces):
             for rows in chunks((self.piece_of_row == number).nonzero()[:, 0], self.inputs):
                 if piece and len(rows):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hw_plugin.config.features import Feature, Rule, needs_hijack, refuse
 from hw_plugin.quantization import (
+    AUTO_ROUND,
     AWQ,
     COMPRESSED_TENSORS,
     FP8,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _FORMATS = {
     "gptq": GPTQ,
     "awq": AWQ,
+    "auto_round": AUTO_ROUND,
     "compressed_tensors": (COMPRESSED_TENSORS,),
     "fp8": FP8,
     "mxfp4": MXFP4,
@@ -60,7 +62,7 @@ def method_of(scheme: dict[str, Any], asked: str | None) -> str:
             )
         ]
     )
-    return names[0] if names in (GPTQ, AWQ) else own
+    return names[0] if names in (GPTQ, AWQ, AUTO_ROUND) else own
 
 
 def register(method: str) -> None:
@@ -73,11 +75,11 @@ def register(method: str) -> None:
 
 def prepare_to_load(model: ModelConfig, load_config: LoadConfig) -> None:
     """Just before vLLM loads this model."""
-    if model.quantization:
-        from hw_plugin.quantization import loader
+    from hw_plugin.quantization import loader
 
+    if model.quantization:
         register(model.quantization)
-        loader.prepare(load_config)
+    loader.prepare(load_config)
 
 
 def check_checkpoint(config: dict[str, Any]) -> None:
@@ -118,22 +120,4 @@ def _rules(config: VllmConfig) -> Iterator[Rule]:
     )
 
 
-_LOADER = [
-    "hw_plugin.quantization.loader",
-    "vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_weights",
-]
-ON_LOADING = Feature(
-    "hw_int8 and hw_int4",
-    lambda config: _method(config) in ONLINE,
-    relies_on=_LOADER,
-    rules=_rules,
-)
-PUBLISHED = Feature(
-    "published quantized checkpoints and GGUF files",
-    lambda config: _method(config) not in (None, *ONLINE),
-    relies_on=[
-        *_LOADER,
-        "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.track_weights_loading",
-    ],
-    rules=_rules,
-)
+QUANTIZATION = Feature("quantized weights", _method, rules=_rules)

@@ -1,5 +1,6 @@
 """FP8 checkpoints as DeepSeek, Qwen and Meta publish them: scales by tensor, row or block."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ def unsupported_block(block: Sequence[int] | None) -> Iterator[str]:
 
 
 def unsupported(config: dict[str, Any]) -> Iterator[str]:
-    if (kind := config.get("fmt", "e4m3")) != "e4m3":
+    if not re.fullmatch(r"(torch\.)?(float8_|fp8_)?e4m3(fn)?", kind := config.get("fmt") or "e4m3"):
         yield f"{kind} weights"
     yield from unsupported_block(config.get("weight_block_size"))
 
@@ -24,8 +25,9 @@ def find_bytes(name: str, tensors: Stored, block: Sequence[int] | None) -> Found
     """Codes of 8 bits, which keep the weight's own name."""
     if tensors[name].dtype not in (torch.float8_e4m3fn, torch.int8):
         return None
-    # Despite its name, a `scale_inv` multiplies too.
-    for scales in (f"{name}_scale", f"{name}_scale_inv"):
+    # Despite its name, a `scale_inv` multiplies too. The last name is Mistral's.
+    mistrals = f"{name.removesuffix('weight')}qscale_weight"
+    for scales in (f"{name}_scale", f"{name}_scale_inv", mistrals):
         if scales in tensors:
             codes = tensors.pop(name)
             return name, published.bytes_with_scales(codes, tensors.pop(scales), block), codes.shape

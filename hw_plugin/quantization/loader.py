@@ -1,15 +1,17 @@
-"""Makes whichever of vLLM's loaders is in use keep quantized weights quantized."""
+"""Makes whichever of vLLM's loaders is in use keep quantized weights quantized, and miss none."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from vllm.config import LoadConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import (
     LinearBase,
@@ -25,9 +27,8 @@ from vllm.model_executor.model_loader import (
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from hw_plugin.config import default_dtype, slow_paths
-from hw_plugin.config.features import refuse
 from hw_plugin.config.subclassing import extend
-from hw_plugin.layers import experts
+from hw_plugin.layers import experts, unfilled
 from hw_plugin.native import pages
 from hw_plugin.quantization import GGUF, ONLINE, feature, online
 from hw_plugin.quantization.assembly import Observer, assemble
@@ -37,13 +38,15 @@ from hw_plugin.quantization.online_config import QuantConfig
 from hw_plugin.quantization.sources import Floats
 
 if TYPE_CHECKING:
-    from vllm.config import LoadConfig, ModelConfig
+    from vllm.config import ModelConfig
 
 Weights = Iterable[tuple[str, Tensor]]
 
 # `hw-plugin quantize` sets this, to save what is rounded.
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 _PREFIX = "hw_plugin:"
+# By model, the shape of each tensor of the first checkpoint that had its name.
+_shapes: WeakKeyDictionary[nn.Module, dict[str, torch.Size]] = WeakKeyDictionary()
 
 
 def _targets(model: nn.Module) -> list[Target]:
@@ -119,9 +122,33 @@ def _lazy_floats(weights: Weights) -> Weights:
         yield name, weight
 
 
+def in_known_shapes(model: nn.Module, weights: Weights) -> Weights:
+    """In a reload, vLLM would cut a larger tensor down to the parameter's size."""
+    known = _shapes.setdefault(model, {})
+    for name, weight in weights:
+        if (shape := known.setdefault(name, weight.shape)) != weight.shape:
+            raise ValueError(f"{name} is {[*weight.shape]}, and this model needs {[*shape]}")
+        yield name, weight
+
+
 @contextlib.contextmanager
-def _seeming_unquantized(model: nn.Module, config: ModelConfig) -> Iterator[None]:
-    """Puts the format's reader in front of the model's load_weights."""
+def _reading(model: nn.Module, read: Callable[[Weights], Weights]) -> Iterator[set[str]]:
+    """Puts `read` in front of the model's load_weights. Gives the parameters that it reports."""
+    load, loaded = cast(Any, model.load_weights), set()
+
+    def load_weights(weights: Weights) -> object:
+        loaded.update((names := load(read(weights))) or ())
+        return names
+
+    vars(model)["load_weights"] = load_weights
+    try:
+        yield loaded
+    finally:
+        del vars(model)["load_weights"]
+
+
+@contextlib.contextmanager
+def _seeming_unquantized(model: nn.Module, config: ModelConfig) -> Iterator[set[str]]:
     scheme = next(
         (
             m.quant_config
@@ -130,40 +157,45 @@ def _seeming_unquantized(model: nn.Module, config: ModelConfig) -> Iterator[None
         ),
         QuantConfig(),
     ).scheme or feature.stored_scheme(config)  # type: ignore[union-attr]
-    load, dtype = cast(Any, model.load_weights), default_dtype.dtype_of(config)
+    dtype = default_dtype.dtype_of(config)
     reader = feature.module_for(str(config.quantization)) if scheme else None
 
-    def load_weights(weights: Weights) -> object:
+    def read(weights: Weights) -> Weights:
         weights = reader.weights(weights, scheme, dtype) if reader else weights
-        return load(_lazy_floats(weights) if config.quantization in ONLINE else weights)
+        return _lazy_floats(weights) if config.quantization in ONLINE else weights
 
     # gpt-oss looks here, and would then expect the tensors of a GPU's kernels.
     shown = getattr(config.hf_config, "quantization_config", {})
     method, shown["quant_method"] = shown.get("quant_method"), "none"
-    vars(model)["load_weights"] = load_weights
     try:
-        yield
+        with _reading(model, read) as loaded:
+            yield loaded
     finally:
-        del vars(model)["load_weights"]
         shown["quant_method"] = method
 
 
 class _Quantizing(BaseModelLoader):
     def _copy_weights(self, model: nn.Module, config: ModelConfig) -> None:
-        if config.quantization != GGUF:
-            with _seeming_unquantized(model, config):
-                super().load_weights(model, config)  # type: ignore[safe-super]
-            return
-        from hw_plugin.quantization.gguf import model_files
+        if config.quantization == GGUF:
+            from hw_plugin.quantization.gguf import model_files
 
-        weights = model_files.weights(feature.stored_scheme(config))
-        loaded = cast(Any, model).load_weights(weights)
-        DefaultModelLoader(self.load_config).track_weights_loading(model, loaded)
+            weights = model_files.weights(feature.stored_scheme(config))
+            loaded = cast(Any, model).load_weights(weights)
+        else:
+            with _seeming_unquantized(model, config) as loaded:
+                super().load_weights(model, config)  # type: ignore[safe-super]
+        # vLLM looks for missing norms and the like only in a model that is not quantized.
+        DefaultModelLoader(LoadConfig()).track_weights_loading(model, loaded or None)
+
+    def _load_floats(self, model: nn.Module, config: ModelConfig) -> None:
+        unfilled.mark(model)
+        with _reading(model, functools.partial(in_known_shapes, model)):
+            super().load_weights(model, config)  # type: ignore[safe-super]
+        unfilled.check(model, config)
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-        method = model_config.quantization
-        if not method:  # An unquantized draft of a quantized model.
-            return super().load_weights(model, model_config)  # type: ignore[safe-super]
+        if not (method := model_config.quantization):
+            return self._load_floats(model, model_config)
         targets = _targets(model)
         pack = functools.partial(_pack, keeps_floats_exact=method == GGUF)
         may_be_tied = getattr(model_config, "word_embeddings_untied_by_checkpoint", False)
@@ -175,18 +207,17 @@ class _Quantizing(BaseModelLoader):
                 target.is_plain = True
                 target.bits = target.bits or online.bits_for(target, model, 8, may_be_tied)
         else:
+            unfilled.mark(model, but={target.parameter for target in targets})
             with CopyRecorder(targets, pack):
                 self._copy_weights(model, model_config)
-        # Layers that take their keys and values from others have no weights for them.
-        shares_kv = getattr(model_config.hf_text_config, "num_kv_shared_layers", 0)
+            unwritten = (target for target in targets if not target.is_plain)
+            gaps = {target.parameter: target.piece_of_row < 0 for target in unwritten}
+            unfilled.check(model, model_config, gaps)
         for target in targets:
             if target.is_plain and (target.bits or target.was_quantized):
                 _pack_from_parameter(target)
             elif not target.is_plain and target.packed is None:
-                # A draft's tables may be the target model's, which it is given later.
-                is_optional = shares_kv or isinstance(target.layer, VocabParallelEmbedding)
-                what = f"a checkpoint that lacks some of {target.name}"
-                refuse([(not is_optional, what, "Download or convert it again")])
+                target.note((target.piece_of_row < 0).nonzero()[:, 0], None)  # They are not used.
                 pack(target)
         _install(model, targets)
 

@@ -20,7 +20,7 @@ Found = tuple[str, Source, Sequence[int]]
 # We round activations ourselves, more finely, and choose the KV cache's scales as we go.
 _UNUSED = (
     *("input_scale", "input_global_scale", "input_zero_point", "input_scale_ub", "output_scale"),
-    *("activation_scale", "kv_scale"),
+    *("activation_scale", "kv_scale", "qscale_act"),
     *(f"{part}_{what}" for part in "qkv" for what in ("scale", "zero_point")),
 )
 

@@ -27,10 +27,11 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from hw_plugin import Refusal
 from hw_plugin.native.quantized import Codes
-from hw_plugin.quantization import loader, saved
+from hw_plugin.quantization import GGUF, feature, loader, saved
 from hw_plugin.quantization.assembly import Run
 from hw_plugin.quantization.copies import Target
-from hw_plugin.quantization.published import Stored
+from hw_plugin.quantization.lazy import LazyWeight
+from hw_plugin.quantization.published import Stored, Weights
 from hw_plugin.quantization.sources import Floats, is_range
 
 # Other forms of the weights, which must not be copied beside ours.
@@ -94,25 +95,50 @@ class _Layers:
         return self._uses_of_row.keys() - floats
 
 
-def _write_rest(model: ModelConfig, folder: Path, quantized: set[str | None]) -> None:
+def _write_floats(weights: Weights, folder: Path) -> None:
     pending: Stored = {}
-    reader = DefaultModelLoader(LoadConfig(load_format="hf", use_tqdm_on_load=False))
 
     def flush() -> None:
         save_file(pending, folder / f"floats-{len([*folder.glob('floats-*')]):05}.safetensors")
         pending.clear()
 
     size = 0
-    for name, tensor in reader.get_all_weights(model, torch.nn.Module()):
-        if name not in quantized:
-            pending[name] = tensor.contiguous().clone()
-            if (size := size + tensor.nbytes) > _FILE_BYTES:
-                flush()
-                size = 0
+    for name, tensor in weights:
+        pending[name] = tensor.contiguous().clone()
+        if (size := size + tensor.nbytes) > _FILE_BYTES:
+            flush()
+            size = 0
     flush()
 
 
-def _copy_other_files(model: ModelConfig, folder: Path, method: str) -> None:
+def _write_rest(model: ModelConfig, folder: Path, quantized: set[str | None]) -> None:
+    reader = DefaultModelLoader(LoadConfig(load_format="hf", use_tqdm_on_load=False))
+    weights = reader.get_all_weights(model, torch.nn.Module())
+    _write_floats((each for each in weights if each[0] not in quantized), folder)
+
+
+def _gguf_floats(name: str, model: ModelConfig) -> Weights:
+    from hw_plugin.quantization.gguf import model_files
+
+    for key, weight in model_files.weights(feature.stored_scheme(model)):
+        if isinstance(weight, LazyWeight):
+            if not isinstance(source := weight.sources[0], Floats):
+                raise Refusal(f"{name} is already quantized. Give its F16 or BF16 file.")
+            weight = weight.changed(dtype=source.weights.dtype).floats()
+        yield key, weight
+
+
+def _as_checkpoint(name: str, model: ModelConfig, folder: Path) -> str:
+    """A GGUF file of floats, as the checkpoint that it was converted from."""
+    shutil.copytree(model.model, folder)
+    _write_floats(_gguf_floats(name, model), folder)
+    config = json.loads((folder / "config.json").read_bytes())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def _copy_other_files(model: ModelConfig, folder: Path, scheme: dict[str, Any]) -> None:
     """config.json comes last, because it is what makes a folder a model."""
     source = Path(model.model)
     if not source.is_dir():
@@ -126,7 +152,7 @@ def _copy_other_files(model: ModelConfig, folder: Path, method: str) -> None:
         elif path.is_file() and not any(map(path.match, (*_WEIGHTS, "config.json"))):
             shutil.copyfile(path, folder / path.name)
     config = json.loads((source / "config.json").read_text(encoding="utf-8"))
-    config["quantization_config"] = {"quant_method": method, "version": saved.VERSION}
+    config["quantization_config"] = scheme
     os.sync()
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
@@ -149,10 +175,16 @@ def save(name: str, method: str, out: Path, **options: Any) -> None:
         model = EngineArgs(name, **options).create_model_config()
     except (ValueError, OSError) as error:
         raise Refusal(f"Cannot open the model {name}: {error}") from error
-    if model.quantization:
+    if model.quantization not in (None, GGUF):
         raise Refusal(f"{name} is already quantized. Give the unquantized checkpoint.")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The observer is in this process.
+    scheme = {"quant_method": method, "version": saved.VERSION}
+    if suppressed := feature.stored_scheme(model).get("suppressed_tokens"):
+        scheme["suppressed_tokens"] = suppressed
     with _appearing_whole(out) as folder:
+        if model.quantization == GGUF:
+            name = _as_checkpoint(name, model, folder.with_name(f"{folder.name}.floats"))
+            model = EngineArgs(name).create_model_config()
         loader.observer.set(layers := _Layers(folder))
         try:
             engine = LLM(
@@ -171,4 +203,4 @@ def save(name: str, method: str, out: Path, **options: Any) -> None:
             loader.observer.set(None)
         engine.llm_engine.engine_core.shutdown()
         _write_rest(model, folder, layers.finish())
-        _copy_other_files(model, folder, method)
+        _copy_other_files(model, folder, scheme)

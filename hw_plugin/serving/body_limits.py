@@ -2,13 +2,20 @@
 
 import json
 import re
+from contextlib import suppress
 
+import msgspec
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_BODY_BYTES = 256 << 20
 # Parsed, a JSON value takes up to 80 bytes however short it is written.
 MAX_VALUES = 1 << 21
+# Every text is tokenized whole before it is truncated.
+MAX_TEXT_CHARACTERS = 1 << 25
+_TEXTS = {"prompt", "input", "texts", "query", "queries", "documents"} | {
+    f"{name}_{n}" for name in ("text", "data") for n in (1, 2)
+}
 
 _WHOLE_ESCAPES = re.compile(r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -34,6 +41,19 @@ def check_text(body: bytes) -> None:
         raise BadBody(400, f"The body is not valid Unicode: {error}.") from None
     if _SURROGATE.search(text) and _SURROGATE.search(_WHOLE_ESCAPES.sub("", text)):
         raise BadBody(400, "The body has a lone surrogate, from \\ud800 to \\udfff, in a string.")
+
+
+def check_total_text(body: bytes) -> None:
+    """Only media can make a body much larger."""
+    characters, fields = 0, {}
+    if len(body) > MAX_TEXT_CHARACTERS:
+        with suppress(msgspec.DecodeError, RecursionError):
+            fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    for name in _TEXTS & fields.keys():
+        with suppress(msgspec.DecodeError):
+            characters += sum(map(len, msgspec.json.decode(fields[name], type=list[str])))
+    if characters > MAX_TEXT_CHARACTERS:
+        raise BadBody(413, f"The texts have over {MAX_TEXT_CHARACTERS} characters. Send fewer.")
 
 
 def _check_size(size: int) -> None:
@@ -66,6 +86,7 @@ class BodyLimitsMiddleware:
             if (body := await _read(headers, receive)) is None:
                 return
             check_values(body)
+            check_total_text(body)
             check_text(body)
             await self._pass_on(body, scope, receive, send)
         except BadBody as error:

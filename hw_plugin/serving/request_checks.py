@@ -13,6 +13,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from hw_plugin.serving import grammar_cost
+
 if TYPE_CHECKING:
     from vllm.pooling_params import PoolingParams
 
@@ -60,6 +62,12 @@ def check_grammar(params: SamplingParams | PoolingParams) -> None:
         if len(json.dumps(parts, ensure_ascii=False, default=str)) > MAX_GRAMMAR_CHARACTERS:
             raise VLLMValidationError(
                 f"The structured output's definition is over {MAX_GRAMMAR_CHARACTERS} characters.",
+                parameter="structured_outputs",
+            )
+        if grammar_cost.seconds(wanted) > grammar_cost.MOST_SECONDS:
+            raise VLLMValidationError(
+                "The structured output would take too long to compile. Use fewer optional "
+                "properties in one object, fewer choices, or shorter repeats in its patterns.",
                 parameter="structured_outputs",
             )
 

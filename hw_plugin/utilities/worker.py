@@ -174,7 +174,8 @@ def recapture_model(worker: Worker, prefill_tokens: int) -> tuple[int, bool]:
         # A capture's dummy steps would meet the other ranks' real ones.
         raise ValueError("Ranks that run in lockstep cannot recapture. Restart them instead.")
     runner: Any = worker.model_runner  # An HwModelRunner, which this folder may not import.
-    runner.capture_model(prefill_tokens)
+    with cast(Any, worker).weights_in_place():
+        runner.capture_model(prefill_tokens)
     graphs = runner.graphs
     if graphs is None:  # An encoder-only instance.
         return 0, False

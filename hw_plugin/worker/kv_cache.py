@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 GIB = 1 << 30
 # Leaves room for a second default server, even one that starts at the same moment.
 DEFAULT_SHARE = 0.25
+# Of what is free, for a context that has to be shortened. The rest is for the server to grow into.
+_SHORTENED_SHARE = 0.9
 
 
 def step_bytes(config: VllmConfig) -> int:
@@ -60,8 +63,15 @@ def origin(config: VllmConfig) -> str:
     return "--kv-cache-memory-bytes sets it"
 
 
-def size(config: VllmConfig, per_request: int, per_block: int, memory: Memory) -> int:
-    """In bytes. `per_request` is what one request of the model's full length needs."""
+def longest_that_fits(config: VllmConfig, per_request: Callable[[int], int], room: int) -> int:
+    lengths = range(1, config.model_config.max_model_len + 1)
+    return bisect.bisect_right(lengths, room, key=per_request)
+
+
+def size(
+    config: VllmConfig, per_request: Callable[[int], int], per_block: int, memory: Memory
+) -> int:
+    """In bytes. `per_request` gives what one request of a length needs."""
     room = memory.free - step_bytes(config)
     if asked := _asked_for(config):
         wanted, option = asked
@@ -74,8 +84,9 @@ def size(config: VllmConfig, per_request: int, per_block: int, memory: Memory) -
             )
         return wanted
     # vLLM keeps one block back.
-    least = per_request + per_block
-    most = per_request * config.scheduler_config.max_num_seqs + per_block
+    whole = per_request(config.model_config.max_model_len)
+    least = whole + per_block
+    most = whole * config.scheduler_config.max_num_seqs + per_block
     usual, remedy = int(room * DEFAULT_SHARE), "or free some memory"
     # Guides for GPUs give 0.9 whatever the model, so this only lowers the size.
     if (share := config.cache_config.gpu_memory_utilization) is not None:
@@ -84,12 +95,14 @@ def size(config: VllmConfig, per_request: int, per_block: int, memory: Memory) -
             room, remedy = allowed, "or raise --gpu-memory-utilization"
     if least <= room:
         return max(least, min(most, usual, room))
-    if room > 0 and config.model_config.original_max_model_len == -1:
-        return room  # vLLM shortens the model's length to fit.
+    shortened = int(room * _SHORTENED_SHARE)
+    fitting = longest_that_fits(config, per_request, shortened - per_block)
+    if fitting and config.model_config.original_max_model_len == -1:
+        return shortened  # vLLM shortens the model's length to fit.
+    advice = f"Pass --max-model-len {fitting} or less" if fitting else "Serve a smaller model"
     raise Refusal(
         f"One request of {config.model_config.max_model_len} tokens needs {least / GIB:.2f} GiB of "
-        f"KV cache, and only {max(room, 0) / GIB:.2f} GiB is free. Lower --max-model-len or "
-        f"--max-num-batched-tokens, {remedy}."
+        f"KV cache, and only {max(room, 0) / GIB:.2f} GiB is free. {advice}, {remedy}."
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,6 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.cpu.model_states.interface import ModelState
 
-from hw_plugin import Refusal
 from hw_plugin.config import default_dtype, features
 from hw_plugin.config.subclassing import extend
 from hw_plugin.connectors.encoder.runner_mixin import ECConnectorMixin
@@ -26,11 +25,11 @@ from hw_plugin.graph.compiled import compiled_modules
 from hw_plugin.graph.eager import LoweredForward
 from hw_plugin.graph.runner import GraphRunner
 from hw_plugin.layers import (
+    corrections,
     dynamic_rope,
     experts,
     linear,
     lora,
-    per_layer_embeddings,
     pooling,
     recurrent,
     tower,
@@ -45,7 +44,7 @@ from hw_plugin.serving.containment import ContainedRunner
 from hw_plugin.slicing.encoder_runner import SlicedEncoder
 from hw_plugin.slicing.pausable import checkpoint
 from hw_plugin.speculation.runner_mixin import SpeculationMixin
-from hw_plugin.worker import prompt_embeds, support, unknown_layers
+from hw_plugin.worker import prompt_embeds, reloading, support, unknown_layers
 from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs
 from hw_plugin.worker.sampler import HwSampler, HwStructuredOutputs
 
@@ -92,8 +91,8 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         for model, _ in self._networks():
             experts.prepare_model(model, expert_parallel.experts)
             dynamic_rope.prepare_model(model)
+            corrections.prepare_model(model)
         lora.prepare_model(self.model)
-        per_layer_embeddings.prepare_model(self.model)
         if "token_type_ids" in inspect.signature(self.model.forward).parameters:
             extend(self.model_state, _WithTokenTypes)  # type: ignore[type-abstract]
         if self.model_config.enable_prompt_embeds and self.is_first_pp_rank:
@@ -155,33 +154,25 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         if self.pooling_runner is not None:
             pooling.pack_heads(self.model)
 
-    def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:
-        if self.vllm_config.ec_transfer_config:
-            raise Refusal(
-                "New weights would be served with the old ones' stored encoder outputs. "
-                "Restart with the new checkpoint, or drop --ec-transfer-config."
-            )
-        model = self.model_config
-        if model.is_moe or model.use_mla or model.quantization:
-            raise Refusal(
-                "Experts, latent attention and quantized weights cannot be reloaded. "
-                "Restart with the new checkpoint."
-            )
-        if self.graphs:
-            self.graphs.clear()
-        self._drop_slices()
-        if self.tower_blocks:
-            self.tower_blocks.clear()
-        linear.unpack_model(self.model)
-        from_checkpoint = False
-        try:
-            super().reload_weights(weights_iterator, *args, **kwargs)
-            from_checkpoint = weights_iterator is None
-        finally:
-            if self._lmcache_keys:
-                self._lmcache_keys.weights_changed(from_checkpoint)
-            self._pack_model()
-            self.capture_model()
+    def reload_weights(
+        self,
+        weights_iterator: Iterable[tuple[str, Tensor]] | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        reloading.check(self.vllm_config)
+        self.reset_encoder_cache()
+        given = weights_iterator, weights_path, is_checkpoint_format
+        reloading.reload(self.model, self.vllm_config, *given)
+        self.reset_mm_cache()
+        for graphs in filter(None, (self.graphs, self.tower_blocks)):
+            graphs.clear()
+        if self.draft_network and self.draft_network.graphs:  # A head shares the model's tables.
+            self.draft_network.graphs.clear()
+        if self._lmcache_keys:
+            self._lmcache_keys.weights_changed(from_checkpoint=weights_iterator is None)
+        self._pack_model()
+        self.capture_model()
 
     @torch.inference_mode()
     def warming_up_model(self) -> None:
@@ -213,9 +204,8 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         if isinstance(self.kv_connector, ActiveKVConnector):
             extend(self.kv_connector, PollingKVConnector).start_polling()
         if adapter := load_save.running_adapter():
-            engine, slide = adapter.lmcache_engine, _all_slide(super().get_kv_cache_layer_configs())
-            self._lmcache_keys = extend(engine.token_database, TaggedKeys)
-            self._lmcache_keys.start_tagging(engine, self.vllm_config, slide)
+            self._lmcache_keys = extend(adapter.lmcache_engine.token_database, TaggedKeys)
+            self._lmcache_keys.start_tagging(self.vllm_config)
 
     def capture_model(self, prefill_tokens: int = 0) -> None:
         if self.graphs:

@@ -36,6 +36,7 @@ def of(worker: HwWorker) -> str:
     lines = {
         "kernels": f"{library.chosen_isa()}, {worker.layout}",
         "weights": f"{size(weights)} of {stored}, computing in {dtype}",
+        "context": f"{model.max_model_len:,} tokens; --max-model-len sets it",
         "KV cache": _cache(worker, cache),
         "steps": f"{steps}; {'replayed' if graphs and graphs.all() else 'eager'}",
     }

@@ -28,8 +28,7 @@ from hw_plugin.layers.feature import (
 )
 from hw_plugin.parallel.feature import OVERLAP, RANKS
 from hw_plugin.quantization.feature import (
-    ON_LOADING,
-    PUBLISHED,
+    QUANTIZATION,
     check_checkpoint,
     check_model_name,
     check_quantization,
@@ -67,7 +66,7 @@ def _unimplemented(config: VllmConfig) -> Iterator[Rule]:
     yield not space.strip().isdecimal(), f"VLLM_CPU_KVCACHE_SPACE={space!r}", "Give whole GiB"
 
 
-_CPU = "vllm.v1.worker.cpu"
+_CPU, _LOADERS = "vllm.v1.worker.cpu", "vllm.model_executor.model_loader"
 # What every engine uses. An override whose original has gone would silently never be called.
 PLATFORM = Feature(
     "the platform",
@@ -77,12 +76,15 @@ PLATFORM = Feature(
         "hw_plugin.layers.attention",
         "hw_plugin.layers.ir_ops",
         "hw_plugin.serving.request_limits",
+        "hw_plugin.quantization.loader",
+        f"{_LOADERS}.base_loader:BaseModelLoader.load_weights",
+        f"{_LOADERS}.default_loader:DefaultModelLoader.track_weights_loading",
         "vllm.compilation.decorators:_support_torch_compile",
         *members("vllm.platforms.interface:Platform", "_enum validate_request"),
         *members(
             "vllm.v1.worker.gpu_worker:Worker",
             "init_device _maybe_get_memory_pool_context determine_available_memory "
-            "compile_or_warm_up_model execute_model sample_tokens",
+            "compile_or_warm_up_model execute_model sample_tokens reload_weights",
         ),
         *members(
             f"{_CPU}.standalone_model_runner:StandaloneCPUModelRunner",
@@ -136,7 +138,7 @@ LOGITS_PROCESSORS = Feature(
 FEATURES = (
     *(PROMPT_EMBEDS, LOGITS_PROCESSORS),
     *(MODELS, EXPERTS, RECURRENT, LATENT_ATTENTION, LORA),
-    *(ON_LOADING, PUBLISHED, PLATFORM, RANKS, OVERLAP, SPECULATION),
+    *(QUANTIZATION, PLATFORM, RANKS, OVERLAP, SPECULATION),
     *(KV_CONNECTORS, NIXL, LMCACHE, EC_CONNECTORS, ENCODER_ONLY),
 )
 

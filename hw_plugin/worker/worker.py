@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import socket
 from collections.abc import Iterator
@@ -92,7 +93,13 @@ class HwWorker(Worker):
 
     def determine_available_memory(self) -> int:
         layers = self.model_runner.get_kv_cache_layer_configs().values()
-        per_request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        config = copy.copy(self.vllm_config)
+        config.model_config = copy.copy(self.model_config)
+
+        def per_request(length: int) -> int:
+            config.model_config.max_model_len = length
+            return sum(layer.max_memory_usage_bytes(config) for layer in layers)
+
         per_block = sum(layer.spec.page_size_bytes for layer in layers)
         with claims.alone():
             # The server's own ranks divide what the others have left.
@@ -176,6 +183,21 @@ class HwWorker(Worker):
     def sleep(self, level: int = 1) -> None:
         """Level 2 keeps the weights too, since not every model can reload them."""
         self.discard(("weights", "kv_cache"))
+
+    @contextmanager
+    def weights_in_place(self) -> Iterator[None]:
+        """For what reads or changes the weights, and may be asked of a sleeping engine."""
+        was_asleep = self._sleeping_weights is not None
+        self.wake_up(["weights"])
+        try:
+            yield
+        finally:
+            if was_asleep:
+                self.discard(("weights",))
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        with self.weights_in_place():
+            super().reload_weights(*args, **kwargs)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         if self._sleeping_weights and (tags is None or "weights" in tags):

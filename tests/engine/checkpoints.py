@@ -9,7 +9,7 @@ names.
 import json
 import shutil
 import sys
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 
 import torch
@@ -89,7 +89,8 @@ def modelopt():
         scales |= {"weight_scale": tensors["weight_scale"], "input_scale": torch.tensor(1.0)}
         return {"weight": tensors["weight_packed"]} | scales, plain
 
-    return renamed, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+    scheme = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+    return renamed, scheme | {"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}}
 
 
 def linear_of(weight):
@@ -147,6 +148,35 @@ def awq(size):
     return quantize, {"quant_method": "awq"} | config
 
 
+def relabelled(make, **changes):
+    quantize, scheme = make()
+    return quantize, scheme | changes
+
+
+def auto_round(packing):
+    """Each is packed by the class that AutoRound's exporter chooses for it."""
+    from auto_round.export.export_to_autoround.export import dynamic_import_quant_linear_for_packing
+
+    kind = dynamic_import_quant_linear_for_packing(packing, 4, 64, False)
+
+    def quantize(weight):
+        groups = grouped(weight, 64)
+        low, high = groups.aminmax(dim=-1)
+        scales = ((high - low) / 13).half().float()
+        zeros = (-low / scales).round() + 1
+        plain = ((groups / scales[..., None]).round() * scales[..., None]).flatten(1)
+        if "awq" in packing:
+            packed = kind.from_linear(linear_of(plain), 4, 64, False, scales.T, zeros.T, "cpu")
+        else:
+            packed = kind(4, 64, *weight.shape[::-1], False)
+            packed.pack(linear_of(plain), scales, zeros, None, device="cpu")
+        return packed.state_dict(), plain
+
+    config = {"bits": 4, "group_size": 64, "sym": False, "data_type": "int"}
+    config |= {"extra_config": {"lm_head": {"bits": 16, "data_type": "float"}}}
+    return quantize, {"quant_method": "auto-round", "packing_format": packing} | config
+
+
 _DYNAMIC = {"num_bits": 8, "strategy": "token", "dynamic": True}
 _STATIC = {"num_bits": 8, "strategy": "tensor"}
 _ROWS = {"num_bits": 8, "strategy": "channel"}
@@ -170,12 +200,16 @@ FORMATS = {
     "mxfp4": partial(compressed, "mxfp4-pack-quantized", _MXFP4),
     "native-fp8-tensor": partial(native_fp8, _STATIC | _FLOAT),
     "native-fp8-block": partial(native_fp8, _BLOCKS),
+    "minimax-fp8": partial(relabelled, partial(native_fp8, _BLOCKS), fmt="float8_e4m3fn"),
     "modelopt-nvfp4": modelopt,
     "gptq": partial(gptq, 4, 128),
     "gptq-8": partial(gptq, 8, -1),
     "gptq-8-asymmetric": partial(gptq, 8, 32, sym=False),
     "gptq-desc-act": partial(gptq, 4, 64, sym=False, desc_act=True),
     "awq": partial(awq, 32),
+    "auto-round": partial(auto_round, "auto_round"),
+    "auto-round-gptq": partial(auto_round, "auto_round:auto_gptq"),
+    "auto-round-awq": partial(auto_round, "auto_round:auto_awq"),
 }
 
 
@@ -202,9 +236,41 @@ def gpt_oss(root):
     write(original, root / "gpt_oss-mxfp4-plain", plain)
 
 
+def mistral(root):
+    """Mistral's own names and files, with the halves of each head's queries and keys alternating."""
+    sizes = SIZES | {"num_key_value_heads": 2, "head_dim": 64, "sliding_window": None}
+    original = tiny.save(root / "mistral", "mistral", **sizes)
+    plain, stored = load_file(original / "model.safetensors"), {}
+    quantize, _ = FORMATS["fp8-tensor"]()
+    names = (
+        "model.= embed_tokens=tok_embeddings lm_head=output self_attn=attention mlp=feed_forward "
+    )
+    names += "input_layernorm=attention_norm post_attention_layernorm=ffn_norm q_proj=wq k_proj=wk "
+    names += "v_proj=wv o_proj=wo gate_proj=w1 down_proj=w2 up_proj=w3"
+    for name, weight in plain.items():
+        own = reduce(lambda text, pair: text.replace(*pair.split("=")), names.split(), name)
+        if name.endswith("_proj.weight"):
+            tensors, plain[name] = quantize(weight)
+            weight, stem = tensors["weight"], own.removesuffix("weight")
+            stored[f"{stem}qscale_weight"] = tensors["weight_scale"]
+            stored[f"{stem}qscale_act"] = torch.tensor([0.05])
+        if own.endswith(("wq.weight", "wk.weight")):
+            weight = weight.unflatten(0, (-1, 2, 32)).transpose(1, 2).flatten(0, 2)
+        stored[own] = weight.contiguous()
+    write(original, root / "mistral-fp8-plain", plain)
+    (folder := root / "mistral-fp8").mkdir()
+    save_file(stored, folder / "consolidated.safetensors")
+    params = {"dim": 256, "hidden_dim": 256, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
+    params |= {"head_dim": 64, "norm_eps": 1e-6, "rope_theta": 1e4, "vocab_size": 251}
+    params |= {"max_position_embeddings": tiny.LENGTH}
+    params["quantization"] = {"qformat_weight": "fp8_e4m3", "qscheme_act": "TENSOR"}
+    (folder / "params.json").write_text(json.dumps(params))
+
+
 @torch.no_grad()
 def main(root):
     gpt_oss(root)
+    mistral(root)
     originals = {name: tiny.save(root / name, name, **sizes) for name, sizes in FAMILIES.items()}
     for family, original in originals.items():
         for format, make in FORMATS.items():

@@ -72,6 +72,7 @@ def _allow_tiny_tokenizers(text_model):
         if model.hparams["vocab_size"] < 1000:
             model.get_vocab_base_pre = lambda tokenizer: "gpt-2"
             model.set_vocab = model._set_vocab_gpt2
+            model.gguf_writer.add_token_merges(["~ ~"])  # llama.cpp loads no file without one.
             # transformers renames this as the converter reads the configuration through it.
             share = (model.hparams.get("rope_parameters") or {}).get("partial_rotary_factor", 1)
             model.hparams.setdefault("rotary_pct", share)

@@ -32,8 +32,6 @@ OPTIONS = {
     "kv_cache_memory_bytes": 1 << 24,
     "enable_prefix_caching": True,
     "disable_log_stats": False,
-    # vLLM otherwise turns this on only for a Llama 4 of over 32,768 tokens. transformers has it on.
-    "override_generation_config": {"attn_temperature_tuning": True},
     "scheduler_cls": "tests.engine.test_families.Crowding",
 }
 

@@ -94,18 +94,26 @@ def test_a_repeated_prompt_is_restored(tmp_path, layerwise, disk, options):
 
 
 def check_that_lost_files_cost_only_time(llm, folder):
-    for damage in (lambda file: file.unlink(), lambda file: file.write_bytes(b"")):
+    def change_a_byte(file):
+        data = bytearray(file.read_bytes())
+        data[3] ^= 0x40  # In the exponent of its first number.
+        file.write_bytes(data)
+
+    for damage in (change_a_byte, lambda file: file.unlink(), lambda file: file.write_bytes(b"")):
         before, prompt = {*folder.iterdir()}, new_prompt(150)
         restored(llm, prompt[:70])
         eventually(lambda: restored(llm, prompt[:70]) == 64, 20)  # noqa: B023
-        damage(max({*folder.iterdir()} - before))  # One chunk of one layer of one rank.
+        damage(file := max({*folder.iterdir()} - before))  # One chunk of one layer of one rank.
+        damaged = file.exists() and file.read_bytes()
         # The second would show anything that the first had computed on the gap, and stored.
         for _ in range(2):
             restored(llm, prompt, new_prompt(9))
+        if damaged:
+            assert not file.exists() or file.read_bytes() != damaged
 
 
 def tag_keys(worker, tagged):
-    """Without tags, a worker stores under the keys of the releases before them."""
+    """Without tags, a worker stores as an LMCache without our plugin would."""
     database = load_save.running_adapter().lmcache_engine.token_database
     vars(database).pop("_make_key_by_hash", None)
     if not tagged:
@@ -119,7 +127,7 @@ def test_entries_keep_to_their_tenant_and_their_weights(tmp_path, layerwise):
         llm.collective_rpc(tag_keys, args=(False,))
         restored(llm, old)
         llm.collective_rpc(tag_keys, args=(True,))
-        assert [restored(llm, prompt) for prompt in (old, new, new)] == [64, 0, 64]
+        assert [restored(llm, prompt) for prompt in (old, new, new)] == [0, 0, 64]
         salts = ["a", "a", "b/@%", None]
         assert [restored(llm, secret, cache_salt=salt) for salt in salts] == [0, 64, 0, 0]
         assert restored(llm, old, new, cache_salt="a") == 0

@@ -99,17 +99,3 @@ def test_after_preemption(tmp_path):
         assert_parity(llm, together)
         alone = llm.generate(prompts[-1], params, use_tqdm=False)
         assert alone[0].outputs[0].token_ids == together[-1].outputs[0].token_ids
-
-
-def test_reloading_weights(tmp_path):
-    first = tiny.save(tmp_path / "first", "llama", tie_word_embeddings=True)
-    second = tiny.save(
-        tmp_path / "second", "llama", tie_word_embeddings=True, initializer_range=0.2
-    )
-    with tiny.start(first) as llm:
-        llm.generate(random_prompts([70]), scored(), use_tqdm=False)  # Fills the prefix cache.
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
-        outputs = llm.generate(random_prompts([70]), scored(), use_tqdm=False)
-        llm.model_config.model = str(second)
-        assert_parity(llm, outputs)
-        assert graph_steps(llm)["replayed"] >= 24

@@ -7,11 +7,13 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
+from vllm import EngineArgs
 
 from hw_plugin.quantization import feature
 from hw_plugin.quantization.lazy import LazyWeight
 from tests.engine import checkpoints, tiny
-from tests.engine.parity import on_runner
+from tests.engine.parity import engine, on_runner
+from tests.engine.test_families import formats_in_use
 from tests.engine.test_quantization import TWO_RANKS, check
 
 full = pytest.mark.full
@@ -55,7 +57,7 @@ def layer_bytes(runner):
 
 
 QUICK = {"qwen2-gptq-desc-act", "qwen3_moe-native-fp8-block", "gpt_oss-mxfp4"}
-DENSE = ("w8a8", "w4a16", "fp8-channel", "nvfp4", "gptq", "gptq-desc-act", "awq")
+DENSE = ("w8a8", "w4a16", "fp8-channel", "nvfp4", "gptq", "gptq-desc-act", "awq", "auto-round")
 MIXTURES = ("w8a8", "w4a16", "native-fp8-block", "modelopt-nvfp4", "mxfp4", "gptq-desc-act", "awq")
 NAMES = [*(f"qwen2-{n}" for n in DENSE), *(f"qwen3_moe-{n}" for n in MIXTURES), "gpt_oss-mxfp4"]
 
@@ -69,6 +71,17 @@ def test_it_runs_at_its_own_size(published, name):
     stored = load_file(published / name / "model.safetensors")
     own = (x for key, x in stored.items() if key not in plain or x.dtype != plain[key].dtype)
     assert 0.85 < held / sum(x.nbytes for x in own) < 1.1
+
+
+def test_mistrals_own_fp8(published):
+    with engine(published / "mistral-fp8", **tiny.OPTIONS) as llm:
+        check(llm, published / "mistral-fp8-plain")
+        assert on_runner(llm, formats_in_use) >= {"float8"}
+
+
+def test_a_checkpoint_does_not_choose_the_kv_caches_type(published):
+    arguments = EngineArgs(str(published / "qwen2-modelopt-nvfp4"), **tiny.OPTIONS)
+    assert arguments.create_engine_config().cache_config.cache_dtype == "auto"
 
 
 @full

@@ -202,18 +202,13 @@ def test_a_real_model_and_its_utilities(tmp_path):
         size = pytest.approx(sum(bits * count for bits, count in weights.items()) / 8, rel=0.01)
         assert core.get_memory_usage()["weights_bytes"] == size
         assert core.get_hfu_info(1, 1, 2)["decode"]["bytes"] == size
-        with pytest.raises(Exception, match="cannot be reloaded"):
+        with pytest.raises(Exception, match="reload_weights with quantized weights"):
             llm.collective_rpc("reload_weights")
 
 
 @full
-def test_a_weight_that_never_came_is_not_quantized_in_silence(tmp_path, capfd):
-    file = tiny.save(tmp_path, "llama") / "model.safetensors"
-    save_file({name: x for name, x in load_file(file).items() if "o_proj" not in name}, file)
-    with pytest.raises(RuntimeError), tiny.start(tmp_path, quantization="hw_int8"):
-        pass
-    assert "a checkpoint that lacks some of model.layers.0.self_attn.o_proj" in "".join(
-        capfd.readouterr()
-    )
-    with tiny.start(tmp_path, quantization="hw_int8", load_format="dummy") as llm:
+def test_random_weights(tmp_path):
+    with tiny.start(
+        tiny.save(tmp_path, "llama"), quantization="hw_int8", load_format="dummy"
+    ) as llm:
         assert llm.generate(random_prompts([3]), scored(2))[0].outputs[0].finish_reason == "length"

@@ -121,13 +121,6 @@ def test_names_as_people_give_them(tmp_path, monkeypatch):
         model_files.folder_for(str(tmp_path / "missing.gguf"))
 
 
-def test_other_weights_get_another_folder(tmp_path):
-    path = write(tmp_path / "model.gguf")
-    first = model_files.folder_for(str(path))
-    path.write_bytes(path.read_bytes()[:-2] + b"\0\0")
-    assert model_files.folder_for(str(path)) != first
-
-
 def test_choosing_a_repositorys_files():
     parts = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
     models = ["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "m-IQ4_XS.gguf", "m-BF16.gguf", "m.f16.gguf"]

@@ -1,5 +1,6 @@
 import ctypes
 import mmap
+import re
 
 import pytest
 import torch
@@ -16,16 +17,23 @@ BLOCK = 1 << 20
 
 def size(free, per_request, **options):
     config = EngineArgs(SMOL, **{"max_num_seqs": 16} | options).create_engine_config()
-    return kv_cache.size(config, per_request, BLOCK, Memory(64 * GIB, free))
+    return kv_cache.size(
+        config, lambda length: per_request * length // 8192, BLOCK, Memory(64 * GIB, free)
+    )
 
 
 def test_the_default():
     assert 9.9 * GIB < size(40 * GIB, GIB) < 10 * GIB
     assert size(40 * GIB, GIB // 16) == GIB + BLOCK, "no more than the model can use"
     assert size(40 * GIB, 30 * GIB) == 30 * GIB + BLOCK, "one full-length request at least"
-    with pytest.raises(Refusal, match="Lower --max-model-len"):
-        size(40 * GIB, 40 * GIB)
-    assert size(40 * GIB, 40 * GIB, max_model_len=-1) > 39 * GIB
+
+
+def test_a_context_that_does_not_fit():
+    assert 35 * GIB < size(40 * GIB, 80 * GIB) < 36 * GIB
+    with pytest.raises(Refusal, match=r"Pass --max-model-len 36\d\d or less") as refusal:
+        size(40 * GIB, 80 * GIB, max_model_len=8192)
+    advised = int(re.search(r"--max-model-len (\d+)", str(refusal.value))[1])
+    assert size(40 * GIB, 80 * GIB, max_model_len=advised) < 36 * GIB
 
 
 def test_what_the_user_asks_for(monkeypatch):

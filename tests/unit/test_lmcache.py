@@ -36,16 +36,18 @@ def buffers(connector, spans, dtype, memory_format):
     return [allocator.allocate(shape, dtype, MemoryFormat[memory_format]) for shape in shapes]
 
 
-def paged_trip(connector, spans, dtype, saved, loaded):
+def paged_trip(connector, spans, dtype, saved, loaded, damage=lambda buffer: None):
     chunks = buffers(connector, spans, dtype, "KV_2LTD")
     connector.batched_from_gpu(chunks, *zip(*spans, strict=True), **saved)
+    damage(chunks[-1])
     connector.batched_to_gpu(chunks, *zip(*spans, strict=True), **loaded)
     return chunks[0].tensor[:, 1]
 
 
-def layerwise_trip(connector, spans, dtype, saved, loaded):
+def layerwise_trip(connector, spans, dtype, saved, loaded, damage=lambda buffer: None):
     layers = [buffers(connector, spans, dtype, "KV_T2D") for _ in range(3)]
     assert len(list(connector.batched_from_gpu(layers, *zip(*spans, strict=True), **saved))) == 4
+    damage(layers[1][-1])
     loader = connector.batched_to_gpu(*zip(*spans, strict=True), **loaded)
     next(loader)
     for chunks in layers:
@@ -84,7 +86,7 @@ def test_a_round_trip_is_bit_exact(trip, dtype):
         spans = [(start, min(start + 16, tokens)) for start in range(0, tokens, 16)]
         saved = {"kvcaches": given[0], "slot_mapping": old}
         loaded = {"kvcaches": given[1], "slot_mapping": new, "vllm_cached_tokens": cached}
-        chunk = trip(connector, spans, dtype, saved, loaded)
+        chunk = trip(connector, spans, dtype, saved, loaded)[..., : heads * size]
         held = logical[0][:, old // block, :, old % block]  # [tokens, layers, heads, 2 * size]
         expected = torch.zeros_like(logical[1])
         expected[:, new[cached:] // block, :, new[cached:] % block] = held[cached:]
@@ -93,26 +95,42 @@ def test_a_round_trip_is_bit_exact(trip, dtype):
         assert torch.equal(torch.cat(connector.restored), new[cached:])
 
 
+@pytest.mark.parametrize("trip", [paged_trip, layerwise_trip])
+def test_a_chunk_with_any_bit_changed_is_not_restored(trip):
+    rng = random.Random(0)
+
+    def flip_a_bit(buffer):
+        data = buffer.tensor.view(-1).view(torch.uint8)
+        data[rng.choice([0, -1, rng.randrange(len(data))])] ^= 1 << rng.randrange(8)
+
+    for _ in range(50):
+        connector = create(use_layerwise=trip is layerwise_trip)
+        step = {"kvcaches": torch.rand(3, 1, 2, 32, 8).unbind(), "slot_mapping": torch.arange(20)}
+        trip(connector, [(0, 16), (16, 20)], torch.float32, step, step, flip_a_bit)
+        assert torch.cat(connector.restored).tolist() == [*range(16)]
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {"enable_blending": True},
         {"use_gpu_connector_v3": True},
         {"use_mla": True},
+        {"remote_serde": "cachegen", "remote_url": "redis://127.0.0.1:1"},
         {"hints": {"kv_layout": "BLNHC"}},
     ],
     ids=str,
 )
 def test_what_we_lack_is_refused_by_name(options):
     name = next(iter(options)).replace("hints", "kv_layout BLNHC")
-    with pytest.raises(ValueError, match=rf"{name}\)? is not supported on cpu.*\. \w+"):
+    with pytest.raises(ValueError, match=rf"{name}.* is not supported on cpu.*\. \w+"):
         create(**options)
 
 
 def test_a_buffer_or_cache_of_another_shape_is_refused():
     connector, step = create(), {"slot_mapping": torch.arange(8)}
     (buffer,) = buffers(connector, [(0, 5)], torch.float32, "KV_2LTD")
-    with pytest.raises(ValueError, match=r"not KV_2LTD \[2, 3, 8, 8\]"):
+    with pytest.raises(ValueError, match=r"not KV_2LTD \[2, 3, 8, 10\]"):
         connector.to_gpu(buffer, 0, 8, kvcaches=[torch.zeros(1, 2, 8, 8)] * 3, **step)
     with pytest.raises(ValueError, match="3 layers of 2 heads of 4"):
         connector.to_gpu(buffer, 0, 5, kvcaches=[torch.zeros(1, 2, 8, 6)] * 3, **step)

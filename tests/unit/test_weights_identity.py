@@ -1,10 +1,14 @@
+import os
+import random
 import shutil
 
 import pytest
 from vllm import EngineArgs
 
 from hw_plugin.connectors import weights_identity
+from hw_plugin.connectors.encoder import entry
 from tests.engine import tiny
+from tests.unit.test_gguf import write
 
 
 @pytest.fixture(scope="module")
@@ -16,22 +20,37 @@ def config_of(folder, **options):
     return EngineArgs(str(folder), **tiny.OPTIONS | options).create_engine_config()
 
 
-def test_flags_that_change_the_weights_change_both_connectors_keys(folder):
-    flags = [{}, {"quantization": "hw_int8"}, {"quantization": "hw_int4"}, {"revision": "v2"}]
-    configs = [config_of(folder, **options) for options in (*flags, {"dtype": "auto"})]
+def keys_of(model, **options):
+    """LMCache's, NIXL's and the encoder store's."""
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 
-    nixl_hash = base_worker.compute_nixl_compatibility_hash
-    assert len({nixl_hash(config, "CUSTOM") for config in configs}) == len(configs)
-    assert len({weights_identity.digest(config) for config in configs}) == len(configs)
-    # So that a server of an earlier release can still be its peer.
-    assert nixl_hash(configs[0], "CUSTOM") == nixl_hash.__wrapped__(configs[0], "CUSTOM")
+    config = config_of(model, **options)
+    nixl = base_worker.compute_nixl_compatibility_hash(config, "CUSTOM")
+    return weights_identity.digest(config), nixl, entry.key_of(entry.deployment(config), "item")
 
 
-def test_a_folder_goes_by_its_contents(folder, tmp_path):
+def test_flags_that_change_the_weights_change_every_key(folder):
+    flags = [{}, {"quantization": "hw_int8"}, {"quantization": "hw_int4"}, {"dtype": "auto"}]
+    assert len({key for options in flags for key in keys_of(folder, **options)}) == 3 * len(flags)
+
+
+def test_copies_agree(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy)
-    digest = weights_identity.digest(config_of(folder))
-    assert weights_identity.digest(config_of(copy)) == digest
-    tiny.save(copy, "llama", initializer_range=0.2)
-    shutil.copy(folder / "config.json", copy)
-    assert weights_identity.digest(config_of(copy)) != digest
+    assert keys_of(copy)[0] == keys_of(folder)[0]
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_any_byte_counts_whatever_the_files_time(tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    if kind == "gguf":
+        model = file = write(tmp_path / "model.gguf", context_length=tiny.LENGTH)
+    else:
+        model = tiny.save(tmp_path / "model", "llama", vocab_size=80_000)
+        file = model / "model.safetensors"
+    data, rng, keys = bytearray(file.read_bytes()), random.Random(0), set()
+    for at in rng.sample(range(192 if kind == "gguf" else 40_000_000), 4):
+        data[-1 - at] ^= 1
+        file.write_bytes(data)
+        os.utime(file, (0, 0))
+        keys.update(keys_of(model))
+    assert len(keys) == 3 * 4

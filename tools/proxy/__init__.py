@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 from urllib.parse import urlsplit
 
 from hw_plugin import Refusal
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     add("--host", type=str.strip, default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--api-key", nargs="+", metavar="KEY", help="default: $VLLM_API_KEY")
     limit = "a larger request gets 413 (default: %(default)s)"
     add("--max-body-mib", type=int, default=MAX_BODY_MIB, metavar="MIB", help=limit)
 
@@ -48,8 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise Refusal("--max-body-mib must be at least 1.")
     if not arguments.host:
         raise Refusal("--host is empty. Give an address, or 0.0.0.0 for all of them.")
+    keys = [key for key in arguments.api_key or [os.environ.get("VLLM_API_KEY")] if key]
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    proxy = Proxy(arguments.encoder, arguments.backend, arguments.max_body_mib << 20)
+    proxy = Proxy(arguments.encoder, arguments.backend, arguments.max_body_mib << 20, keys)
     try:
         web.run_app(
             proxy.application(),

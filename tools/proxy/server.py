@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+import secrets
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from hw_plugin.serving import body_limits
+from hw_plugin.serving import access, body_limits
 
 from . import media
 from .encoders import Encoders, healthy
@@ -37,7 +38,8 @@ def _error(status: int, message: str) -> web.Response:
 
 
 class Proxy:
-    def __init__(self, encoders: list[str], backends: list[str], max_body: int) -> None:
+    def __init__(self, encoders: list[str], backends: list[str], max_body: int, keys: Sequence[str] = ()) -> None:
+        self._keys = [key.encode(errors="surrogateescape") for key in keys]
         self._encoder_urls, self._max_body = list(dict.fromkeys(encoders)), max_body
         # Requests in flight on each, with the one chosen longest ago first.
         self._load = dict.fromkeys(backends, 0)
@@ -45,7 +47,8 @@ class Proxy:
     def application(self) -> web.Application:
         application = web.Application(client_max_size=self._max_body)
         application.cleanup_ctx.append(self._connections)
-        application.router.add_get("/health", self._health)
+        for path in access.OPEN_PATHS:
+            application.router.add_route("*", path, self._health)
         application.router.add_route("*", "/{path:.*}", self._handle)
         return application
 
@@ -61,15 +64,25 @@ class Proxy:
             self._encoders = Encoders(self._encoder_urls, self._session)
             yield
 
+    def _admits(self, request: web.Request) -> bool:
+        scheme, _, text = request.headers.get("Authorization", "").partition(" ")
+        given = text.encode(errors="surrogateescape")
+        matches = [secrets.compare_digest(given, key) for key in self._keys]
+        return not self._keys or (scheme.lower() == "bearer" and any(matches))
+
     async def _health(self, request: web.Request) -> web.Response:
         urls = [*self._encoder_urls, *self._load]
         answers = await asyncio.gather(*(healthy(self._session, url) for url in urls))
         up = dict(zip(urls, answers, strict=True))
         backends = {url: up[url] for url in self._load}
         report = {"encoders": {url: up[url] for url in self._encoder_urls}, "backends": backends}
-        return web.json_response(report, status=200 if any(backends.values()) else 503)
+        status = 200 if any(backends.values()) else 503
+        return web.json_response(report if self._admits(request) else {}, status=status)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        is_preflight = access.is_preflight(request.method, request.headers)
+        if not (self._admits(request) or (is_preflight and not request.body_exists)):
+            return _error(401, "The API key is missing or wrong.")
         too_large = f"The body is over the proxy's limit of {self._max_body >> 20} MiB."
         if (request.content_length or 0) > self._max_body:
             return _error(413, too_large)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
@@ -12,14 +11,14 @@ import torch
 from torch import Tensor
 
 from hw_plugin.config import default_dtype
+from hw_plugin.connectors import weights_identity
 
 if TYPE_CHECKING:
     import numpy as np
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
 
 FORMAT, VERSION = "vllm-hw-plugin/encoder-output", "1"
 _TENSOR = "embedding"
-_CHECKPOINT_SUFFIXES = {".safetensors", ".bin", ".pt", ".json"}
 
 
 class Damaged(ValueError):
@@ -42,24 +41,12 @@ def _checksum(key: str, tensor: Tensor) -> str:
     return _digest(about, tensor.reshape(-1).view(torch.uint8).numpy())
 
 
-def _revision(model: ModelConfig) -> Any:
-    folder = Path(model.model)
-    if not folder.is_dir():
-        from huggingface_hub import try_to_load_from_cache
-
-        # A branch moves, so this is the commit that it pointed to when the model was fetched.
-        config = try_to_load_from_cache(model.model, "config.json", revision=model.revision)
-        return Path(config).parent.name if isinstance(config, str) else model.revision
-    files = (file for file in folder.iterdir() if file.suffix in _CHECKPOINT_SUFFIXES)
-    return {file.name: [file.stat().st_size, int(file.stat().st_mtime)] for file in files}
-
-
 def deployment(config: VllmConfig) -> dict[str, Any]:
     """All in a VllmConfig that an encoder's output depends on. What is unset is left out."""
     model, media = config.model_config, config.model_config.multimodal_config
     factors = {
         "model": model.model,
-        "revision": _revision(model),
+        "revision": weights_identity.of_checkpoint(model),
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,
         "random_weights": config.load_config.load_format == "dummy",

@@ -41,6 +41,8 @@ def check(config: LMCacheEngineConfig, use_mla: bool = False, layout: str = "HND
             raise _refusal(option, remedy)
     if config.use_layerwise and config.enable_async_loading:
         raise _refusal("enable_async_loading with use_layerwise", "Turn one of them off")
+    if config.remote_url and config.remote_serde == "cachegen":
+        raise _refusal("remote_serde cachegen", "Use naive: a lossy entry fails its checksum")
     if use_mla:
         raise _refusal("KV layout for MLA (use_mla)", "Choose a model with standard attention")
     if layout not in LAYOUTS:

@@ -21,7 +21,6 @@ from vllm.lora.utils import get_adapter_absolute_path
 from hw_plugin.connectors import weights_identity
 
 if TYPE_CHECKING:
-    from lmcache.inprocess.v1.cache_engine import LMCacheEngine
     from vllm.lora.request import LoRARequest
     from vllm.v1.request import Request
 
@@ -81,29 +80,18 @@ def with_salt(options: dict[str, Any] | None, request: Request) -> dict[str, Any
 class TaggedKeys:
     """A mixin for the token database, with which a worker's LMCache engine makes every key."""
 
-    def start_tagging(
-        self, engine: LMCacheEngine, config: VllmConfig, layers_all_slide: bool
-    ) -> None:
-        self._engine, self._vllm_config = engine, config
-        self._weights_tag = weights_identity.digest(config)
-        # Earlier releases tagged nothing, so their entries are taken to be of the default weights.
-        # For a model whose layers all slide, they may hold the null block instead of KV.
-        self._reads_untagged = not (weights_identity.options(config) or layers_all_slide)
+    def start_tagging(self, config: VllmConfig) -> None:
+        self._vllm_config = config
+        self.weights_changed(from_checkpoint=True)
 
     def weights_changed(self, from_checkpoint: bool) -> None:
         """Weights that came from elsewhere have no name, and share with no other server."""
-        self._reads_untagged = False
         self._weights_tag = (
-            weights_identity.digest(self._vllm_config) if from_checkpoint else uuid.uuid4().hex[:16]
+            weights_identity.digest(self._vllm_config) if from_checkpoint else uuid.uuid4().hex
         )
 
     def _make_key_by_hash(
         self, chunk_hash: int, request_configs: dict[str, Any] | None = None
     ) -> object:
-        make, options = super()._make_key_by_hash, request_configs or {}  # type: ignore[misc]
-        if self._reads_untagged and options.keys().isdisjoint(_TAGS):
-            key, engine = make(chunk_hash, request_configs), self._engine
-            probe = key.get_first_layer() if engine.use_layerwise else key
-            if engine.storage_manager and engine.storage_manager.contains(probe):
-                return key
-        return make(chunk_hash, options | {_WEIGHTS: self._weights_tag})
+        tagged = (request_configs or {}) | {_WEIGHTS: self._weights_tag}
+        return super()._make_key_by_hash(chunk_hash, tagged)  # type: ignore[misc]

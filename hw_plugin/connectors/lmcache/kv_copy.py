@@ -1,4 +1,8 @@
-"""LMCache's "GPU" connectors, which copy straight between its buffers and our paged cache."""
+"""LMCache's "GPU" connectors, which copy straight between its buffers and our paged cache.
+
+LMCache checks nothing that it reads back. So each row of a buffer is a little wider than a token's
+keys or values, and the spare bytes of the last row hold a checksum of all before them.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from blake3 import blake3
 from lmcache.inprocess.v1.gpu_connector.gpu_connectors import (
     GPUConnectorInterface,
     VLLMPagedMemLayerwiseGPUConnector,
@@ -22,12 +27,32 @@ if TYPE_CHECKING:
     from lmcache.v1.memory_management import MemoryObj
 
 
+_CHECKSUM_BYTES = 8
+
+
+def make_room_for_checksums(metadata: LMCacheMetadata) -> None:
+    """LMCache sizes its buffers by `kv_shape`, and looks no further into a row."""
+    if "hw_heads" in vars(metadata):
+        return
+    *outer, heads, size = metadata.kv_shape
+    vars(metadata)["hw_heads"] = heads, size
+    metadata.kv_shape = (*outer, 1, heads * size + _CHECKSUM_BYTES // metadata.kv_dtype.itemsize)
+
+
+def _checksums(tensor: Tensor) -> tuple[memoryview, bytes]:
+    """The one that the buffer holds, and the one that it should."""
+    data = tensor.view(-1).view(torch.uint8).numpy().data
+    return data[-_CHECKSUM_BYTES:], blake3(data[:-_CHECKSUM_BYTES]).digest(_CHECKSUM_BYTES)
+
+
 class _Copier:
     def __init__(self, metadata: LMCacheMetadata, layout: str) -> None:
-        self.num_layers, _, _, self._heads, self._size = metadata.kv_shape
+        self.num_layers, *_, self._row = metadata.kv_shape
+        self._heads, self._size = vars(metadata)["hw_heads"]
         self._dtype, self._layout = metadata.kv_dtype, layout
         # The slots that every layer has been written to, until someone empties the list.
         self.restored: list[Tensor] = []
+        self.has_met_damage = False
 
     def _by_head(self, cache: Tensor) -> Tensor:
         """As [blocks, heads, tokens, 2 * head size]. It may come so, or in its order in memory."""
@@ -56,6 +81,19 @@ class _Copier:
     def get_shape(self, num_tokens: int) -> torch.Size:
         raise NotImplementedError
 
+    def _values(self, tensor: Tensor) -> Tensor:
+        return tensor[..., : self._heads * self._size]
+
+    def _seal(self, tensor: Tensor) -> None:
+        tensor[..., self._heads * self._size :] = 0  # It held another request's bytes.
+        held, right = _checksums(tensor)
+        held[:] = right
+
+    def _is_intact(self, tensor: Tensor) -> bool:
+        held, right = _checksums(tensor)
+        self.has_met_damage |= held != right
+        return held == right
+
 
 def _unfilled(start: int, end: int, step: dict[str, Any]) -> int:
     """How many of a chunk's tokens vLLM has. Other requests may be reading their blocks."""
@@ -66,7 +104,7 @@ class HwPagedConnector(_Copier, GPUConnectorInterface):
     """A buffer is one chunk of every layer."""
 
     def get_shape(self, num_tokens: int) -> torch.Size:
-        return torch.Size([2, self.num_layers, num_tokens, self._heads * self._size])
+        return torch.Size([2, self.num_layers, num_tokens, self._row])
 
     def batched_to_gpu(
         self,
@@ -80,8 +118,9 @@ class HwPagedConnector(_Copier, GPUConnectorInterface):
             chunk = self._tensor(buffer, end - start, MemoryFormat.KV_2LTD)
             skipped = _unfilled(start, end, step)
             slots = step["slot_mapping"][start + skipped : end]
-            ops.copy_kv(layers, chunk[:, :, skipped:], slots, into_cache=True)
-            self.restored.append(slots)
+            if self._is_intact(chunk):
+                ops.copy_kv(layers, self._values(chunk)[:, :, skipped:], slots, into_cache=True)
+                self.restored.append(slots)
 
     def batched_from_gpu(
         self,
@@ -93,7 +132,9 @@ class HwPagedConnector(_Copier, GPUConnectorInterface):
         layers = self.layers(step["kvcaches"])
         for buffer, start, end in zip(memory_objs, starts, ends, strict=True):
             chunk = self._tensor(buffer, end - start, MemoryFormat.KV_2LTD)
-            ops.copy_kv(layers, chunk, step["slot_mapping"][start:end], into_cache=False)
+            slots = step["slot_mapping"][start:end]
+            ops.copy_kv(layers, self._values(chunk), slots, into_cache=False)
+            self._seal(chunk)
 
     def to_gpu(self, memory_obj: MemoryObj, start: int, end: int, **step: Any) -> None:
         self.batched_to_gpu([memory_obj], [start], [end], **step)
@@ -107,13 +148,11 @@ class HwLayerwiseConnector(_Copier, VLLMPagedMemLayerwiseGPUConnector):
     """A buffer is one chunk of one layer. The generators yield where LMCache's engine expects."""
 
     def get_shape(self, num_tokens: int) -> torch.Size:
-        return torch.Size([num_tokens, 2, self._heads * self._size])
+        return torch.Size([num_tokens, 2, self._row])
 
-    def _copy(
-        self, layer: Tensor, buffer: MemoryObj, tokens: int, slots: Tensor, into_cache: bool
-    ) -> None:
-        chunk = self._tensor(buffer, tokens, MemoryFormat.KV_T2D)[tokens - len(slots) :]
-        ops.copy_kv([layer], chunk.transpose(0, 1)[:, None], slots, into_cache)
+    def _copy(self, layer: Tensor, chunk: Tensor, slots: Tensor, into_cache: bool) -> None:
+        rows = self._values(chunk)[len(chunk) - len(slots) :]
+        ops.copy_kv([layer], rows.transpose(0, 1)[:, None], slots, into_cache)
 
     def batched_to_gpu(
         self, starts: Sequence[int], ends: Sequence[int], **step: Any
@@ -122,8 +161,12 @@ class HwLayerwiseConnector(_Copier, VLLMPagedMemLayerwiseGPUConnector):
         slots = [step["slot_mapping"][s + _unfilled(s, e, step) : e] for s, e in spans]
         for layer in self.layers(step["kvcaches"]):
             buffers = yield
-            for buffer, (start, end), part in zip(buffers, spans, slots, strict=True):
-                self._copy(layer, buffer, end - start, part, True)
+            for n, (buffer, (start, end)) in enumerate(zip(buffers, spans, strict=True)):
+                chunk = self._tensor(buffer, end - start, MemoryFormat.KV_T2D)
+                if self._is_intact(chunk):
+                    self._copy(layer, chunk, slots[n], into_cache=True)
+                else:
+                    slots[n] = slots[n][:0]
         self.restored += slots
         yield
         yield
@@ -137,7 +180,9 @@ class HwLayerwiseConnector(_Copier, VLLMPagedMemLayerwiseGPUConnector):
     ) -> Generator[None, None, None]:
         for layer, buffers in zip(self.layers(step["kvcaches"]), memory_objs, strict=True):
             for buffer, start, end in zip(buffers, starts, ends, strict=True):
-                self._copy(layer, buffer, end - start, step["slot_mapping"][start:end], False)
+                chunk = self._tensor(buffer, end - start, MemoryFormat.KV_T2D)
+                self._copy(layer, chunk, step["slot_mapping"][start:end], into_cache=False)
+                self._seal(chunk)
             yield
         yield
 
@@ -147,4 +192,5 @@ def create(
 ) -> _Copier:
     layout = (layout_hints or {}).get("kv_layout", "HND")
     feature.check(config, metadata.use_mla, layout)
+    make_room_for_checksums(metadata)
     return (HwLayerwiseConnector if config.use_layerwise else HwPagedConnector)(metadata, layout)

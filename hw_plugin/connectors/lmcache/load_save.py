@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -53,20 +54,37 @@ def load(adapter: LMCacheConnectorV1Impl, start: Callable[[], None]) -> None:
     loading = [request for request in requests if request.load_spec and request.load_spec.can_load]
     if not loading:
         return start()
-    restored = adapter.lmcache_engine.gpu_connector.restored
-    restored[:] = [torch.empty(0, dtype=torch.int64)]
+    connector = adapter.lmcache_engine.gpu_connector
+    connector.restored[:], connector.has_met_damage = [torch.empty(0, dtype=torch.int64)], False
     _attempt("load", start)
     layerwise, adapter.layerwise_retrievers = adapter.layerwise_retrievers, []
     for retriever in layerwise:
         _attempt("load a layer", lambda: list(retriever))  # noqa: B023
     # By what was really written: LMCache does not report a layerwise load that fell short.
-    slots = torch.cat(restored)
+    slots = torch.cat(connector.restored)
     missing = set().union(*(_missing_blocks(adapter, request, slots) for request in loading))
     adapter._invalid_block_ids |= missing
     if on_any_rank({"missing": bool(missing)}):
         logger.warning("LMCache has lost KV that it counted as a hit, so it is computed again.")
         # This step computes on the gap, and what it computes must not be stored.
         _save_nothing(adapter)
+    if connector.has_met_damage:
+        for request in loading:
+            _attempt("remove a damaged entry", partial(_remove_unread, adapter, request, slots))
+
+
+def _remove_unread(
+    adapter: LMCacheConnectorV1Impl, request: ReqMeta, restored: torch.Tensor
+) -> None:
+    """LMCache stores nothing under a key that it has, so a damaged entry would stay for good."""
+    engine, spec = adapter.lmcache_engine, request.load_spec
+    tokens = request.token_ids[: spec.lmcache_cached_tokens]
+    chunks = engine.token_database.process_tokens(tokens, request_configs=request.request_configs)
+    for start, end, key in chunks:
+        wanted = request.slot_mapping[max(start, spec.vllm_cached_tokens) : end]
+        if not torch.isin(wanted, restored).all():
+            for part in key.split_layers(engine.num_layers) if engine.use_layerwise else [key]:
+                engine.storage_manager.remove(part)
 
 
 def _save_nothing(adapter: LMCacheConnectorV1Impl) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hw_plugin import Refusal
+from hw_plugin.config.hub import cached_files
 from hw_plugin.quantization.gguf import Found, ollama_store
 
 _ON_HUB = re.compile(r"([\w.-]+/[\w.-]+)\s*:\s*([\w.-]+)")
@@ -67,8 +68,7 @@ def _download(repository: str, tag: str, **options: Any) -> Found:
 
     try:
         if hub.is_offline_mode():
-            folder = Path(hub.snapshot_download(repository, ignore_patterns="*", **options))
-            files = [str(path.relative_to(folder)) for path in folder.rglob("*")]
+            files = cached_files(repository, **options)
         else:
             asked = {name: options[name] for name in ("revision", "token")}
             files = hub.list_repo_files(repository, **asked)

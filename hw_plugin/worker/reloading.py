@@ -1,0 +1,94 @@
+"""Gives a running model new weights: all of them, or none."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
+from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
+
+from hw_plugin.config.features import refuse
+from hw_plugin.connectors.nixl.feature import NIXL
+from hw_plugin.layers import linear
+from hw_plugin.layers.linear import PackedWeight
+from hw_plugin.parallel.consensus import first_of_any_rank
+from hw_plugin.quantization import loader
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def check(config: VllmConfig) -> None:
+    model, restart = config.model_config, "Restart with the new checkpoint"
+    refuse(
+        (hit, f"reload_weights with {what}", restart)
+        for hit, what in (
+            (model.is_moe or model.use_mla, "experts or latent attention"),
+            (model.quantization, "quantized weights"),
+            # These two name the weights once, at start-up.
+            (config.ec_transfer_config, "an encoder connector, whose store has the old outputs"),
+            (NIXL.in_use(config), "NIXL, whose peers have the old weights"),
+        )
+    )
+
+
+@contextmanager
+def _unpacked_unless_it_fails(model: nn.Module) -> Iterator[None]:
+    """On an error on any rank, every rank is left exactly as it was."""
+    held = [
+        (module, dict(module._parameters), vars(module).get("quant_method"))
+        for module in model.modules()
+    ]
+    plain = (
+        x for x in model.state_dict(keep_vars=True).values() if not isinstance(x, PackedWeight)
+    )
+    copies = [(x, x.data, x.data.clone()) for x in plain if not x.is_meta]
+    failure = None
+    try:
+        linear.unpack_model(model)
+        yield
+    except Exception as error:
+        failure = error
+    if cause := first_of_any_rank(failure and f"{type(failure).__name__}: {failure}"):
+        for module, parameters, method in held:
+            module._parameters.update(parameters)
+            if method:
+                vars(module)["quant_method"] = method
+            for weight in parameters.values():
+                if isinstance(weight, PackedWeight):
+                    weight.original.data = weight.original.new_empty(0)
+        for tensor, memory, values in copies:
+            tensor.data = memory.copy_(values)  # The graphs read it at that address.
+        raise RuntimeError(f"The reload failed, and the old weights remain. {cause}") from failure
+
+
+@torch.no_grad()
+def reload(
+    model: nn.Module,
+    config: VllmConfig,
+    weights: Iterable[tuple[str, Tensor]] | None,
+    path: str | None,
+    is_checkpoint_format: bool,
+) -> None:
+    """Leaves the model unpacked. `weights` may be some of them, and a checkpoint must be whole."""
+    # The revision and any object storage belong to the old checkpoint.
+    moved = {"model": str(path), "model_weights": "", "revision": None} if path else {}
+    with _unpacked_unless_it_fails(model):
+        if weights is None:
+            vars(source := copy.copy(config.model_config)).update(moved)
+            loader.prepare(config.load_config)
+            get_model_loader(config.load_config).load_weights(model, source)
+            finalize_model_weights(model)
+        elif is_checkpoint_format:
+            cast(Any, model).load_weights(loader.in_known_shapes(model, weights))
+            finalize_model_weights(model)
+        else:
+            reload_weights_from_iterator(config, model, weights, is_checkpoint_format)
+    if weights is None:
+        vars(config.model_config).update(moved)
