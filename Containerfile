@@ -11,6 +11,8 @@ COPY --from=build /opt/vllm-hw-plugin /opt/vllm-hw-plugin
 RUN useradd --uid 1000 --create-home vllm && install -d -o vllm /cache
 USER 1000
 ENV PATH=/opt/vllm-hw-plugin/.venv/bin:$PATH HF_HOME=/cache/huggingface VLLM_CACHE_ROOT=/cache/vllm
+# Who can reach the server is decided where the container's port is published.
+ENV HW_PLUGIN_HIJACK_LOOPBACK_DEFAULT=0
 VOLUME /cache
 EXPOSE 8000
 HEALTHCHECK --start-period=10m CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]

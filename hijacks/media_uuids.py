@@ -12,7 +12,7 @@ hijack = Hijack(
     "media_uuids",
     summary="Knows media by their content. A `uuid` alone finds only what was sent under the same "
     "`cache_salt`.",
-    reason="vLLM takes a `uuid` for the content, so one client can read or replace another's image.",
+    reason="vLLM takes a `uuid` for the content, so a client can read or replace another's image.",
     retire_when="vLLM hashes the media that a request holds, and keeps uuids apart by salt.",
 )
 _RENDERER = "vllm.renderers.base:BaseRenderer"

@@ -20,8 +20,9 @@ hijack = Hijack(
     "request_checks",
     summary="Refuses with 400, 413 or 429, before any work is done, a request that is too large or "
     "that the engine could not take.",
-    reason="vLLM takes bodies, images and schemas of any cost, checks token ids against the tokenizer "
-    "and not the model, and finds that a value cannot be serialized after it has queued it.",
+    reason="vLLM takes bodies, images and schemas of any cost, checks token ids against the "
+    "tokenizer and not the model, and finds that a value cannot be serialized after it has "
+    "queued it.",
     retire_when="vLLM limits bodies and prompts, and gives validate_request its configuration.",
 )
 

@@ -9,10 +9,10 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-import httpx
 import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import httpx
 
 _PROBE_SECONDS = 5
 # Child processes inherit it with HF_HUB_OFFLINE, and so know that the user did not set that.

@@ -17,7 +17,9 @@ OPEN_PATHS = ("/health", "/ping")
 
 def is_preflight(method: str | None, headers: Mapping[str, str]) -> bool:
     """A browser sends no key with this, and it is answered before it reaches a route."""
-    return method == "OPTIONS" and "origin" in headers and "access-control-request-method" in headers
+    return (
+        method == "OPTIONS" and "origin" in headers and "access-control-request-method" in headers
+    )
 
 
 def choose_host(args: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Bounds the decoded images that all of a server's requests hold. A small file can hold a large one."""
+"""Bounds the decoded images that a server's requests hold. A small file can hold a large one."""
 
 from __future__ import annotations
 

@@ -157,22 +157,23 @@ def auto_round(packing):
     """Each is packed by the class that AutoRound's exporter chooses for it."""
     from auto_round.export.export_to_autoround.export import dynamic_import_quant_linear_for_packing
 
-    kind = dynamic_import_quant_linear_for_packing(packing, 4, 64, False)
+    kind = dynamic_import_quant_linear_for_packing(packing, 4, 128, False)
 
     def quantize(weight):
-        groups = grouped(weight, 64)
+        groups = grouped(weight, 128)
         low, high = groups.aminmax(dim=-1)
         scales = ((high - low) / 13).half().float()
         zeros = (-low / scales).round() + 1
         plain = ((groups / scales[..., None]).round() * scales[..., None]).flatten(1)
         if "awq" in packing:
-            packed = kind.from_linear(linear_of(plain), 4, 64, False, scales.T, zeros.T, "cpu")
+            packed = kind.from_linear(linear_of(plain), 4, 128, False, scales.T, zeros.T, "cpu")
         else:
-            packed = kind(4, 64, *weight.shape[::-1], False)
+            packed = kind(4, 128, *weight.shape[::-1], False)
+            packed.device = "cpu"
             packed.pack(linear_of(plain), scales, zeros, None, device="cpu")
         return packed.state_dict(), plain
 
-    config = {"bits": 4, "group_size": 64, "sym": False, "data_type": "int"}
+    config = {"bits": 4, "group_size": 128, "sym": False, "data_type": "int"}
     config |= {"extra_config": {"lm_head": {"bits": 16, "data_type": "float"}}}
     return quantize, {"quant_method": "auto-round", "packing_format": packing} | config
 
@@ -237,7 +238,7 @@ def gpt_oss(root):
 
 
 def mistral(root):
-    """Mistral's own names and files, with the halves of each head's queries and keys alternating."""
+    """Mistral's own names and files, where the halves of a head's queries and keys alternate."""
     sizes = SIZES | {"num_key_value_heads": 2, "head_dim": 64, "sliding_window": None}
     original = tiny.save(root / "mistral", "mistral", **sizes)
     plain, stored = load_file(original / "model.safetensors"), {}

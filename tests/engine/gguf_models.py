@@ -1,5 +1,6 @@
 """Tiny models of every architecture that a GGUF file may have, converted by llama.cpp."""
 
+import itertools
 import json
 import re
 import shutil
@@ -15,12 +16,14 @@ from tests.engine import llama_cpp, test_families, tiny, tiny_media
 from tests.engine.families import FAMILIES, GROUPED, WINDOW, rope
 from tests.engine.parity import engine
 
-# Wide enough for the K types, whose blocks have 256 weights.
+# Wide enough for the K types, whose blocks have 256 weights. llama.cpp's loader takes many ratios
+# between sizes from the published models.
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
 SIZES |= {"initializer_range": 0.06, "max_position_embeddings": 400}
 ROUTED = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
 LOCAL = {"num_local_experts": 3, "num_experts_per_tok": 3}
-DELTA = {"linear_key_head_dim": 32, "linear_value_head_dim": 64}
+DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_hidden_layers": 4}
+DELTA |= {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 MROPE = rope(mrope_section=[12, 10, 10], mrope_interleaved=True, partial_rotary_factor=1.0)
 HALF_MROPE = rope(mrope_section=[6, 5, 5], mrope_interleaved=True, partial_rotary_factor=0.5)
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 3.0}
@@ -29,7 +32,7 @@ LATENT |= {"num_experts_per_tok": 2, "moe_intermediate_size": 256, "head_dim": 8
 LATENT |= {"qk_nope_head_dim": 32}
 # llama.cpp assumes these of Gemma.
 GEMMA3 = {"query_pre_attn_scalar": 64, "num_hidden_layers": 6, "layer_types": None}
-GEMMA4 = {"global_head_dim": 128, "num_kv_shared_layers": 0}
+GEMMA4 = {"global_head_dim": 128, "final_logit_softcapping": 30.0}
 FACTORS = {"short_factor": [1.5] * 32, "long_factor": [1.5] * 32}
 FOUR_LAYERS = {"num_hidden_layers": 4}
 ALL_ROUTED = {"n_routed_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
@@ -39,7 +42,8 @@ GEMMA3N |= {"activation_sparsity_pattern": [0.95] * 10 + [0.0] * 12, "sliding_wi
 GEMMA3N |= {"vocab_size_per_layer_input": 259, "num_attention_heads": 1, "initializer_range": 0.03}
 # The converter reads these from published checkpoints. transformers no longer saves them.
 PUBLISHED = {
-    "minimax_m2": {"rotary_dim": 32},
+    **{name: {"scoring_func": "sigmoid"} for name in ("deepseek_v3", "glm4_moe_lite")},
+    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid"},
     "gpt2": {"n_ctx": 400},
     "bloom": {"seq_length": 400},
 }
@@ -66,10 +70,11 @@ CHANGES = {
     "qwen3_5_moe_text": ROUTED | DELTA | HALF_MROPE,
     "gemma2": {"query_pre_attn_scalar": 64},
     "gemma3_text": GEMMA3,
-    "gemma4_text": {"global_head_dim": 128, "vocab_size_per_layer_input": 259},
+    "gemma4_text": GEMMA4 | {"vocab_size_per_layer_input": 259},
     "gemma4_text-moe": GEMMA4
+    | {"num_kv_shared_layers": 0}
     | {"num_experts": 3, "top_k_experts": 3, "moe_intermediate_size": 256},
-    "phi": {"num_key_value_heads": 4},
+    "phi": {"num_key_value_heads": 4, "intermediate_size": 1024},
     "phi3": {"num_key_value_heads": 2, "original_max_position_embeddings": 100}
     | rope("longrope", original_max_position_embeddings=100, **FACTORS),
     "phimoe": {"num_local_experts": 2} | rope(original_max_position_embeddings=400),
@@ -83,7 +88,7 @@ CHANGES = {
     "granitemoehybrid": LOCAL
     | {"attention_multiplier": 0.1, "mamba_n_heads": 8, "position_embedding_type": "nope"},
     "gpt_oss": LOCAL | WINDOW | {"head_dim": 64},
-    "deepseek_v2": LATENT,
+    "deepseek_v2": LATENT | {"n_group": 1},  # llama.cpp ranks groups as V3 does.
     "deepseek_v3": LATENT,
     "smollm3": GROUPED | FOUR_LAYERS,
     "gemma": GROUPED,
@@ -95,11 +100,12 @@ CHANGES = {
     "cohere": {},
     "cohere2": FOUR_LAYERS | {"layer_types": None},
     "ernie4_5": {},
-    "ernie4_5_moe": {"moe_k": 3, "moe_num_experts": 3, "moe_intermediate_size": 256},
+    "ernie4_5_moe": {"moe_k": 3, "moe_num_experts": 3, "moe_intermediate_size": 256}
+    | {"moe_num_shared_experts": 1, "intermediate_size": 512},
     "olmo": GROUPED | {"clip_qkv": 2.0},
     "olmo2": GROUPED,
     "olmo3": GROUPED | FOUR_LAYERS | {"sliding_window": 24},
-    "olmoe": GROUPED | ROUTED,
+    "olmoe": ROUTED | {"num_key_value_heads": 4},
     # llama.cpp assumes these of Llama 4.
     "llama4_text": FOUR_LAYERS
     | {"no_rope_layer_interval": 4, "attention_chunk_size": 8192, "floor_scale": 8192}
@@ -118,13 +124,24 @@ CHANGES = {
     | {"num_hidden_layers": 3, "layers_block_type": ["mamba", "attention", "mlp"]}
     | {"mamba_head_dim": 64},
     "falcon_h1": {"mamba_d_ssm": 256, "ssm_multipliers": [1.0] * 5, "mamba_rms_norm": True},
-    "mamba2": {"intermediate_size": 512, "head_dim": 128},
+    "mamba2": {"intermediate_size": 512, "num_heads": 8, "head_dim": 64},
     "jamba": ROUTED,
     "gemma3": GEMMA3,
     "qwen2_5_vl": rope(mrope_section=[12, 10, 10]),
     "qwen3_vl": MROPE,
     "qwen3_5": DELTA | HALF_MROPE,
 }
+# Keys that llama.cpp takes from the published models' sizes, or that its converter has dropped.
+OVERRIDES = {
+    "deepseek_v2": "deepseek2.attention.q_lora_rank=int:0",
+    "mamba2": "mamba2.attention.head_count=int:8",
+    "nemotron_h": "nemotron_h_moe.attention.layer_norm_rms_epsilon=float:1e-5",
+    "nemotron_h-dense": "nemotron_h.attention.layer_norm_rms_epsilon=float:1e-5",
+}
+
+
+def overrides(name):
+    return ["--override-kv", OVERRIDES[name]] if name in OVERRIDES else []
 
 
 def has_tower(name):
@@ -148,9 +165,13 @@ def save(name, folder):
     if name == "granitemoehybrid":
         config = config.replace("linear_attention", "mamba").replace("full_attention", "attention")
     config = json.loads(config) | PUBLISHED.get(name, {})
-    if name == "nemotron_h-dense":  # The converter takes any mention of experts for a sign of them.
-        config = {key: value for key, value in config.items() if not re.search("expert|moe", key)}
     (folder / "config.json").write_text(json.dumps(config))
+    if name == "gemma3n_text":  # Published ones have keys and values in layers that never use them.
+        weights = load_file(file := folder / "model.safetensors")
+        unused = {key: x for key, x in weights.items() if re.search(r"\.19\.self_attn\.[kv]_", key)}
+        for n, (key, x) in itertools.product((20, 21), unused.items()):
+            weights[key.replace(".19.", f".{n}.")] = x.clone()
+        save_file(weights, file)
     test_families.rewrite(folder, test_families.weaken_experts)
     return folder
 

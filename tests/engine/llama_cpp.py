@@ -8,6 +8,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -81,16 +82,36 @@ def _allow_tiny_tokenizers(text_model):
     text_model.prepare_metadata = prepare_metadata
 
 
+def _forget_assumed_experts(base):
+    """transformers gives a dense Nemotron-H settings for experts, which the converter believes."""
+    own = base.load_hparams
+
+    def load_hparams(folder, *args, **kwargs):
+        found = own(folder, *args, **kwargs)
+        if found.get("model_type") == "nemotron_h" and "moe" not in found["layers_block_type"]:
+            return {
+                key: x for key, x in found.items() if not re.search("expert|^(n|topk)_group$", key)
+            }
+        return found
+
+    base.load_hparams = staticmethod(load_hparams)
+
+
 def main(jobs):
     # sentencepiece's schema was compiled by a later protobuf than vLLM allows.
     os.environ["TEMPORARILY_DISABLE_PROTOBUF_VERSION_CHECK"] = "true"
     sys.path[:0] = [str(SOURCE), str(SOURCE / "gguf-py")]
     import convert_hf_to_gguf as converter
-    from conversion.base import TextModel
+    from conversion.base import ModelBase, TextModel
+    from conversion.qwen import Qwen3_5TextModel
 
     logging.disable(logging.WARNING)
     _allow_tiny_tokenizers(TextModel)
+    _forget_assumed_experts(ModelBase)
+    fused = Qwen3_5TextModel._SHARED_INPUT_MERGES
     for folder, file, *options in jobs:
+        # No flag gives the older layout, which is all that conda-forge's build reads.
+        Qwen3_5TextModel._SHARED_INPUT_MERGES = () if file.endswith("unfused.gguf") else fused
         sys.argv = ["convert", folder, "--outfile", file, "--model-name", "test", *options]
         converter.main()
 

@@ -12,7 +12,7 @@ full = pytest.mark.full
 
 
 def check(llm):
-    assert_parity(llm, llm.generate(random_prompts([1, 100]), scored(8, prompt_logprobs=0)))
+    assert_parity(llm, llm.generate(random_prompts([1, 100]), scored(8)))
 
 
 def without(folder, pattern):
@@ -48,10 +48,11 @@ def test_llama_4_scales_its_queries_as_its_configuration_says(tmp_path, tuning):
 @pytest.mark.parametrize(
     ("family", "missing", "named", "method"),
     [
-        ("llama", "1.self_attn.k_proj", "lacks some of model.layers.1.self_attn.qkv_proj.w", None),
+        ("llama", "1.self_attn.o_proj", "lacks some of model.layers.1.self_attn.o_proj", None),
         *(
             pytest.param(*case, marks=full)
             for case in (
+                ("llama", "1.self_attn.k_proj", "layers.1.self_attn.qkv_proj.weight", None),
                 ("llama", "o_proj", "lacks some of model.layers.0.self_attn.o_proj", "hw_int8"),
                 ("llama", "embed_tokens", "lacks some of model.embed_tokens", "hw_int8"),
                 ("llama", "model.norm", "not initialized from checkpoint", "hw_int8"),

@@ -26,6 +26,7 @@ def url(tmp_path_factory):
         "HW_PLUGIN_PROFILE_DIR": str(tmp_path_factory.mktemp("profiles")),
         "HW_PLUGIN_PACK_BF16": "off",  # So that the weights take the checkpoint's size.
         "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     }
     options = "--api-key", "secret", "--distributed-executor-backend", "mp"
@@ -94,7 +95,19 @@ def test_stop_without_start(url):
 
 def test_no_key_no_answer(url):
     assert {requests.post(f"{url}/v1/{route}").status_code for route in ROUTES} == {401}
-    assert requests.get(f"{url}/v1/hw_plugin/patches").status_code == 401
+    listed = requests.get(f"{url}/openapi.json", headers=KEY).json()["paths"]
+    assert {"/invocations", "/tokenize", "/sleep", "/v1/hw_plugin/patches"} <= listed.keys()
+    answered = {
+        path
+        for path in (*listed, "/metrics", "/docs", "/openapi.json", "/health/x", "/added_later")
+        for method in ("GET", "POST", "OPTIONS")
+        if requests.request(method, url + path).status_code != 401
+    }
+    assert answered == {"/health", "/ping"}
+    asked = {"Origin": "http://127.0.0.1", "Access-Control-Request-Method": "POST"}
+    preflight = requests.options(f"{url}/metrics", headers=asked)
+    assert "access-control-allow-methods" in preflight.headers
+    assert requests.get(f"{url}/metrics", headers=KEY).ok
 
 
 def test_patches_in_every_process(url, capsys):

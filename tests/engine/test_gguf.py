@@ -14,8 +14,8 @@ import transformers as hf
 from huggingface_hub import snapshot_download
 
 from hw_plugin_tools.bench.server import launch
-from tests.engine import gguf_models, llama_cpp, test_families, tiny_media
-from tests.engine.gguf_models import CHANGES, has_tower, start
+from tests.engine import gguf_models, llama_cpp, test_families, test_quantization, tiny, tiny_media
+from tests.engine.gguf_models import CHANGES, edited, has_tower, start
 from tests.engine.parity import (
     SMOL,
     TEXTS,
@@ -24,8 +24,10 @@ from tests.engine.parity import (
     engine,
     graph_breaks,
     on_runner,
+    random_prompts,
     scored,
 )
+from tests.engine.test_quantization import quantize, quantize_command
 
 full = pytest.mark.full
 converted = gguf_models.converted
@@ -49,10 +51,29 @@ def test_a_family_in_8_bits(converted, name):
         check(llm, name, converted[name].floats_of(file))
 
 
+def test_suppressed_tokens_are_never_drawn(converted, tmp_path):
+    keys = {"tokenizer.ggml.suppress_tokens": [*range(1, 259, 2)]}
+    file = edited(converted["llama"].root / "f32.gguf", tmp_path / "edited.gguf", keys)
+    with start("llama", file) as llm:
+        outputs = llm.generate(random_prompts([3, 9]), scored(40, temperature=1, logprobs=None))
+    assert {token % 2 for output in outputs for token in output.outputs[0].token_ids} == {0}
+
+
+@full
+def test_quantizing_a_file_of_floats(converted, tmp_path):
+    model, file = converted["llama"], tmp_path / "f16.gguf"
+    llama_cpp.convert((model.folder, file, "--outtype", "f16"))
+    with tiny.start(quantize(file, tmp_path / "out", "hw_int8")) as llm:
+        assert on_runner(llm, test_families.formats_in_use) == {"int8"}
+        test_quantization.check(llm, model.folder)
+    command = quantize_command(model.root / "q8_0.gguf", tmp_path / "again", "hw_int4")
+    assert "is already quantized" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["f16.gguf", "out"]
+
+
 def mixed(model, stem, *options):
     types = [word for pair in MIXTURE.split() for word in ("--tensor-type", pair)]
-    if model.name == "deepseek_v2":  # llama.cpp knows V2-Lite only by its number of layers.
-        types += ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"]
+    types += gguf_models.overrides(model.name)
     llama_cpp.quantize(
         model.root / "f32.gguf", model.root / f"{stem}.gguf", "Q4_K_M", *types, *options
     )

@@ -1,5 +1,6 @@
 """A GGUF file gives the token ids, end tokens and log-probabilities that it gives in llama.cpp."""
 
+import math
 import re
 
 import pytest
@@ -16,7 +17,7 @@ TEXT = "It's 12345 o'clock,\n\n  d\u00e9j\u00e0 vu<|endoftext|> \u4f60\u597d</s>
 
 
 def their_logprobs(server, prompt):
-    # llama-server holds back a token that is half of a character. Its scores are from before the bias.
+    # llama-server holds back half of a character, so a letter is forced. Its scores ignore that.
     options = {"n_predict": 1, "n_probs": 20, "logit_bias": [[65, 1000]], "cache_prompt": False}
     reply = http.post(server.url, "/completion", prompt=prompt["prompt_token_ids"], **options)
     (token,) = reply.json()["completion_probabilities"]
@@ -24,7 +25,7 @@ def their_logprobs(server, prompt):
 
 
 def compare(name, file):
-    with llama_cpp.server(file) as server:
+    with llama_cpp.server(file, *gguf_models.overrides(name)) as server:
         theirs = [their_logprobs(server, prompt) for prompt in PROMPTS]
         ids = http.post(server.url, "/tokenize", content=TEXT, add_special=True).json()["tokens"]
         ends = {*map(int, re.findall(r"EOG token += (\d+)", server.log.read_text()))}
@@ -32,6 +33,8 @@ def compare(name, file):
         outputs = llm.generate(PROMPTS, scored(1, logprobs=-1), use_tqdm=False)
         assert llm.get_tokenizer().encode(TEXT) == ids
         assert {*llm.model_config.try_get_generation_config()["eos_token_id"]} == ends
+    if name == "phimoe":  # llama.cpp has other norms and routing than its makers, whom we follow.
+        return
     ours = [output.outputs[0].logprobs[0] for output in outputs]
     pairs = zip(ours, theirs, strict=True)
     gaps = torch.tensor([[own[n].logprob - top[n] for n in top] for own, top in pairs]).abs()
@@ -42,8 +45,17 @@ def compare(name, file):
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_an_architecture(converted, name):
-    compare(name, converted[name].root / "f32.gguf")
+def test_an_architecture(converted, tmp_path, name):
+    file = converted[name].root / "f32.gguf"
+    if name in ("qwen3_5", "qwen3_5_text"):
+        file = tmp_path / "unfused.gguf"
+        llama_cpp.convert((converted[name].folder, file, "--outtype", "f32", "--no-mtp"))
+    if name == "gemma3n_text":  # llama.cpp's variance divides by one less, which only we can undo.
+        scales = [1.6448536 * (256 / 255) ** 0.5] * 10 + [-math.inf] * 12
+        file = edited(file, tmp_path / "edited.gguf", {".activation_sparsity_scale": scales})
+    if name == "qwen3_vl":  # conda-forge's build fails on text if the last layer takes images too.
+        file = edited(file, tmp_path / "edited.gguf", {".n_deepstack_layers": 1})
+    compare(name, file)
 
 
 YARN = {".rope.scaling.type": "yarn", ".rope.scaling.factor": 4.0}
@@ -63,10 +75,10 @@ YARN = {".rope.scaling.type": "yarn", ".rope.scaling.factor": 4.0}
         ("ministral3", {".rope.scaling.yarn_log_multiplier": 0.5}),
         ("phi3", {".rope.scaling.attn_factor": 1.3}),
         ("gemma2", dict.fromkeys((".attn_logit_softcapping", ".final_logit_softcapping"))),
+        ("gemma4_text", {".final_logit_softcapping": None}),
         ("gemma3_text", {".attention.sliding_window": None}),
         ("cohere2", {".attention.sliding_window": 24}),
         ("deepseek_v3", {".expert_gating_func": 1}),
-        ("llama4_text", {".attention.sliding_window": 0, ".attention.rope_pattern": None}),
     ],
     ids=str,
 )
@@ -80,6 +92,8 @@ def test_a_decoder_that_embeds_in_both_directions(converted, tmp_path, name, poo
     keys = {".attention.causal": False, ".pooling_type": pooling}
     file = edited(converted[name].root / "f32.gguf", tmp_path / "edited.gguf", keys)
     texts = ["The red cat sat", "The tax is due"]
+    if pooling == 3:  # llama-server would reuse the first word's KV, which depends on what follows.
+        texts[1] = "A tax is due"
     with llama_cpp.server(file, "--embeddings") as server:
         theirs = http.post(server.url, "/v1/embeddings", input=texts).json()["data"]
     with start(name, file, skip_tokenizer_init=False) as llm:

@@ -14,12 +14,14 @@ import pytest
 import requests
 import torch
 import transformers as hf
+from PIL import Image
 from scipy.io import wavfile
 
 from hw_plugin_tools.bench.server import launch
 from tests.engine import tiny_media
 from tests.engine.http import eventually, metric, post
 from tests.engine.sweep import Sweep, as_json
+from tests.unit.test_fairness import optional_strings
 
 full = pytest.mark.full
 ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
@@ -33,14 +35,18 @@ def serve(model, *options):
     return launch(str(model), "--served-model-name", "m", *options, env=ENV)
 
 
-def picture(seed):
-    tiny_media.image(seed).save(file := io.BytesIO(), "png")
+def picture(seed, image=None):
+    (image or tiny_media.image(seed)).save(file := io.BytesIO(), "png")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def asking(part, text="Hi"):
+    return [{"role": "user", "content": [part, {"type": "text", "text": text}]}]
+
+
 def pictured(text, seed=0):
-    return [{"role": "user", "content": [picture(seed), {"type": "text", "text": text}]}]
+    return asking(picture(seed), text)
 
 
 @pytest.fixture(scope="module")
@@ -78,13 +84,18 @@ def assert_idle(url):
         ({"prompt": "ab " * 3_400_000, "truncate_prompt_tokens": 9}, "the most allowed"),
         ({"structured_outputs": {"regex": "a" * 2_000_000}}, "definition is over"),
         ({"prompt": [[]] * 2_000_000}, "commas and brackets"),
+        ({"structured_outputs": {"json": optional_strings(20_000)}}, "too long to compile"),
+        ({"prompt": ["ab " * 666_000] * 50, "truncate_prompt_tokens": 9}, "The texts have over"),
+        ({"messages": asking(picture(0, Image.new("1", (12_000, 12_000))))}, "12000x12000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_is_refused_by_its_cause(server, body, named):
     route, start = (CHAT, {}) if "messages" in body else ("/v1/completions", {"prompt": "Hi"})
     reply = post(server.url, route, **start | body)
-    assert reply.status_code == (413 if "commas" in named else 400), reply.text
+    assert reply.status_code == (413 if named.startswith(("commas", "The texts")) else 400), (
+        reply.text
+    )
     assert named in reply.json()["error"]["message"]
     assert_idle(server.url)
 
@@ -93,6 +104,32 @@ def test_a_refused_request_does_not_spoil_its_image_for_the_next(server):
     messages = pictured("Hi", seed=5)
     assert post(server.url, CHAT, messages=messages, logit_bias={"999": 1}).status_code == 400
     assert post(server.url, CHAT, messages=messages, max_tokens=1).ok
+
+
+def test_a_uuid_is_only_a_clients_name_for_what_it_sent(server):
+    def answer(part, salt=None):
+        options = {"max_tokens": 1, "temperature": 0, "logprobs": True, "cache_salt": salt}
+        reply = post(server.url, CHAT, messages=asking(part), **options)
+        return reply.json()["choices"][0]["logprobs"] if reply.ok else reply.status_code
+
+    red, blue = (picture(0, Image.new("RGB", (64, 64), colour)) for colour in ("red", "blue"))
+    named, alone = {"uuid": "x"}, {"type": "image_url", "image_url": None, "uuid": "x"}
+    of_red, of_blue = answer(red | named, "a"), answer(blue)
+    assert of_red != of_blue
+    assert [answer(alone, salt) for salt in ("a", "b", None)] == [of_red, 400, 400]
+    assert answer(blue | named, "b") == of_blue
+    assert [answer(alone, salt) for salt in "ab"] == [of_red, of_blue]
+    assert answer(blue | named, "a") == answer(alone, "a") == of_blue
+
+
+@full
+def test_eight_photos_of_50_megapixels_at_once(server):
+    def ask(shade):
+        photo = picture(0, Image.new("L", (8160, 6120), shade))
+        return post(server.url, CHAT, messages=asking(photo), max_tokens=1).status_code
+
+    with ThreadPoolExecutor(8) as pool:
+        assert [*pool.map(ask, range(8))] == [200] * 8
 
 
 def test_a_server_that_cannot_scale_says_so(server):

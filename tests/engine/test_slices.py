@@ -1,11 +1,14 @@
 """A tower runs in slices between steps, and every answer is the same as without them."""
 
+import asyncio
 import re
 import threading
 import time
 
 import pytest
+from vllm import AsyncEngineArgs
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.v1.engine.async_llm import AsyncLLM
 
 import hijacks
 from hw_plugin.native import library
@@ -117,6 +120,41 @@ def test_an_abort_or_a_reset_in_the_middle_of_an_image(folder):
         while llm.llm_engine.has_unfinished_requests():
             outputs += llm.llm_engine.step()
         assert bits(outputs[-1]) == expected
+
+
+def test_an_engine_that_sleeps_between_two_images(folder, tmp_path, monkeypatch):
+    async def answer(llm, name, seed):
+        async for output in llm.generate(pictured(seed), scored(4), name):
+            last = output
+        return bits(last)
+
+    async def both(llm):
+        return await asyncio.gather(answer(llm, "first", 1), answer(llm, "second", 2))
+
+    async def run():
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(str(folder), **options))
+        try:
+            expected = await both(llm)
+            await llm.reset_encoder_cache()
+            await llm.collective_rpc(lambda worker: watch(worker.model_runner, 0.02))
+            asked = asyncio.create_task(both(llm))
+            while "T" not in (await llm.collective_rpc(events))[0]:
+                pass
+            await llm.sleep(mode="keep")
+            before = await llm.collective_rpc(events)
+            await asyncio.sleep(0.5)
+            assert await llm.collective_rpc(events) == before
+            await llm.wake_up()
+            assert await asked == await both(llm) == expected
+        finally:
+            llm.shutdown()
+
+    def events(worker):
+        return worker.model_runner.events
+
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    options = OPTIONS | {"enable_sleep_mode": True}
+    asyncio.run(run())
 
 
 @pytest.mark.full

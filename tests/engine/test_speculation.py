@@ -111,7 +111,9 @@ def test_ngram(tmp_path, name):
     ids=["quantized", "sliding-window", "two-ranks"],
 )
 def test_a_draft_model(tmp_path, name, draft, options):
-    smaller = families.save(name, tmp_path / "draft", num_hidden_layers=1, head_dim=8)
+    # Some prompts start past the end of its context, and some answers cross it.
+    sizes = {"num_hidden_layers": 1, "head_dim": 8, "max_position_embeddings": 215}
+    smaller = tiny.save(tmp_path / "draft", name, **sizes)
     check(name, families.save(name, tmp_path / "target"), by_model(smaller, **draft), **options)
 
 

@@ -13,6 +13,7 @@ import pytest
 import requests
 
 from hw_plugin_tools.bench.server import launch
+from tests.engine import tiny
 from tests.engine.http import alarms, eventually
 from tests.engine.parity import SMOL
 
@@ -190,3 +191,8 @@ def test_it_stands_down_for_an_accelerator_unless_told_otherwise(tmp_path):
 
 def test_off():
     assert run("python", "-c", OBSERVE, HW_PLUGIN="off").stdout.endswith("Platform False False\n")
+
+
+def test_the_doctor_measures_a_folder(tmp_path):
+    doctor = run("hw-plugin", "doctor", tiny.save(tmp_path, "llama"), "--skip-tokenizer-init")
+    assert "LlamaForCausalLM will run" in doctor.stdout, doctor.stderr

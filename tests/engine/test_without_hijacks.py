@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 from vllm import EngineArgs
 from vllm.config import KVTransferConfig, SpeculativeConfig
 from vllm.lora.request import LoRARequest
@@ -16,7 +17,14 @@ import hijacks
 from hw_plugin.config import releases
 from hw_plugin.host import Host, Memory
 from hw_plugin.native import library
-from tests.engine import test_embedders, test_multi_step, test_prefill_bound, tiny, vision
+from tests.engine import (
+    test_defaults,
+    test_embedders,
+    test_multi_step,
+    test_prefill_bound,
+    tiny,
+    vision,
+)
 from tests.engine.parity import SMOL, on_runner, random_prompts, scored
 
 full = pytest.mark.full
@@ -324,3 +332,48 @@ def test_without_model_inspection():
     from vllm.model_executor.models import registry
 
     assert registry._run_in_subprocess(os.getpid) != os.getpid()
+
+
+def test_without_loopback_default():
+    assert test_defaults.parsed().host is None
+
+
+def test_without_guarded_routes():
+    from starlette.applications import Starlette
+    from starlette.testclient import TestClient
+    from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
+
+    (app := Starlette()).add_middleware(AuthenticationMiddleware, tokens=["key"])
+    assert TestClient(app).post("/invocations").status_code == 404
+
+
+def test_without_media_uuids():
+    from vllm.multimodal.parse import ImageProcessorItems, MultiModalDataItems
+    from vllm.multimodal.processing.inputs import ProcessorInputs
+
+    items = MultiModalDataItems(image=ImageProcessorItems([vision.new_image() for _ in range(2)]))
+    hashes = ProcessorInputs([], items, {"image": ["x", "x"]}).get_mm_hashes("model", "blake3")
+    assert len({*hashes["image"]}) == 1
+
+
+def test_without_fair_queues():
+    from vllm.renderers.base import _SwappableExecutor
+
+    assert type(_SwappableExecutor(1)._inner).__name__ == "ThreadPoolExecutor"
+
+
+def test_without_kv_cache_default(tmp_path):
+    scheme = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    hf.LlamaConfig(architectures=["LlamaForCausalLM"], quantization_config=scheme).save_pretrained(
+        tmp_path
+    )
+    assert config_of(tmp_path).cache_config.cache_dtype.startswith("fp8")
+
+
+def test_without_unreachable_hub(monkeypatch):
+    from vllm.transformers_utils.repo_utils import list_repo_files
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    list_repo_files.cache_clear()
+    assert list_repo_files(SMOL) == []
+    list_repo_files.cache_clear()

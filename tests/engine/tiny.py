@@ -56,8 +56,9 @@ def randomize(model):
             tensor.uniform_(-4, 0)
         if name.endswith(("dt_bias", "dt_proj.bias")):
             tensor.uniform_(-3, 0)
-        # Gemma 4 does not divide its scores by the root of the head size. It leaves that to these.
-        if model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+        # Later Gemmas leave it to these to divide their scores by the root of the head size.
+        is_unscaled = model.config.model_type.startswith(("gemma3n", "gemma4"))
+        if is_unscaled and name.endswith("q_norm.weight"):
             tensor /= len(tensor) ** 0.5
     return model
 

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from pathlib import Path
 from unicodedata import is_normalized
 
 import gguf
@@ -12,13 +13,14 @@ from vllm.tokenizers import get_tokenizer
 from hw_plugin import Refusal
 from hw_plugin.quantization.gguf import locate, model_files, tokenizer
 from hw_plugin.quantization.gguf.container import File
-from tests.engine import llama_cpp
+from tests.engine import llama_cpp, ollama
 
 # llama.cpp keeps these vocabularies, with the ids that the original tokenizers give for 46 texts.
 # transformers may choose a tokenizer's class by the model's type.
 VOCABULARIES = {
     **{"llama-spm": "llama", "llama-bpe": "llama", "qwen2": "qwen2", "qwen35": "qwen3_5_text"},
     **{"gemma-4": "gemma4_text", "phi-3": "phi3", "refact": "granite", "gpt-2": "phi"},
+    **{"command-r": "cohere", "starcoder": "gpt2", "mpt": "olmo"},
     **{"deepseek-llm": "deepseek_v2", "deepseek-coder": "llama", "bert-bge": "bert"},
 }
 
@@ -100,6 +102,10 @@ def test_an_absurd_number_anywhere_in_the_header_opens_or_is_refused(tmp_path):
         ({"architecture": "clip"}, "only a vision tower"),
         ({"block_count": 4_000_000_000}, "claims 4,000,000,000 layers"),
         ({"embedding_length": 1 << 31}, "sizes are not those of its tensors"),
+        ({"attention.new_trick": 1}, "its key llama.attention.new_trick = 1 is not supported"),
+        ({"attention.sliding_window": 4}, "llama.attention.sliding_window = 4 is not"),
+        ({"rope.scaling.type": "spiral"}, "llama.rope.scaling.type = 'spiral' is not"),
+        ({"attention.causal": 0}, "llama.attention.causal = 0 is not"),
         ({"block_count": "one"}, "its header makes no sense"),
     ],
 )
@@ -128,5 +134,31 @@ def test_choosing_a_repositorys_files():
     assert locate.choose(files, "q4_k_m") == ["m-Q4_K_M.gguf", "mmproj-F16.gguf"]
     assert locate.choose(files, "F16")[0] == "m.f16.gguf"
     assert locate.choose(files, "Q8_0")[:-1] == parts
+    drafts = [f"{kind}-m-Q8_0.gguf" for kind in ("mtp", "eagle3", "dflash", "imatrix")]
+    model = "A-Long-Name-For-The-Model-Q8_0.gguf"
+    assert locate.choose([*drafts, "m-imatrix-Q8_0.gguf", model], "Q8_0") == [model]
     with pytest.raises(Refusal, match=r"of type Q4_XS\. It has: m-BF16\.gguf, m-IQ4_XS"):
         locate.choose(files, "Q4_XS")
+
+
+def test_ollamas_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    store, model = tmp_path / ".ollama/models", write(tmp_path / "model.gguf").read_bytes()
+    params = json.dumps({"temperature": 0.25, "stop": ["b"]}).encode()
+    ollama.add(store, "registry.ollama.ai/library/tiny/latest", model=model, params=params)
+    broken = ollama.add(store, "hf.co/Someone/Tiny-GGUF/Q8_0", model=model, template=b"{{ .X }}")
+    ollama.add(store, "registry.ollama.ai/library/tiny/tuned", model=model, adapter=b"")
+    (folder,) = {*map(model_files.folder_for, ("ollama:tiny", " Ollama: Tiny:latest\n"))}
+    assert json.loads(Path(folder, "generation_config.json").read_text())["temperature"] == 0.25
+    assert model_files.folder_for("ollama:hf.co/someone/tiny-gguf:q8_0") != folder
+    broken.write_text(broken.read_text().replace("sha256:", "../../"))
+    for name, message in (
+        ("tiny:1b", "It has: hf.co/Someone/Tiny-GGUF:Q8_0, tiny:latest, tiny:tuned"),
+        ("tiny:tuned", "has an adapter"),
+        ("hf.co/someone/tiny-gguf:q8_0", "is not a digest"),
+    ):
+        with pytest.raises(Refusal, match=message):
+            model_files.folder_for(f"ollama:{name}")
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "other"))
+    with pytest.raises(Refusal, match=r"No models could be read in .*other"):
+        model_files.folder_for("ollama:tiny")

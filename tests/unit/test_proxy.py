@@ -234,3 +234,21 @@ def test_a_bad_url_is_named(url, capsys):
     with pytest.raises(SystemExit):
         cli.main(["proxy", "--encoder", url, "--backend", "http://127.0.0.1:1"])
     assert f"{url!r} is not a URL" in capsys.readouterr().err
+
+
+def test_with_a_key_only_the_probes_are_open():
+    with (
+        recorder() as encoder,
+        recorder() as backend,
+        proxy([encoder.url], [backend.url], "--api-key", "one", "two") as front,
+    ):
+        front.wait_until_healthy()
+        for path in (CHAT, "/tokenize", "/health/x", "/health", "/ping"):
+            for headers in ({}, {"Authorization": "Bearer on\xe9"}):
+                reply = requests.post(front.url + path, json=with_images("a"), headers=headers)
+                assert reply.status_code == (200 if path in ("/health", "/ping") else 401)
+                assert backend.url not in reply.text
+        assert encoder.seen == backend.seen == []
+        key = {"Authorization": "bearer two"}
+        assert requests.post(front.url + CHAT, json=with_images("a"), headers=key).ok
+        assert requests.get(f"{front.url}/health", headers=key).json()["backends"][backend.url]

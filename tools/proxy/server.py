@@ -38,7 +38,9 @@ def _error(status: int, message: str) -> web.Response:
 
 
 class Proxy:
-    def __init__(self, encoders: list[str], backends: list[str], max_body: int, keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self, encoders: list[str], backends: list[str], max_body: int, keys: Sequence[str] = ()
+    ) -> None:
         self._keys = [key.encode(errors="surrogateescape") for key in keys]
         self._encoder_urls, self._max_body = list(dict.fromkeys(encoders)), max_body
         # Requests in flight on each, with the one chosen longest ago first.

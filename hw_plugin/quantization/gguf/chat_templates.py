@@ -1,4 +1,4 @@
-"""A GGUF file's chat templates, or one for its family if it has none, as many of Ollama's do not."""
+"""A GGUF file's chat templates, or its family's if it has none, as many of Ollama's do not."""
 
 from __future__ import annotations
 

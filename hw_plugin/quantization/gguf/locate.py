@@ -7,6 +7,9 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import huggingface_hub as hub
+from huggingface_hub.utils import httpx
+
 from hw_plugin import Refusal
 from hw_plugin.config.hub import cached_files
 from hw_plugin.quantization.gguf import Found, ollama_store
@@ -63,8 +66,6 @@ def choose(files: list[str], tag: str) -> list[str]:
 
 
 def _download(repository: str, tag: str, **options: Any) -> Found:
-    import httpx
-    import huggingface_hub as hub
 
     try:
         if hub.is_offline_mode():

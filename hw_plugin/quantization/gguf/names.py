@@ -96,8 +96,8 @@ _FEED_FORWARD = _under("feed_forward", _MLP)
 _LLAMA4 = (
     _FEED_FORWARD
     | table(
-        "ffn_gate_inp=feed_forward.router ffn_gate_up_exps.weight=feed_forward.experts.gate_up_proj "
-        "ffn_down_exps.weight=feed_forward.experts.down_proj"
+        "ffn_gate_inp=feed_forward.router ffn_down_exps.weight=feed_forward.experts.down_proj "
+        "ffn_gate_up_exps.weight=feed_forward.experts.gate_up_proj"
     )
     | {f"ffn_{x}_shexp": f"feed_forward.shared_expert.{x}_proj" for x in ("gate", "up", "down")}
 )

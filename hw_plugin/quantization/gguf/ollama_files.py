@@ -126,7 +126,7 @@ def _mend_model(file: File, written_as: str) -> None:
 
 
 def _mend_vocabulary(file: File) -> None:
-    if file.architecture == "gemma4":
+    if file.architecture == "gemma4" and file.get("tokenizer.ggml.model", "") == "llama":
         file.keys["tokenizer.ggml.model"] = "gemma4"
     if file.architecture.startswith("gemma3") and "token_embd.weight" in file.tensors:
         # The tokens that stand for images may have no embedding.

@@ -86,7 +86,7 @@ def expert_sizes(file: File, count: str, size: str) -> Config:
 
 
 def routing(file: File, scoring: str) -> Config:
-    """DeepSeek's settings, which others have taken over. `scoring` is for a file that names none."""
+    """DeepSeek's settings, which others share. `scoring` is for a file that names none."""
     sizes = expert_sizes(file, "n_routed_experts", "moe_intermediate_size")
     shared, is_routed = (
         file.first("ffn_down_shexp.weight"),
@@ -110,7 +110,7 @@ def partly_rotary(file: File, config: Config) -> Config:
 
 
 def sliding_layers(file: File, period: int, window: int = 0) -> Config:
-    """The last layer of each period attends in full. Both arguments are for a file that is silent."""
+    """The last layer of each period attends in full. The arguments are a file's defaults."""
     window = file.get(".attention.sliding_window", window)
     slides = file.get(".attention.sliding_window_pattern", period)
     if not isinstance(slides, list):

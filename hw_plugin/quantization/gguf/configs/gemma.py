@@ -60,7 +60,7 @@ def gemma3n(file: File, config: Config) -> Config:
 
 
 def gemma4(file: File, config: Config) -> Config:
-    found = named("gemma4_text", "Gemma4ForCausalLM") | _gemma(file, config)
+    found = named("gemma4_text", "Gemma4ForCausalLM") | _gemma(file, config, cap=30.0)
     found |= sliding_layers(file, 6)
     full, sliding = map(found["layer_types"].index, ("full_attention", "sliding_attention"))
     kv_heads = per_layer(file, ".attention.head_count_kv")

@@ -44,24 +44,23 @@ def _yarn(file: File, factor: float) -> dict[str, Any]:
         "beta_slow": file.get(".rope.scaling.yarn_beta_slow", 1.0),
         "truncate": file.get(".rope.scaling.yarn_truncate", file.architecture != "gpt-oss"),
     }
-    attention, extra = 1 + 0.1 * math.log(factor), file.get(".rope.scaling.attn_factor", 1.0)
-    if multiplier := file.get(".rope.scaling.yarn_log_multiplier", 0):
-        if file.architecture == "deepseek2":
-            scale = round(multiplier * 10, 6)
-            found |= {"mscale": scale, "mscale_all_dim": scale}
-            attention = 1.0
-        else:
-            attention /= 1 + 0.1 * multiplier * math.log(factor)
-    attention = file.get(".rope.scaling.yarn_attn_factor", 0) or attention
-    return found | {"attention_factor": attention * extra}
+    if file.architecture == "deepseek2":  # It scales the scores, and not the rotary part alone.
+        scale = round(file.get(".rope.scaling.yarn_log_multiplier") * 10, 6)
+        return found | {"mscale": scale, "mscale_all_dim": scale}
+    growth, multiplier = 0.1 * math.log(factor), file.get(".rope.scaling.yarn_log_multiplier", 0)
+    attention = file.get(".rope.scaling.yarn_attn_factor", 0) or (1 + growth) / (
+        1 + multiplier * growth
+    )
+    return found | {"attention_factor": attention * file.get(".rope.scaling.attn_factor", 1.0)}
 
 
 def _longrope(file: File) -> dict[str, Any]:
     found = {"rope_type": "longrope", "original_max_position_embeddings": original_context(file)}
     for name in ("long", "short"):
         found[f"{name}_factor"] = file.tensors[f"rope_factors_{name}.weight"].data.tolist()
-        found[f"{name}_mscale"] = file.get(".rope.scaling.attn_factor", 1.0)
-    return found
+    # vLLM's own models read the first two, and transformers' read the last.
+    scales = "long_mscale", "short_mscale", "attention_factor"
+    return found | dict.fromkeys(scales, file.get(".rope.scaling.attn_factor", 1.0))
 
 
 def parameters(file: File) -> dict[str, Any]:
