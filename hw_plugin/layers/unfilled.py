@@ -63,7 +63,7 @@ def _is_unused(model: nn.Module, config: ModelConfig, name: str, layer: Any, gap
 
 
 def check(
-    model: nn.Module, config: ModelConfig, unwritten: Mapping[Tensor, Tensor] | None = None
+    model: nn.Module, config: ModelConfig, unwritten: Mapping[Any, Tensor] | None = None
 ) -> None:
     """Refuses a model with a gap, or puts zeros where they are the right value.
 

@@ -134,7 +134,8 @@ def in_known_shapes(model: nn.Module, weights: Weights) -> Weights:
 @contextlib.contextmanager
 def _reading(model: nn.Module, read: Callable[[Weights], Weights]) -> Iterator[set[str]]:
     """Puts `read` in front of the model's load_weights. Gives the parameters that it reports."""
-    load, loaded = cast(Any, model.load_weights), set()
+    load = cast(Any, model.load_weights)
+    loaded: set[str] = set()
 
     def load_weights(weights: Weights) -> object:
         loaded.update((names := load(read(weights))) or ())

@@ -50,7 +50,7 @@ def hashes_of_content(inputs: ProcessorInputs, hashes: Callable[[], Hashes]) -> 
     by_name = hashes()
     if not named:
         return by_name
-    unnamed = {modality: [*names] for modality, names in uuids.items()}
+    unnamed: dict[str, Any] = {modality: [*names] for modality, names in uuids.items()}
     for modality, n, is_sent in named:
         if is_sent:
             unnamed[modality][n] = None

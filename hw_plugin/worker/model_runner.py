@@ -165,10 +165,10 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         given = weights_iterator, weights_path, is_checkpoint_format
         reloading.reload(self.model, self.vllm_config, *given)
         self.reset_mm_cache()
-        for graphs in filter(None, (self.graphs, self.tower_blocks)):
-            graphs.clear()
-        if self.draft_network and self.draft_network.graphs:  # A head shares the model's tables.
-            self.draft_network.graphs.clear()
+        drafts = self.draft_network and self.draft_network.graphs  # A head shares some weights.
+        for graphs in (self.graphs, self.tower_blocks, drafts):
+            if graphs:
+                graphs.clear()
         if self._lmcache_keys:
             self._lmcache_keys.weights_changed(from_checkpoint=weights_iterator is None)
         self._pack_model()

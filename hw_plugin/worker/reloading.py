@@ -55,7 +55,7 @@ def _unpacked_unless_it_fails(model: nn.Module) -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    if cause := first_of_any_rank(failure and f"{type(failure).__name__}: {failure}"):
+    if cause := first_of_any_rank(f"{type(failure).__name__}: {failure}" if failure else None):
         for module, parameters, method in held:
             module._parameters.update(parameters)
             if method:

@@ -123,7 +123,8 @@ CHANGES = {
     | SIZES
     | {"num_hidden_layers": 3, "layers_block_type": ["mamba", "attention", "mlp"]}
     | {"mamba_head_dim": 64},
-    "falcon_h1": {"mamba_d_ssm": 256, "ssm_multipliers": [1.0] * 5, "mamba_rms_norm": True},
+    "falcon_h1": {"mamba_d_ssm": 256, "ssm_multipliers": [1.0] * 5, "mamba_rms_norm": True}
+    | {"mamba_norm_before_gate": False},
     "mamba2": {"intermediate_size": 512, "num_heads": 8, "head_dim": 64},
     "jamba": ROUTED,
     "gemma3": GEMMA3,

@@ -89,6 +89,11 @@ def _forget_assumed_experts(base):
     def load_hparams(folder, *args, **kwargs):
         found = own(folder, *args, **kwargs)
         if found.get("model_type") == "nemotron_h" and "moe" not in found["layers_block_type"]:
+            marks = (
+                "-" if kind == "mlp" else "M" if re.match("mamba|linear", kind) else "*"
+                for kind in found["layers_block_type"]
+            )
+            found["hybrid_override_pattern"] = "".join(marks)
             return {
                 key: x for key, x in found.items() if not re.search("expert|^(n|topk)_group$", key)
             }

@@ -133,7 +133,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         arguments.model = model_files.folder_for(name)
         if arguments.llama_cpp and not arguments.gguf:
-            arguments.gguf, _ = locate.find(name)
+            arguments.gguf = locate.find(name).path
     result = importlib.import_module(f"{__name__}.{arguments.suite}").measure(arguments)
     setting = {
         "model": f"{arguments.shapes}'s layers" if arguments.shapes else name,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hw_plugin.quantization.gguf import SYSTEM_PROMPT
@@ -22,8 +23,14 @@ class _Format(NamedTuple):
     system_joins_user: bool = False  # It then opens the first user's message.
 
 
-def _turns(turn: str, assistant: str = "assistant", image: str = "") -> _Format:
-    return _Format(*(turn.replace("ROLE", role) for role in ("system", "user", assistant)), image)
+def _turns(
+    turn: str,
+    assistant: str = "assistant",
+    image: str = "",
+    roles: Sequence[str] = ("system", "user"),
+) -> _Format:
+    system, user, answer = (turn.replace("ROLE", role) for role in (*roles, assistant))
+    return _Format(system, user, answer, image)
 
 
 _BAR = "\uff5c"
@@ -36,11 +43,10 @@ _FORMATS = {
     "<|header_start|>": _turns("<|header_start|>ROLE<|header_end|>\n\n{}<|eot|>"),
     "<|start_header_id|>": _turns("<|start_header_id|>ROLE<|end_header_id|>\n\n{}<|eot_id|>"),
     "<|start_of_role|>": _turns("<|start_of_role|>ROLE<|end_of_role|>{}<|end_of_text|>\n"),
-    "<|START_OF_TURN_TOKEN|>": _Format(
-        *(
-            f"<|START_OF_TURN_TOKEN|><|{role}_TOKEN|>{{}}<|END_OF_TURN_TOKEN|>"
-            for role in ("SYSTEM", "USER", "CHATBOT")
-        )
+    "<|START_OF_TURN_TOKEN|>": _turns(
+        "<|START_OF_TURN_TOKEN|><|ROLE_TOKEN|>{}<|END_OF_TURN_TOKEN|>",
+        "CHATBOT",
+        roles=("SYSTEM", "USER"),
     ),
     "[gMASK]": _turns("<|ROLE|>{}")._replace(start="[gMASK]<sop>"),
     f"<{_BAR}User{_BAR}>": _Format(

@@ -59,7 +59,7 @@ def _manifest(name: str) -> Path:
 
 
 def _blobs(manifest: Path) -> dict[str, Path]:
-    found = {}
+    found: dict[str, Path] = {}
     for layer in json.loads(manifest.read_bytes())["layers"]:
         if not re.fullmatch("sha256[:-][0-9a-fA-F]+", layer["digest"]):
             raise ValueError(f"{layer['digest']!r} is not a digest")

@@ -33,12 +33,12 @@ def _neutral_values(file: File, config: dict[str, Any]) -> dict[str, tuple[objec
     scales = ".rope.scaling.factor", ".rope.scale_linear", ".expert_weights_scale", ".logit_scale"
     counts = ".expert_group_count", ".expert_group_used_count"
     off = ".attention.sliding_window", ".attention.clamp_kqv", ".attention.max_alibi_bias"
-    off += ".attn_logit_softcapping", ".final_logit_softcapping", ".rope.scaling.alpha"
+    caps = ".attn_logit_softcapping", ".final_logit_softcapping", ".rope.scaling.alpha"
     return {
         **dict.fromkeys(sizes, (head,)),
         **dict.fromkeys((*of_sliding, ".rope.dimension_count_swa"), (config.get("head_dim"),)),
         **dict.fromkeys(scales + counts, (0, 1)),
-        **dict.fromkeys((*off, ".pooling_type", ".rope.scaling.yarn_log_multiplier"), (0,)),
+        **dict.fromkeys((*off, *caps, ".pooling_type", ".rope.scaling.yarn_log_multiplier"), (0,)),
         **dict.fromkeys((".rope.scaling.attn_factor", ".rope.scaling.yarn_ext_factor"), (1,)),
         ".embedding_length_out": (0, config["hidden_size"]),
         ".rope.freq_base_swa": (file.get(".rope.freq_base", 10000.0),),
