@@ -127,7 +127,7 @@ def test_it_has_the_same_configuration_and_weights(converted, name, pulled):
     for each in (config, expected_config):  # llama.cpp's converter drops the tiny model's own.
         each.get("vision_config", {}).pop("window_size", None)
     assert config | {"dtype": None} == expected_config | {"dtype": None}
-    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-6)
+    torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-6)  # One is F16.
 
 
 @pytest.mark.full
