@@ -109,7 +109,10 @@ def test_a_rejection_is_a_slow_path(monkeypatch):
 
 def test_this_processors_instruction_sets_agree_with_each_other():
     best, *others = library.supported_isas()
-    assert trial.compare(library.PATH, best, next(iter(others), best)).fault is None
+    # `portable` has no fused multiply-add, so it rounds an input that is halfway between two codes
+    # the other way. No trial has it for a baseline, and the kernel tests hold both to a reference.
+    below = next((isa for isa in others if isa != "portable"), best)
+    assert trial.compare(library.PATH, best, below).fault is None
 
 
 def test_the_plain_build_of_amx_passes():
