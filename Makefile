@@ -5,6 +5,8 @@ PORT ?= 8000
 TORCH ?= pypi
 
 BIN := .venv/bin
+# Engines spend most of their time starting, on one core, so two files run at a time.
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python
 CXX_FILES := $(wildcard kernels/*.cpp kernels/*.h kernels/*/*.cpp kernels/*/*.h kernels/*/*/*.h tests/*/*.cpp)
 LIBRARY := hw_plugin/native/libkernels.so
@@ -29,7 +31,7 @@ serve: install
 	$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: setup
-	$(BIN)/pytest -m "not emulated and not full" $(ARGS)
+	$(PYTEST) -m "not emulated and not full" $(ARGS)
 
 # Needs qemu-user, and the cross compiler for whichever of x86-64 and AArch64 this is not.
 test-emulated: setup
@@ -43,7 +45,7 @@ test-threads: setup
 	done
 
 test-full: setup
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # The engine tests on another release of vLLM: make test-upstream VLLM=0.35.0
 # That release, and whatever else it needs that .venv lacks, goes in a folder ahead of .venv's.
@@ -57,7 +59,7 @@ test-upstream: setup
 		-o $(UPSTREAM)/requirements.txt >/dev/null
 	cut -d ' ' -f 1 requirements.txt | grep -vxFf - $(UPSTREAM)/requirements.txt \
 		| $(INSTALL) --quiet --compile-bytecode --no-deps --target $(UPSTREAM)/packages -r -
-	PYTHONPATH=$(UPSTREAM)/packages $(BIN)/pytest -m "not full" $(or $(ARGS),tests/engine)
+	PYTHONPATH=$(UPSTREAM)/packages $(PYTEST) -m "not full" $(or $(ARGS),tests/engine)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -79,7 +81,7 @@ docs: setup
 
 # Rewrites the tables that end docs/support.md.
 support: setup
-	$(BIN)/pytest --cache-clear tests/engine
+	$(PYTEST) --cache-clear tests/engine
 	$(BIN)/python -m tests.support
 
 LOCK := $(BIN)/uv pip compile --quiet pyproject.toml --universal --python-version 3.11 --no-header --no-annotate
@@ -87,8 +89,11 @@ lock: $(BIN)/uv
 	$(LOCK) --all-extras --override overrides.txt -o requirements.txt >/dev/null
 	$(LOCK) --override overrides.txt --excludes gpu-only.txt --constraint requirements.txt >requirements-serve.txt
 
-wheel: $(BIN)/uv
-	$(BIN)/uv build --wheel
+# auditwheel tags it for the oldest glibc that it runs on, and fails if no manylinux tag fits.
+wheel: setup
+	rm -rf build/wheel
+	$(BIN)/uv build --wheel --out-dir build/wheel
+	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(if $(filter installed,$(TORCH)),--system-site-packages) .venv

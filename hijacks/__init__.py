@@ -1,4 +1,4 @@
-"""Where the plugin cuts into vLLM. Each public module here declares one hijack, named `hijack`."""
+"""Where the plugin cuts into vLLM. Each module in these folders declares one, named `hijack`."""
 
 import functools
 import importlib
@@ -6,34 +6,28 @@ import os
 import pkgutil
 from typing import Any
 
-from hijacks.registry import Hijack, HijackError, Registry, State
-from hw_plugin.config import activation, features
-from hw_plugin.worker import extensions
+from hijacks.registry import Hijack, Registry
+from hw_plugin.config import features
+from hw_plugin.startup import activation, registries
 
-__all__ = [
-    "Hijack",
-    "HijackError",
-    "Registry",
-    "State",
-    "declared",
-    "install",
-    "of_other_packages",
-    "report",
-]
+_FOLDERS = ("config", "api", "engine", "executors", "worker", "connectors")
 
 
 @functools.cache
 def declared() -> Registry:
     """All of the plugin's hijacks. Declaring them imports nothing from vLLM."""
-    names = [module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg]
-    names = [name for name in names if not name.startswith("_")]
-    return Registry(importlib.import_module(f"{__name__}.{name}").hijack for name in names)
+    found = (
+        importlib.import_module(f"{__name__}.{folder}.{module.name}").hijack
+        for folder in _FOLDERS
+        for module in pkgutil.iter_modules([f"{__path__[0]}/{folder}"])
+    )
+    return Registry(sorted(found, key=lambda hijack: hijack.name))
 
 
 def install() -> None:
     """The vllm.general_plugins entry point, which vLLM calls in each of its processes."""
     if activation.decide().active:
-        extensions.register()
+        registries.register()
         # Drift in a hijack stops only a configuration that needs it, which asks through this table.
         declared().install(raises=False)
         features.hijack_checks.update({hijack.name: hijack.drift for hijack in declared()})

@@ -9,12 +9,13 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from hw_plugin.config import command, gpu_flags, model_defaults, releases
+from hw_plugin.config import releases
+from hw_plugin.config.features import refuse
 from hw_plugin.connectors.lmcache import feature as lmcache
 from hw_plugin.host import Host, placement
+from hw_plugin.layers.feature import check_attention, dtype_rule
 from hw_plugin.native import library, runner_ops
-from hw_plugin.quantization import feature as quantization
-from hw_plugin.worker import support
+from hw_plugin.startup import checks, command, gpu_flags, model_defaults
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -76,7 +77,7 @@ class HwPlatform(Platform):
         model_defaults.apply(vllm_config)
         gpu_flags.drop(vllm_config)
         # Here, so that the user hears our cause and remedy before vLLM's own checks speak.
-        support.check_config(vllm_config)
+        checks.check_config(vllm_config)
         library.chosen_isa()  # It refuses a bad HW_PLUGIN_ISA, and runs any start-up trial.
         if lmcache.LMCACHE.in_use(vllm_config):
             lmcache.configure(vllm_config)
@@ -89,7 +90,7 @@ class HwPlatform(Platform):
             model.original_max_model_len = -1  # As with `--max-model-len auto`: what fits.
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = "hw_plugin.worker.HwWorker"
+            parallel.worker_cls = "hw_plugin.worker.worker.HwWorker"
         parallel.disable_custom_all_reduce = True
         placement.note_local_engines(vllm_config)
         alone = parallel.data_parallel_size > 1 and parallel.world_size == 1
@@ -104,13 +105,15 @@ class HwPlatform(Platform):
     def validate_request(
         cls, processed_inputs: EngineInput, params: SamplingParams | PoolingParams
     ) -> None:
-        from hw_plugin.serving import request_limits
+        from hw_plugin.api import request_limits
 
         request_limits.check(params)
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        quantization.register(quant)
+        from hw_plugin.quantization import methods
+
+        methods.register(quant)
 
     @classmethod
     def get_attn_backend_cls(
@@ -119,7 +122,7 @@ class HwPlatform(Platform):
         attn_selector_config: AttentionSelectorConfig,
         num_heads: int | None = None,
     ) -> str:
-        support.check_attention(attn_selector_config)
+        check_attention(attn_selector_config)
         if attn_selector_config.use_mla:
             return "hw_plugin.layers.latent_attention.HwLatentBackend"
         return "hw_plugin.layers.attention.HwAttentionBackend"
@@ -156,7 +159,7 @@ class HwPlatform(Platform):
 
     @classmethod
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
-        support.check_dtype(dtype)
+        refuse([dtype_rule(dtype)])
 
     @classmethod
     def discover_numa_topology(cls) -> list[list[int]]:

@@ -1,3 +1,4 @@
+import hashlib
 import os
 from unittest import mock
 
@@ -28,6 +29,20 @@ def pytest_runtest_call(item):
     support.seen.clear()
     result = yield  # Raises if the test has failed.
     if support.seen:
-        known = item.config.cache.get(support.CACHE_KEY, {})
-        item.config.cache.set(support.CACHE_KEY, known | {item.nodeid: support.seen})
+        name = hashlib.sha256(item.nodeid.encode()).hexdigest()
+        item.config.cache.set(f"{support.CACHE_KEY}/{name}", support.seen)
     return result
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist a group goes to one worker: a file's tests share engines, and some share more."""
+    for item in items:
+        name = item.path.stem
+        if item.path.parent.name == "kernels" or name in ("test_trial", "test_pool", "test_numa"):
+            name = "native_builds"
+        elif name.startswith(("test_disaggregation", "test_encoder_chain")):
+            name = "the_manuals_ports"
+        item.add_marker(pytest.mark.xdist_group(name))
+        if name in ("native_builds", "test_packaging"):  # The first to need a build compiles it.
+            item.add_marker(pytest.mark.timeout(2400))

@@ -74,7 +74,7 @@ def tables(records):
 
 
 if __name__ == "__main__":
-    by_test = json.loads((ROOT / ".pytest_cache/v" / CACHE_KEY).read_text())
+    files = sorted((ROOT / ".pytest_cache/v" / CACHE_KEY).iterdir())
     page = ROOT / "docs/support.md"
-    records = [record for records in by_test.values() for record in records]
+    records = [record for file in files for record in json.loads(file.read_text())]
     page.write_text(page.read_text().partition(MARK)[0] + MARK + tables(records))

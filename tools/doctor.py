@@ -8,8 +8,9 @@ from importlib import metadata
 
 import hijacks
 from hw_plugin import Refusal
-from hw_plugin.config import activation, cpu_lists
+from hw_plugin.config import cpu_lists
 from hw_plugin.host import Host, claims, layout
+from hw_plugin.startup import activation
 
 from . import suggestion
 

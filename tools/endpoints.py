@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 import hijacks
-from hw_plugin.config import activation
+from hw_plugin.startup import activation
 from hw_plugin.utilities import calls
 
 PREFIX = "/v1/hw_plugin"

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from hw_plugin import Refusal
-from hw_plugin.config import command, default_dtype, settings
-from hw_plugin.config.kv_cache_dtype import has_eight_bits
+from hw_plugin.config import settings
+from hw_plugin.config.model import dtype_of, halves_weights, has_eight_bits
 from hw_plugin.host import Host, Memory, claims, layout
 from hw_plugin.native import library, machine, threads
 from hw_plugin.quantization import GGUF
+from hw_plugin.startup import command
 from hw_plugin.worker import kv_cache
 from hw_plugin.worker.summary import size
 
@@ -84,12 +85,10 @@ def _held(weight: Weight, model: ModelConfig) -> float:
         return min(
             weight.stored, weight.values * _QUANTIZED_BYTES.get(model.quantization, math.inf)
         )
-    dtype = default_dtype.dtype_of(model)
+    dtype = dtype_of(model)
     packs = str(dtype) == "torch.bfloat16" and model.runner_type == "generate"
     packs &= settings.pack_bf16() != "off" and library.chosen_isa().startswith(("avx", "amx"))
-    return weight.values * (
-        1.5 if packs else 2 if default_dtype.halves_weights(model) else dtype.itemsize
-    )
+    return weight.values * (1.5 if packs else 2 if halves_weights(model) else dtype.itemsize)
 
 
 def _share_used(weight: Weight, model: ModelConfig, has_head: bool) -> float:
@@ -115,7 +114,7 @@ def _cache_bytes(config: VllmConfig, length: int) -> int:
         for kind in kinds or ["attention"] * arch.total_num_hidden_layers
         if "attention" in kind and "linear" not in kind
     )
-    each = 1 if has_eight_bits(config) else default_dtype.dtype_of(model).itemsize
+    each = 1 if has_eight_bits(config) else dtype_of(model).itemsize
     return tokens * width * each // config.parallel_config.world_size
 
 

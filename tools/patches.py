@@ -12,9 +12,9 @@ from typing import Any
 import requests
 
 import hijacks
-from hijacks import Hijack, HijackError, State
+from hijacks.registry import Hijack, HijackError, State
 from hw_plugin import Refusal
-from hw_plugin.config import activation
+from hw_plugin.startup import activation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -120,7 +120,7 @@ def _live(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 def _drifted_features() -> list[dict[str, Any]]:
     """Those that have no hijack, and rely on something that has gone. They look like a hijack."""
-    from hw_plugin.worker.support import FEATURES
+    from hw_plugin.startup.checks import FEATURES
 
     blank = dict.fromkeys(("toggle", "summary", "reason", "retire_when"), "")
     return [

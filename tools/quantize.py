@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from hw_plugin import Refusal
-from hw_plugin.config import activation
 from hw_plugin.quantization import ONLINE
+from hw_plugin.startup import activation
 
 
 def _method(text: str) -> str:

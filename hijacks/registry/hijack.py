@@ -16,7 +16,7 @@ from typing import Any, ClassVar, TypeVar
 
 import wrapt
 
-from hijacks.registry.targets import Addition, Drift, Target, Wrap
+from hijacks.registry.targets import Addition, Drift, Membership, SharedCut, Target, Wrap
 from hw_plugin.config import settings, upstream
 
 logger = logging.getLogger("vllm.hw_plugin")
@@ -95,20 +95,25 @@ class Hijack:
         return declare
 
     def around(
-        self, target: str, *, signature: str, replaces: bool = False
+        self, target: str, *, signature: str, replaces: bool = False, outside: str | None = None
     ) -> Callable[[Declared], Declared]:
         """As `wraps`, for a wrapper of the form `(proceed[, instance], *, name, ...)`.
 
         Its keyword-only parameters are given the call's arguments of those names. `proceed()` calls
         the original, and `proceed(name=value)` does so with an argument changed. A wrapper that
         `replaces` the original never calls it, so for it a new optional parameter is drift too.
+        `outside` names a hijack that wraps the same function, whose wrapper this one must call.
         """
 
         def declare(wrapper: Declared) -> Declared:
-            self.targets.append(Wrap(target, wrapper, signature, by_name=True, replaces=replaces))
+            self.targets.append(Wrap(target, wrapper, signature, True, replaces, outside))
             return wrapper
 
         return declare
+
+    def joins(self, *cuts: SharedCut) -> None:
+        """While this hijack is installed, its name is among each cut's `members`."""
+        self.targets += (Membership(cut, self.name) for cut in cuts)
 
     def relies_on(self, *paths: str) -> None:
         """Declares other names that the hijack's feature uses, as "module:Class._attribute"."""
@@ -220,9 +225,21 @@ class Hijack:
         for target in self.targets:
             try:
                 if target.module == name:
-                    target.apply(module)
+                    self._apply_in_order(target, module)
             except Exception as error:
                 return self._fail(target.path, error)
+
+    def _apply_in_order(self, target: Target, module: ModuleType) -> None:
+        """Goes under a wrapper that belongs outside it, whichever hijack was installed first."""
+        applied = (each for hijack in Hijack.everywhere for each in hijack.targets if each.applied)
+        outer = [each for each in applied if (each.path, each.outside) == (target.path, self.name)]
+        for each in outer:
+            each.undo()
+        try:
+            target.apply(module)
+        finally:
+            for each in outer:
+                each.apply(module)
 
     def _fail(self, path: str, cause: Exception) -> None:
         self.undo()

@@ -1,15 +1,14 @@
-"""The two kinds of change that a hijack makes: wrapping a function, and adding a method.
+"""The changes that a hijack makes: wrapping a function, alone or with others, and adding a method.
 
-Each checks its target, applies itself, and can undo itself. Undoing is the hard part, because other
-code may since have wrapped our wrapper, with wrapt or with a plain closure. The wrappers then form
-a chain, and ours is cut out of the middle of it.
+Each checks its target, applies itself, and can undo itself.
 """
 
+import contextlib
 import inspect
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from types import CellType, FunctionType, ModuleType
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import wrapt
@@ -25,26 +24,6 @@ class Drift(Exception):
     """The target is not what the hijack was written against."""
 
 
-def _cells(link: object) -> list[CellType]:
-    """The functions in a plain function's closure. A wrapt proxy passes isinstance for one."""
-    closure = link.__closure__ if type(link) is FunctionType else None
-    return [cell for cell in closure or () if cell != CellType() and callable(cell.cell_contents)]
-
-
-def _inner(link: object) -> Iterator[Any]:
-    """What a wrapper may call."""
-    if hasattr(link, "__wrapped__"):
-        yield link.__wrapped__
-    yield from (cell.cell_contents for cell in _cells(link))
-
-
-def _chain(outermost: object) -> list[Any]:
-    links = [outermost]
-    for link in links:
-        links += [inner for inner in _inner(link) if not any(inner is known for known in links)]
-    return links
-
-
 def _rebind_imports(old: object, new: object) -> None:
     """Reaches the copies that `from module import name` has made."""
     for module in list(sys.modules.values()):
@@ -56,6 +35,9 @@ def _rebind_imports(old: object, new: object) -> None:
 
 
 class Target(ABC):
+    # The hijack whose wrapper of the same function must run inside this one.
+    outside: str | None = None
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.module, (*self._owners, self._name) = upstream.split(path)
@@ -76,21 +58,20 @@ class Target(ABC):
 
     def undo(self) -> None:
         if self.applied:
-            self._restore(vars(self._owner).get(self._name, _ABSENT))
+            self._restore()
             self._owner = None
 
     def displaced(self) -> bool:
         """Whether someone has since replaced the patched attribute outright."""
         if not self.applied:
             return False
-        chain = _chain(vars(self._owner).get(self._name))
-        return not any(self._is_ours(link) for link in chain)
+        return not any(map(self._is_ours, wrapt.wrapper_chain(vars(self._owner).get(self._name))))
 
     @abstractmethod
     def _patch(self, owner: object, found: object) -> None: ...
 
     @abstractmethod
-    def _restore(self, found: object) -> None: ...
+    def _restore(self) -> None: ...
 
     @abstractmethod
     def _is_ours(self, link: object) -> bool: ...
@@ -104,9 +85,10 @@ class Wrap(Target):
         signature: str,
         by_name: bool = False,
         replaces: bool = False,
+        outside: str | None = None,
     ) -> None:
         super().__init__(path)
-        self._by_name, self._replaces = by_name, replaces
+        self._by_name, self._replaces, self.outside = by_name, replaces, outside
         self._wrapper, self._signature = wrapper, signature
 
     def _patch(self, owner: object, found: object) -> None:
@@ -120,11 +102,11 @@ class Wrap(Target):
         if self._by_name:
             is_method = isinstance(owner, type) and not isinstance(found, staticmethod)
             wrapper = binding.by_name(wrapper, found, is_method)
-        self._inherited = self._name not in vars(owner)
         # After an undo, a reference that someone kept passes straight through.
         live = self._live = [True]
-        self._handle = wrapt.FunctionWrapper(found, wrapper, enabled=lambda: bool(live))
-        setattr(owner, self._name, self._handle)
+        self._handle = wrapt.wrap_object(
+            owner, self._name, wrapt.FunctionWrapper, (wrapper, lambda: bool(live))
+        )
         if isinstance(owner, ModuleType):
             _rebind_imports(found, self._handle)
 
@@ -132,27 +114,43 @@ class Wrap(Target):
         # Reading a method from its class gives a bound form of the wrapper.
         return link is self._handle or getattr(link, "_self_parent", None) is self._handle
 
-    def _restore(self, found: object) -> None:
+    def _restore(self) -> None:
         self._live.clear()
-        original = self._handle.__wrapped__
-        if found is self._handle and self._inherited:
-            delattr(self._owner, self._name)
-        elif found is self._handle:
-            setattr(self._owner, self._name, original)
-        else:
-            self._splice_out(found)
+        with contextlib.suppress(wrapt.WrapperNotOutermostError):  # A closure holds it.
+            wrapt.unwrap_object(self._owner, self._name, self._handle, missing_ok=True)
         if isinstance(self._owner, ModuleType):
-            _rebind_imports(self._handle, original)
+            _rebind_imports(self._handle, self._handle.__wrapped__)
 
-    def _splice_out(self, outermost: object) -> None:
-        """Points the wrappers above ours at what ours wraps."""
-        for link in _chain(outermost):
-            wraps_ours = self._is_ours(getattr(link, "__wrapped__", None))
-            if wraps_ours and type(link) not in (staticmethod, classmethod):
-                link.__wrapped__ = link.__wrapped__.__wrapped__
-            for cell in _cells(link):
-                if self._is_ours(cell.cell_contents):
-                    cell.cell_contents = cell.cell_contents.__wrapped__
+
+class SharedCut(Wrap):
+    """One wrapper for several hijacks. It is in place while any of them is installed."""
+
+    def __init__(self, path: str, wrapper: Callable[..., Any], signature: str) -> None:
+        super().__init__(path, wrapper, signature, by_name=True)
+        self.members: set[str] = set()
+
+    @classmethod
+    def around(cls, target: str, *, signature: str) -> Callable[[Callable[..., Any]], "SharedCut"]:
+        return lambda wrapper: cls(target, wrapper, signature)
+
+
+class Membership(Target):
+    def __init__(self, cut: SharedCut, hijack: str) -> None:
+        super().__init__(cut.path)
+        self._cut, self._hijack = cut, hijack
+
+    def _patch(self, owner: object, found: object) -> None:
+        if not self._cut.members:
+            self._cut.apply(sys.modules[self.module])
+        self._cut.members.add(self._hijack)
+
+    def _is_ours(self, link: object) -> bool:
+        return self._cut._is_ours(link)
+
+    def _restore(self) -> None:
+        self._cut.members.remove(self._hijack)
+        if not self._cut.members:
+            self._cut.undo()
 
 
 class Addition(Target):
@@ -168,6 +166,6 @@ class Addition(Target):
     def _is_ours(self, link: object) -> bool:
         return link is self._method
 
-    def _restore(self, found: object) -> None:
+    def _restore(self) -> None:
         if not self.displaced():
             delattr(self._owner, self._name)

@@ -1,1 +1,1 @@
-"""Settings, activation, refusals, slow paths, and what the plugin relies on in vLLM."""
+"""Settings, slow paths, what a configuration says of its model, and what we rely on in vLLM."""

@@ -1,6 +1,6 @@
 """How a feature states what it relies on in vLLM, and which configurations it refuses.
 
-Each feature has a `Feature` in its own folder, and worker/support.py gathers them. Code that is
+Each feature has a `Feature` in its own folder, and startup/checks.py gathers them. Code that is
 reached only through a hijack is declared on that hijack instead, with `Hijack.relies_on`.
 """
 

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 from blake3 import blake3
 from huggingface_hub import try_to_load_from_cache
 
-from hw_plugin.config import default_dtype
-from hw_plugin.config.kv_cache_dtype import has_eight_bits
-from hw_plugin.quantization import GGUF, feature
+from hw_plugin.config.model import halves_weights, has_eight_bits
+from hw_plugin.quantization import GGUF, readers
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -46,7 +45,7 @@ def of_checkpoint(model: ModelConfig) -> str | None:
         if isinstance(config, str):
             return Path(config).parent.name
         return getattr(model.revision, "resolved", model.revision)
-    parts = feature.stored_scheme(model)["parts"] if model.quantization == GGUF else ()
+    parts = readers.stored_scheme(model)["parts"] if model.quantization == GGUF else ()
     return of_files([*_files(folder), *map(Path, parts)])
 
 
@@ -59,7 +58,7 @@ def digest(config: VllmConfig) -> str:
         "quantization": model.quantization,
         "random_weights": config.load_config.load_format == "dummy",
         "hf_overrides": getattr(model.hf_overrides, "__qualname__", model.hf_overrides),
-        "float16_weights": default_dtype.halves_weights(model),
+        "float16_weights": halves_weights(model),
         # Otherwise the cache's own type tells this.
         "activations": has_eight_bits(config) and model.dtype,
     }

@@ -34,7 +34,7 @@ class ShapeGraphs:
     def _capture(
         self, signature: Signature, tensors: list[Tensor], metadata: Sequence[Tensor]
     ) -> tuple[Graph, Signature]:
-        returned: Signature = ()
+        returned = signature  # Until the module has run.
 
         def forward(*copies: Tensor) -> list[Tensor]:
             nonlocal returned

@@ -1,52 +1,38 @@
 """Takes the tensors out of a module's arguments or its result, and puts others in their places."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 from vllm.sequence import IntermediateTensors
 
 from hw_plugin.graph.trace import Uncapturable
 
-# All of a value but its tensors' sizes and contents. A graph serves one signature.
-Signature = tuple[Any, ...]
+# All of a value but its tensors' sizes and contents: its structure, and each leaf, with a tensor's
+# type in that tensor's place. A graph serves one signature.
+Signature = tuple[pytree.TreeSpec, list[object]]
 
 _CONSTANTS = (type(None), bool, int, float, str)
 
-
-def _describe(value: Any, tensors: list[Tensor]) -> Signature:
-    kind = type(value)
-    if kind in _CONSTANTS:
-        return None, value
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return Tensor, value.dtype
-    if kind is tuple or kind is list:
-        return kind, [_describe(item, tensors) for item in value]
-    if kind is dict:
-        return kind, [(key, _describe(item, tensors)) for key, item in value.items()]
-    if kind is IntermediateTensors:
-        return kind, _describe(value.tensors, tensors)
-    raise Uncapturable(f"it takes or returns a {kind.__name__}")
+pytree.register_pytree_node(
+    IntermediateTensors,
+    lambda value: ([value.tensors], None),
+    lambda children, _: IntermediateTensors(*children),
+)
 
 
-def flatten(value: Any) -> tuple[Signature, list[Tensor]]:
-    tensors: list[Tensor] = []
-    return _describe(value, tensors), tensors
-
-
-def _build(signature: Signature, tensors: Iterator[Tensor]) -> Any:
-    kind, content = signature
-    if kind is None:
-        return content
-    if kind is Tensor:
-        return next(tensors)
-    if kind is dict:
-        return {key: _build(item, tensors) for key, item in content}
-    if kind is IntermediateTensors:
-        return kind(_build(content, tensors))
-    return kind(_build(item, tensors) for item in content)
+def flatten(value: object) -> tuple[Signature, list[Tensor]]:
+    leaves, structure = pytree.tree_flatten(value)
+    for leaf in leaves:
+        if not (isinstance(leaf, Tensor) or type(leaf) in _CONSTANTS):
+            raise Uncapturable(f"it takes or returns a {type(leaf).__name__}")
+    described = [leaf.dtype if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return (structure, described), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def unflatten(signature: Signature, tensors: Sequence[Tensor]) -> Any:
-    return _build(signature, iter(tensors))
+    (structure, described), given = signature, iter(tensors)
+    leaves = [next(given) if isinstance(leaf, torch.dtype) else leaf for leaf in described]
+    return structure.unflatten(leaves)

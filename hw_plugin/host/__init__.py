@@ -1,4 +1,4 @@
-"""The host's cores, memory and NUMA nodes, and their division among ranks."""
+"""The host's cores, memory and NUMA nodes, their division among ranks, and its cache of models."""
 
 from hw_plugin.host.resources import Host, Memory
 

@@ -22,7 +22,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from hw_plugin import Refusal
-from hw_plugin.config.kv_cache_dtype import SCALE_BYTES
+from hw_plugin.config.model import SCALE_BYTES
 from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES
 

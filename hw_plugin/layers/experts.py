@@ -17,7 +17,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 
 from hw_plugin import Refusal
-from hw_plugin.config import default_dtype
+from hw_plugin.config.model import halves_weights
 from hw_plugin.config.subclassing import extend
 from hw_plugin.layers import routing
 from hw_plugin.layers.linear import PackedWeight, pack_stack
@@ -75,7 +75,7 @@ class HwExpertsMethod(UnquantizedFusedMoEMethod):
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         self._gating = _gating(layer)
-        self._halve = default_dtype.halves_weights(get_current_vllm_config().model_config)
+        self._halve = halves_weights(get_current_vllm_config().model_config)
         super().create_weights(layer, *args, **kwargs)
 
     def process_weights_after_loading(self, layer: Any) -> None:

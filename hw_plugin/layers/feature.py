@@ -9,8 +9,7 @@ import torch
 
 from hw_plugin.config import releases
 from hw_plugin.config.features import Feature, Rule, needs_hijack, refuse, uses_hijack
-from hw_plugin.config.kv_cache_dtype import EIGHT_BITS
-from hw_plugin.config.model_defaults import is_recurrent
+from hw_plugin.config.model import EIGHT_BITS, is_recurrent
 from hw_plugin.config.upstream import members
 from hw_plugin.native.library import FLOAT_TYPES
 from hw_plugin.native.ops import MAX_HEAD_SIZE

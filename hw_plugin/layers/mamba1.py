@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
-from hw_plugin.config.default_dtype import dtype_of
+from hw_plugin.config.model import dtype_of
 from hw_plugin.layers.recurrent import RecurrentLayer
 from hw_plugin.native import ops, recurrent
 

@@ -6,8 +6,8 @@ kernels/simd/formats/compressed.h describes the format.
 import torch
 from torch import Tensor
 
-from hw_plugin.config import isas, settings
-from hw_plugin.native import formats, library
+from hw_plugin.config import settings
+from hw_plugin.native import formats, isas, library
 from hw_plugin.native.formats import Format
 
 # Of the plain size. The weights take 0.75, and every panel's header is as long as the longest.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from hw_plugin.config import cpu_lists, settings
-from hw_plugin.config.default_dtype import dtype_of
+from hw_plugin.config.model import dtype_of
 from hw_plugin.host import Host
 from hw_plugin.native import library, pages
 

@@ -63,6 +63,6 @@ RANKS = Feature(
 OVERLAP = Feature(
     "two-batch overlap",
     lambda config: config.parallel_config.use_ubatching,
-    relies_on=["hw_plugin.parallel.overlap"],
+    relies_on=["vllm.v1.worker.ubatch_utils:check_ubatch_thresholds"],
     rules=_overlap_rules,
 )

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
-from vllm.v1.worker.ubatch_utils import check_ubatch_thresholds
+from vllm.v1.worker import ubatch_utils
 
 from hw_plugin.config.subclassing import extend
 from hw_plugin.graph.module_graphs import uses_second_arena
 from hw_plugin.layers import attention
 from hw_plugin.layers.attention import HwAttentionMetadata
 from hw_plugin.parallel import interleave, microbatches
+from hw_plugin.step.lifecycle import Runner, WorkerFeature
 
 if TYPE_CHECKING:
     from vllm.v1.worker.cpu.input_batch import InputBatch
@@ -40,30 +41,31 @@ class _Overlapped(nn.Module):
         return self.split_or_run(*args, **kwargs)
 
 
-class Overlap:
-    def __init__(self, runner: Any) -> None:
+class Overlap(WorkerFeature):
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
         self._config, self._whole = runner.parallel_config, runner.model.forward
-        self._block_sizes = runner.block_tables.block_sizes
         self._helper = ThreadPoolExecutor(1, "hw-second-half", uses_second_arena.set, (True,))
         self._halves: Sequence[microbatches.Half] | None = None
         self.history: deque[bool] = deque(maxlen=HISTORY)  # Whether each step was split.
         extend(runner.model, _Overlapped).split_or_run = self._forward
 
     @staticmethod
-    def of(runner: Any) -> Overlap:
-        if not hasattr(runner, "hw_overlap"):
-            runner.hw_overlap = Overlap(runner)
-        return runner.hw_overlap
+    def applies(runner: Runner) -> object:
+        return runner.parallel_config.use_ubatching
 
-    def plan(self, tables: Sequence[Tensor], slots: Tensor, input_batch: InputBatch) -> None:
-        """For the next forward pass. Dummy runs are not planned, and so run whole."""
-        batch, self._halves = input_batch, None
-        if check_ubatch_thresholds(
+    def weights_changed(self, from_checkpoint: bool) -> None:
+        """Both halves run the model's own forward pass."""
+
+    def inputs_ready(self, batch: InputBatch, tables: Sequence[Tensor], slots: Tensor) -> None:
+        """Dummy runs do not come here, and so run whole."""
+        sizes, self._halves = self.runner.block_tables.block_sizes, None
+        if ubatch_utils.check_ubatch_thresholds(
             self._config, batch.num_tokens, batch.num_tokens == batch.num_reqs
         ):
             groups = [
                 (HwAttentionMetadata(batch.query_start_loc, batch.seq_lens, table, slot), size)
-                for table, slot, size in zip(tables, slots, self._block_sizes, strict=True)
+                for table, slot, size in zip(tables, slots, sizes, strict=True)
             ]
             self._halves = microbatches.choose(
                 batch.query_start_loc_np, groups if batch.has_prefill else ()
@@ -86,3 +88,7 @@ class Overlap:
         runs = [functools.partial(self._run, half, arguments) for half in halves]
         results = interleave.alternate(runs, self._helper)
         return torch.cat(results if halves[0].tokens.start == 0 else results[::-1])
+
+
+def split_history(worker: Any) -> list[bool]:
+    return list(worker.model_runner.feature(Overlap).history)

@@ -26,15 +26,16 @@ from vllm.model_executor.model_loader import (
 )
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from hw_plugin.config import default_dtype, slow_paths
+from hw_plugin.config import slow_paths
+from hw_plugin.config.model import dtype_of
 from hw_plugin.config.subclassing import extend
 from hw_plugin.layers import experts, unfilled
 from hw_plugin.native import pages
-from hw_plugin.quantization import GGUF, ONLINE, feature, online
+from hw_plugin.quantization import GGUF, ONLINE, methods, online, readers
 from hw_plugin.quantization.assembly import Observer, assemble
 from hw_plugin.quantization.copies import CopyRecorder, Target
 from hw_plugin.quantization.lazy import LazyWeight
-from hw_plugin.quantization.online_config import QuantConfig
+from hw_plugin.quantization.methods import QuantConfig
 from hw_plugin.quantization.sources import Floats
 
 if TYPE_CHECKING:
@@ -157,9 +158,9 @@ def _seeming_unquantized(model: nn.Module, config: ModelConfig) -> Iterator[set[
             if isinstance(vars(m).get("quant_config"), QuantConfig)
         ),
         QuantConfig(),
-    ).scheme or feature.stored_scheme(config)  # type: ignore[union-attr]
-    dtype = default_dtype.dtype_of(config)
-    reader = feature.module_for(str(config.quantization)) if scheme else None
+    ).scheme or readers.stored_scheme(config)  # type: ignore[union-attr]
+    dtype = dtype_of(config)
+    reader = readers.module_for(str(config.quantization)) if scheme else None
 
     def read(weights: Weights) -> Weights:
         weights = reader.weights(weights, scheme, dtype) if reader else weights
@@ -180,7 +181,7 @@ class _Quantizing(BaseModelLoader):
         if config.quantization == GGUF:
             from hw_plugin.quantization.gguf import model_files
 
-            weights = model_files.weights(feature.stored_scheme(config))
+            weights = model_files.weights(readers.stored_scheme(config))
             loaded = cast(Any, model).load_weights(weights)
         else:
             with _seeming_unquantized(model, config) as loaded:
@@ -236,7 +237,9 @@ def _register(name: str) -> None:
     register_model_loader(name)(_Selector)
 
 
-def prepare(load_config: LoadConfig) -> None:
-    """For the next model that vLLM loads with this configuration."""
+def prepare(model: ModelConfig, load_config: LoadConfig) -> None:
+    """Just before vLLM loads this model."""
+    if model.quantization:
+        methods.register(model.quantization)
     load_config.load_format = _PREFIX + load_config.load_format.removeprefix(_PREFIX)
     _register(load_config.load_format)

@@ -27,7 +27,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from hw_plugin import Refusal
 from hw_plugin.native.quantized import Codes
-from hw_plugin.quantization import GGUF, feature, loader, saved
+from hw_plugin.quantization import GGUF, loader, readers, saved
 from hw_plugin.quantization.assembly import Run
 from hw_plugin.quantization.copies import Target
 from hw_plugin.quantization.lazy import LazyWeight
@@ -120,7 +120,7 @@ def _write_rest(model: ModelConfig, folder: Path, quantized: set[str | None]) ->
 def _gguf_floats(name: str, model: ModelConfig) -> Weights:
     from hw_plugin.quantization.gguf import model_files
 
-    for key, weight in model_files.weights(feature.stored_scheme(model)):
+    for key, weight in model_files.weights(readers.stored_scheme(model)):
         if isinstance(weight, LazyWeight):
             if not isinstance(source := weight.sources[0], Floats):
                 raise Refusal(f"{name} is already quantized. Give its F16 or BF16 file.")
@@ -179,7 +179,7 @@ def save(name: str, method: str, out: Path, **options: Any) -> None:
         raise Refusal(f"{name} is already quantized. Give the unquantized checkpoint.")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The observer is in this process.
     scheme = {"quant_method": method, "version": saved.VERSION}
-    if suppressed := feature.stored_scheme(model).get("suppressed_tokens"):
+    if suppressed := readers.stored_scheme(model).get("suppressed_tokens"):
         scheme["suppressed_tokens"] = suppressed
     with _appearing_whole(out) as folder:
         if model.quantization == GGUF:

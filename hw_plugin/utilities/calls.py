@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+
+import numpy as np
+from pydantic import BeforeValidator, Field, StrictBool, TypeAdapter, ValidationError
 
 if TYPE_CHECKING:
     from vllm.v1.engine.core import EngineCore
 
+
+def _from_numpy(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else value
+
+
 # Any real limit is lower, and is the engine's to check. This one keeps a number sendable.
-_MOST = 2**31 - 1
-
-
-def _count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ValueError(f"{name} must be a whole number, not a {type(value).__name__}.")
-    if not 1 <= int(value) <= _MOST:
-        raise ValueError(f"{name} must be from 1 to {_MOST}.")
-    return int(value)
-
-
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be true or false, not a {type(value).__name__}.")
-    return value
+Count = Annotated[int, Field(strict=True, ge=1, lt=2**31), BeforeValidator(_from_numpy)]
 
 
 def at_most(name: str, value: int, limit: int, option: str) -> None:
@@ -42,15 +34,17 @@ def get_memory_usage() -> None:
     """Memory and KV blocks, now."""
 
 
-def get_hfu_info(batch: int, input_len: int, output_len: int) -> None:
+def get_hfu_info(batch: Count, input_len: Count, output_len: Count) -> None:
     """What a workload costs, and how near to the machine's limits the recorded steps ran it."""
 
 
-def recapture_model(prefill_graph: bool = False, batch_size: int = 1, input_len: int = 1) -> None:
+def recapture_model(
+    prefill_graph: StrictBool = False, batch_size: Count = 1, input_len: Count = 1
+) -> None:
     """Drops the captured graphs and captures again."""
 
 
-def init_metric(use_unchunk_sched: bool = False, min_prefill_batch: int = 1) -> None:
+def init_metric(use_unchunk_sched: StrictBool = False, min_prefill_batch: Count = 1) -> None:
     """Clears the latency history, and switches scheduling."""
 
 
@@ -87,16 +81,15 @@ def checked(call: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     except TypeError as error:
         raise ValueError(f"{call.__name__}({', '.join(signature.parameters)}): {error}.") from None
     bound.apply_defaults()
-    checks = {"int": _count, "bool": _flag}
-    return [checks[p.annotation](n, bound.arguments[n]) for n, p in signature.parameters.items()]
-
-
-def method_for(call: Declaration, body: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives `body`, which takes self and anything, the name, docstring and parameters of `call`."""
-    method: Any = functools.wraps(call, updated=())(body)
-    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    method.__signature__ = inspect.Signature([this, *inspect.signature(call).parameters.values()])
-    return method
+    types, values = get_type_hints(call, include_extras=True), []
+    for name, value in bound.arguments.items():
+        try:
+            values.append(TypeAdapter(types[name]).validate_python(value))
+        except ValidationError as error:
+            raise ValueError(
+                error.errors()[0]["msg"].replace("Input should", f"{name} must")
+            ) from None
+    return values
 
 
 # vLLM turns an engine's exception into a bare Exception. These keep their type.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from hw_plugin.utilities.results import HfuInfo, Phase
-from hw_plugin.utilities.steps import Step, keys_seen
+from hw_plugin.utilities.steps import LoggedStep, keys_seen
 
 
 class AttentionCost(TypedDict):
@@ -36,7 +36,7 @@ class ModelCost(TypedDict):
     peak_bytes_per_s: float
 
 
-def _busy_seconds(steps: Sequence[Step]) -> float:
+def _busy_seconds(steps: Sequence[LoggedStep]) -> float:
     """Steps overlap under pipeline parallelism."""
     total, until = 0.0, -math.inf
     for step in steps:
@@ -46,7 +46,7 @@ def _busy_seconds(steps: Sequence[Step]) -> float:
 
 
 def _measured(
-    steps: Sequence[Step], batch: int, input_len: int, output_len: int
+    steps: Sequence[LoggedStep], batch: int, input_len: int, output_len: int
 ) -> tuple[float | None, float | None]:
     """The time of the prefill and of the decode, each if the steps are that workload's."""
     prefills = [step for step in steps if step.prefill_tokens]
@@ -77,7 +77,7 @@ def _pass_cost(part: ModelCost, tokens: float, sampled: float) -> tuple[float, f
     return flops, size
 
 
-def utilisation(parts: Sequence[ModelCost], steps: Sequence[Step]) -> dict[str, float]:
+def utilisation(parts: Sequence[ModelCost], steps: Sequence[LoggedStep]) -> dict[str, float]:
     """Of any mix of steps, while they ran. A step's prompts count as one that is sampled from."""
     flops = size = 0.0
     for step, part in itertools.product(steps, parts):
@@ -97,7 +97,11 @@ def utilisation(parts: Sequence[ModelCost], steps: Sequence[Step]) -> dict[str, 
 
 
 def hfu_info(
-    parts: Sequence[ModelCost], steps: Sequence[Step], batch: int, input_len: int, output_len: int
+    parts: Sequence[ModelCost],
+    steps: Sequence[LoggedStep],
+    batch: int,
+    input_len: int,
+    output_len: int,
 ) -> HfuInfo:
     if uncounted := [name for part in parts for name in part["uncounted"]]:
         raise ValueError(f"This model's FLOPs cannot be counted: {uncounted[0]} is no known layer.")

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
+from hw_plugin.step.policy import running_policy
 from hw_plugin.utilities import cost
 from hw_plugin.utilities.calls import at_most
 from hw_plugin.utilities.results import (
@@ -24,28 +23,8 @@ if TYPE_CHECKING:
     from vllm.v1.engine.core import EngineCore
 
 
-class Metrics:
-    """What the utilities keep on a scheduler."""
-
-    def __init__(self) -> None:
-        self.log = StepLog()
-        self.unchunked: Unchunked | None = None
-
-    @staticmethod
-    def of(scheduler: object) -> Metrics:
-        return vars(scheduler).get("hw_metrics") or vars(scheduler).setdefault(
-            "hw_metrics", Metrics()
-        )
-
-    def schedule(self, scheduler: Scheduler, schedule: Callable[[], Any]) -> Any:
-        start = time.perf_counter()
-        output = self.unchunked.schedule(scheduler, schedule) if self.unchunked else schedule()
-        self.log.scheduled(scheduler, output, start)
-        return output
-
-
 def get_latency(core: EngineCore) -> Latency:
-    log = Metrics.of(core.scheduler).log
+    log = running_policy(core, StepLog)
     steps = list(log.finished)
     first = steps[0].number if steps else 0
     by_step = list(zip(*core.collective_rpc("get_latency", args=(first, len(steps))), strict=True))
@@ -71,7 +50,7 @@ def get_memory_usage(core: EngineCore) -> MemoryUsage:
 
 
 def get_hfu_info(core: EngineCore, batch: int, input_len: int, output_len: int) -> HfuInfo:
-    config, log = core.vllm_config, Metrics.of(core.scheduler).log
+    config, log = core.vllm_config, running_policy(core, StepLog)
     at_most("batch", batch, config.scheduler_config.max_num_seqs, "max_num_seqs")
     length = input_len + output_len
     at_most("input_len + output_len", length, config.model_config.max_model_len, "max_model_len")
@@ -97,9 +76,8 @@ def recapture_model(
 def init_metric(core: EngineCore, use_unchunk_sched: bool, min_prefill_batch: int) -> Scheduling:
     most = core.vllm_config.scheduler_config.max_num_seqs
     at_most("min_prefill_batch", min_prefill_batch, most, "max_num_seqs")
-    metrics = Metrics.of(core.scheduler)
-    metrics.log.clear()
-    metrics.unchunked = Unchunked(min_prefill_batch) if use_unchunk_sched else None
+    running_policy(core, StepLog).clear()
+    running_policy(core, Unchunked).switch(min_prefill_batch if use_unchunk_sched else None)
     return {"use_unchunk_sched": use_unchunk_sched, "min_prefill_batch": min_prefill_batch}
 
 

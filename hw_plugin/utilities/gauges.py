@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from hw_plugin.config import slow_paths
+from hw_plugin.step.policy import Policy, running_policy
 from hw_plugin.utilities import cost
-from hw_plugin.utilities.engine import Metrics
+from hw_plugin.utilities.steps import StepLog
 
 if TYPE_CHECKING:
     from vllm.v1.engine.core import EngineCore
@@ -36,22 +38,26 @@ def of_worker(worker: Any) -> dict[str, int]:
     }
 
 
-def _utilisation(core: EngineCore) -> dict[str, float]:
-    kept, log = vars(core), Metrics.of(core.scheduler).log
-    if core.vllm_config.is_mm_encoder_only:  # Only a language model's work is counted.
-        return {}
-    if "hw_costs" not in kept:
-        # Measuring the machine's limits would hold requests up, and take a sleeper's memory.
-        # It takes a second or two, so the first scrape, which has no older figures, skips it.
-        was_asked, kept["hw_was_asked"] = kept.get("hw_was_asked"), True
-        if not was_asked or core.scheduler.has_requests() or core.is_sleeping():
+class Utilisation(Policy):
+    hijacks = ("engine_metrics",)
+    _costs: Sequence[cost.ModelCost] = ()
+    _was_asked = False
+
+    def of_recent_steps(self, core: EngineCore) -> dict[str, float]:
+        if core.vllm_config.is_mm_encoder_only:  # Only a language model's work is counted.
             return {}
-        kept["hw_costs"] = core.collective_rpc("model_cost")
-    if any(part["uncounted"] for part in kept["hw_costs"]):
-        return {}
-    since = time.perf_counter() - WINDOW_SECONDS
-    steps = list(takewhile(lambda step: step.end > since, reversed(log.finished)))
-    return cost.utilisation(kept["hw_costs"], steps[::-1])
+        if not self._costs:
+            # Measuring the machine's limits would hold requests up, and take a sleeper's memory.
+            # It takes a second or two, so the first scrape, which has no older figures, skips it.
+            was_asked, self._was_asked = self._was_asked, True
+            if not was_asked or self.scheduler.has_requests() or core.is_sleeping():
+                return {}
+            self._costs = core.collective_rpc("model_cost")
+        if any(part["uncounted"] for part in self._costs):
+            return {}
+        since, log = time.perf_counter() - WINDOW_SECONDS, running_policy(core, StepLog)
+        steps = list(takewhile(lambda step: step.end > since, reversed(log.finished)))
+        return cost.utilisation([*self._costs], steps[::-1])
 
 
 def of_engine(core: EngineCore) -> dict[str, float]:
@@ -61,5 +67,6 @@ def of_engine(core: EngineCore) -> dict[str, float]:
     for name in ("slow_paths", "replayed_steps", "eager_steps"):
         found[name] = max(each[name] for each in workers)
     found["engine"] = core.vllm_config.parallel_config.data_parallel_index
-    # That hijack keeps the log of steps.
-    return found | _utilisation(core) if hasattr(core, "get_latency") else found
+    if not hasattr(core.scheduler, "policies"):  # The user's own class, which records no steps.
+        return found
+    return found | running_policy(core, Utilisation).of_recent_steps(core)

@@ -6,20 +6,17 @@ import csv
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import astuple, dataclass, fields
-from pathlib import Path
+from importlib.util import find_spec
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hw_plugin.config import settings
-from hw_plugin.utilities import profile_chart
+from hw_plugin.step.policy import Policy, Step, running_policy
 from hw_plugin.utilities.results import Profile, ProfileStarted
-from hw_plugin.utilities.steps import Step
+from hw_plugin.utilities.steps import LoggedStep
 
 if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
 
 MAX_ROWS = 100_000
@@ -46,19 +43,31 @@ class Row:
 COLUMNS = [field.name for field in fields(Row)]
 
 
-class Recording:
-    def __init__(self) -> None:
-        self.rows: deque[Row] = deque(maxlen=MAX_ROWS)
-        self.dropped = 0
-        self._start = time.perf_counter()
-        self._in_flight: dict[int, Row] = {}
+class Profiler(Policy):
+    hijacks = ("scheduler_profile",)
+    is_recording = False
 
-    def scheduled(self, scheduler: Scheduler, output: SchedulerOutput) -> None:
+    def start(self) -> None:
+        self.is_recording, self.dropped, self._start = True, 0, time.perf_counter()
+        self.rows: deque[Row] = deque(maxlen=MAX_ROWS)
+        self._in_flight: dict[Step, Row] = {}
+
+    def stop(self) -> None:
+        self.is_recording = False
+        self.rows.clear()
+
+    def before_schedule(self, step: Step) -> None:
+        step.one_pass |= self.is_recording  # A profile has a row for each pass.
+
+    def after_schedule(self, step: Step) -> None:
+        if not self.is_recording:
+            return
+        scheduler, output = self.scheduler, step.output
         tokens, preempted = output.total_num_scheduled_tokens, len(output.preempted_req_ids or ())
         if not (tokens or preempted):
             return  # An engine that is waiting for something takes a thousand of these a second.
-        step, (running, waiting) = Step.of(scheduler, output), scheduler.get_request_counts()
-        row = self._in_flight[id(output)] = Row(
+        work, (running, waiting) = LoggedStep.of(scheduler, output), scheduler.get_request_counts()
+        row = self._in_flight[step] = Row(
             time_s=round(time.perf_counter() - self._start, 6),
             waiting=waiting,
             running=running,
@@ -66,8 +75,8 @@ class Recording:
             preempted=preempted,
             finished=0,
             scheduled_tokens=tokens,
-            prefill_tokens=step.prefill_tokens,
-            decode_tokens=step.decode_tokens,
+            prefill_tokens=work.prefill_tokens,
+            decode_tokens=work.decode_tokens,
             token_budget_usage=round(tokens / scheduler.max_num_scheduled_tokens, 6),
             batch_usage=round(running / scheduler.max_num_running_reqs, 6),
             kv_usage=round(scheduler.get_kv_cache_usage(), 6),
@@ -75,29 +84,23 @@ class Recording:
         self.dropped += len(self.rows) == MAX_ROWS
         self.rows.append(row)
 
-    def update(
-        self, scheduler: Scheduler, output: SchedulerOutput, update: Callable[[], Any]
-    ) -> Any:
-        before = len(scheduler.finished_req_ids)
-        result = update()
-        if row := self._in_flight.pop(id(output), None):
-            row.finished = len(scheduler.finished_req_ids) - before
+    def before_update(self, step: Step) -> None:
+        self._finished_before = len(self.scheduler.finished_req_ids)
+
+    def after_update(self, step: Step) -> None:
+        if self.is_recording and (row := self._in_flight.pop(step, None)):
+            row.finished = len(self.scheduler.finished_req_ids) - self._finished_before
             row.step_s = round(time.perf_counter() - self._start - row.time_s, 6)
-        return result
-
-
-def recording(scheduler: object) -> Recording | None:
-    return getattr(scheduler, "hw_recording", None)
 
 
 def start_scheduler_profile(core: EngineCore) -> ProfileStarted:
-    if recording(core.scheduler):
+    if (profiler := running_policy(core, Profiler)).is_recording:
         raise ValueError("A scheduler profile is already running. Stop it first.")
-    vars(core.scheduler)["hw_recording"] = Recording()
+    profiler.start()
     return {"directory": str(settings.profile_dir())}
 
 
-def _write(rows: list[Row], columns: dict[str, list[float]], rank: int) -> tuple[Path, Path]:
+def _write(rows: list[Row], columns: dict[str, list[float]], rank: int) -> tuple[str, str | None]:
     folder = settings.profile_dir()
     name = f"scheduler-{time.strftime('%Y%m%d-%H%M%S')}-rank{rank}-{secrets.token_hex(4)}"
     table, chart = folder / f"{name}.csv", folder / f"{name}.svg"
@@ -105,14 +108,16 @@ def _write(rows: list[Row], columns: dict[str, list[float]], rank: int) -> tuple
         folder.mkdir(parents=True, exist_ok=True)
         with table.open("x", newline="") as file:
             csv.writer(file).writerows([COLUMNS, *map(astuple, rows)])
-        with chart.open("x", encoding="utf-8") as file:
-            file.write(profile_chart.draw(f"Scheduler profile, rank {rank}", columns))
+        if can_draw := find_spec("matplotlib"):
+            from hw_plugin.utilities import profile_chart
+
+            profile_chart.draw(chart, f"Scheduler profile, rank {rank}", columns)
     except OSError as error:
         raise OSError(
             f"Cannot write the profile under {folder} (HW_PLUGIN_PROFILE_DIR): {error.strerror}. "
             "The recording is kept, and goes on. Make that folder writable, and stop again."
         ) from error
-    return table, chart
+    return str(table), str(chart) if can_draw else None
 
 
 def _mark_splits(core: EngineCore, rows: list[Row]) -> tuple[int, int]:
@@ -127,8 +132,7 @@ def _mark_splits(core: EngineCore, rows: list[Row]) -> tuple[int, int]:
 
 
 def stop_scheduler_profile(core: EngineCore) -> Profile:
-    recorded = recording(core.scheduler)
-    if not recorded:
+    if not (recorded := running_policy(core, Profiler)).is_recording:
         raise ValueError("No scheduler profile is running. Call start_scheduler_profile first.")
     rows = list(recorded.rows)
     split, whole = _mark_splits(core, rows)
@@ -145,13 +149,14 @@ def stop_scheduler_profile(core: EngineCore) -> Profile:
     if rows:
         columns = {name: [getattr(row, name) for row in rows] for name in COLUMNS}
         table, chart = _write(rows, columns, core.vllm_config.parallel_config.data_parallel_index)
-        profile["csv"], profile["chart"] = str(table), str(chart)
-        profile["message"] = f"Wrote {len(rows)} steps."
+        profile["csv"], profile["chart"] = table, chart
+        remedy = "" if chart else " For a chart too, install the package's `charts` extra."
+        profile["message"] = f"Wrote {len(rows)} steps.{remedy}"
         for name, values in columns.items():
             profile["summary"][name] = {
                 "min": min(values),
                 "mean": fmean(values),
                 "max": max(values),
             }
-    vars(core.scheduler)["hw_recording"] = None
+    recorded.stop()
     return profile

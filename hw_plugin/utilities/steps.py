@@ -7,6 +7,8 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from hw_plugin.step.policy import Policy, Step
+
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -25,7 +27,7 @@ def keys_seen(start: int, end: int, window: int | None = None) -> int:
 
 
 @dataclass(slots=True)
-class Step:
+class LoggedStep:
     prefill_tokens: int = 0
     decode_tokens: int = 0
     # Tokens and keys together tell one workload from another.
@@ -36,7 +38,7 @@ class Step:
     end: float = 0.0
 
     @classmethod
-    def of(cls, scheduler: Scheduler, output: SchedulerOutput) -> Step:
+    def of(cls, scheduler: Scheduler, output: SchedulerOutput) -> LoggedStep:
         """Right after schedule(), which has already counted the step's tokens as computed."""
         step, admitted = cls(), {request.req_id for request in output.scheduled_new_reqs}
         for request_id, count in output.num_scheduled_tokens.items():
@@ -53,14 +55,16 @@ class Step:
         return step
 
 
-class StepLog:
+class StepLog(Policy):
     """Steps that scheduled tokens. They are numbered from the engine's start, as workers do."""
 
-    def __init__(self) -> None:
-        self.finished: deque[Step] = deque(maxlen=HISTORY)
+    hijacks = ("engine_utilities", "engine_metrics")
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__(scheduler)
+        self.finished: deque[LoggedStep] = deque(maxlen=HISTORY)
         self.dropped = 0
-        # Several at once under pipeline parallelism.
-        self._in_flight: dict[int, Step] = {}
+        self._in_flight: dict[Step, LoggedStep] = {}
         self._count = 0
 
     def clear(self) -> None:
@@ -68,16 +72,18 @@ class StepLog:
         self._in_flight.clear()
         self.dropped = 0
 
-    def scheduled(self, scheduler: Scheduler, output: SchedulerOutput, start: float) -> None:
-        if output.total_num_scheduled_tokens:
-            step = self._in_flight[id(output)] = Step.of(scheduler, output)
-            step.number, step.start = self._count, start
+    def after_schedule(self, step: Step) -> None:
+        if step.output.total_num_scheduled_tokens:
+            logged = self._in_flight[step] = LoggedStep.of(self.scheduler, step.output)
+            logged.number, logged.start = self._count, step.start
             self._count += 1
 
-    def completed(self, output: SchedulerOutput, passes: int = 1) -> None:
+    def after_update(self, step: Step) -> None:
+        if logged := self._in_flight.pop(step, None):
+            self._add(logged, step.passes)
+
+    def _add(self, step: LoggedStep, passes: int) -> None:
         """A step that ran several passes is logged once for each, with equal shares of its time."""
-        if not (step := self._in_flight.pop(id(output), None)):
-            return
         seconds = (time.perf_counter() - step.start) / passes
         self._count += passes - 1
         for later in range(passes):

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import time
-from collections import deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from vllm.model_executor.layers.attention import Attention
 
-from hw_plugin.config.kv_cache_dtype import SCALE_BYTES
+from hw_plugin.config.model import SCALE_BYTES
 from hw_plugin.host import Host
 from hw_plugin.layers import experts, linear
 from hw_plugin.layers.recurrent import RecurrentLayer
 from hw_plugin.native.machine import Limits, operand_type
+from hw_plugin.step.lifecycle import Runner
 from hw_plugin.utilities.cost import AttentionCost, ExpertsCost, ModelCost
-from hw_plugin.utilities.steps import HISTORY
+from hw_plugin.utilities.step_times import StepTimes
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -26,49 +23,10 @@ if TYPE_CHECKING:
     from hw_plugin.connectors.nixl.polling import PollingKVConnector
 
 
-class Timer:
-    """Forward and encoder seconds of each step that had tokens."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        # The margin is for steps that this worker has run and the engine has not yet seen end.
-        self.steps: deque[tuple[float, float]] = deque(maxlen=2 * HISTORY)
-        self.count = 0
-        self.forward = self.encoder = self._start = 0.0
-        model.register_forward_pre_hook(self._enter)
-        model.register_forward_hook(self._leave)
-
-    @staticmethod
-    def of(worker: Worker) -> Timer:
-        # The model state is what runs the encoder.
-        state = worker.model_runner.model_state
-        if "hw_timer" not in vars(state):
-            vars(state)["hw_timer"] = Timer(worker.get_model())
-        return vars(state)["hw_timer"]
-
-    def _enter(self, *_: object) -> None:
-        self._start = time.perf_counter()
-
-    def _leave(self, *_: object) -> None:
-        self.forward += time.perf_counter() - self._start
-
-    def step(self, run: Callable[[], Any]) -> Any:
-        self.forward = self.encoder = 0.0
-        result = run()
-        self.steps.append((self.forward, self.encoder))
-        self.count += 1
-        return result
-
-    def divide_last_step(self, passes: int) -> None:
-        """Into one entry for each of its passes, as the engine logs it."""
-        self.steps.pop()
-        self.steps.extend([(self.forward / passes, 0.0)] * passes)
-        self.count += passes - 1
-
-
 def get_latency(worker: Worker, first: int, count: int) -> list[tuple[float, float]]:
-    timer = Timer.of(worker)
-    start = max(0, first - (timer.count - len(timer.steps)))
-    return list(itertools.islice(timer.steps, start, start + count))
+    times = cast(Runner, worker.model_runner).feature(StepTimes)
+    assert times
+    return times.seconds(first, count)
 
 
 def _bytes(weight: torch.Tensor) -> int:
@@ -174,7 +132,7 @@ def recapture_model(worker: Worker, prefill_tokens: int) -> tuple[int, bool]:
         # A capture's dummy steps would meet the other ranks' real ones.
         raise ValueError("Ranks that run in lockstep cannot recapture. Restart them instead.")
     runner: Any = worker.model_runner  # An HwModelRunner, which this folder may not import.
-    with cast(Any, worker).weights_in_place():
+    with runner.awake():
         runner.capture_model(prefill_tokens)
     graphs = runner.graphs
     if graphs is None:  # An encoder-only instance.

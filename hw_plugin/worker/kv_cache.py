@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from vllm import envs
 
 from hw_plugin import Refusal
-from hw_plugin.config.default_dtype import dtype_of
+from hw_plugin.config.model import dtype_of
 from hw_plugin.host import Memory
 from hw_plugin.native import pages
 from hw_plugin.worker import prompt_logprobs

@@ -82,7 +82,7 @@ def reload(
     with _unpacked_unless_it_fails(model):
         if weights is None:
             vars(source := copy.copy(config.model_config)).update(moved)
-            loader.prepare(config.load_config)
+            loader.prepare(source, config.load_config)
             get_model_loader(config.load_config).load_weights(model, source)
             finalize_model_weights(model)
         elif is_checkpoint_format:

@@ -10,10 +10,10 @@ from torch import Tensor
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 
+from hw_plugin.features.containment import bad_outputs
 from hw_plugin.native import library, ops
-from hw_plugin.quantization.feature import stored_scheme
-from hw_plugin.serving import bad_outputs
-from hw_plugin.serving.step_errors import STAND_IN, StepError
+from hw_plugin.quantization.readers import stored_scheme
+from hw_plugin.step.errors import STAND_IN, StepError
 from hw_plugin.worker import logits_processors
 
 if TYPE_CHECKING:

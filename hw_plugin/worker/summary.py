@@ -4,37 +4,41 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from hw_plugin.config import default_dtype, features, settings
+from hw_plugin.config import features, settings
+from hw_plugin.config.model import dtype_of, halves_weights
 from hw_plugin.native import library, threads
 from hw_plugin.utilities.worker import get_memory_usage
 from hw_plugin.worker import kv_cache
 
 if TYPE_CHECKING:
-    from hw_plugin.worker.worker import HwWorker
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from hw_plugin.host.layout import Layout
+    from hw_plugin.step.lifecycle import Runner
 
 
 def size(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
-def _cache(worker: HwWorker, held: int) -> str:
+def _cache(worker: Worker, held: int) -> str:
     if not held:
         return "none"
     when = "at once" if threads.node_count() > 1 else "as it fills"
     return f"{size(held)} ({held:,} bytes), taken {when}; {kv_cache.origin(worker.vllm_config)}"
 
 
-def of(worker: HwWorker) -> str:
-    model, batch, graphs = worker.model_config, worker.scheduler_config, worker.model_runner.graphs
+def of(worker: Worker, runner: Runner, layout: Layout) -> str:
+    model, batch, graphs = worker.model_config, worker.scheduler_config, runner.graphs
     weights, cache, _ = get_memory_usage(worker)
-    dtype = str(default_dtype.dtype_of(model)).removeprefix("torch.")
-    stored = model.quantization or ("float16" if default_dtype.halves_weights(model) else dtype)
+    dtype = str(dtype_of(model)).removeprefix("torch.")
+    stored = model.quantization or ("float16" if halves_weights(model) else dtype)
     steps = f"up to {batch.max_num_seqs} requests and {batch.max_num_batched_tokens:,} tokens"
     bounded = model.runner_type == "generate" and features.hijack_works("bounded_prefill")
     if bounded and batch.enable_chunked_prefill and (seconds := settings.prefill_seconds()):
         steps += f", with {seconds:g} s of prefill beside a stream"
     lines = {
-        "kernels": f"{library.chosen_isa()}, {worker.layout}",
+        "kernels": f"{library.chosen_isa()}, {layout}",
         "weights": f"{size(weights)} of {stored}, computing in {dtype}",
         "context": f"{model.max_model_len:,} tokens; --max-model-len sets it",
         "KV cache": _cache(worker, cache),

@@ -18,16 +18,17 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from hw_plugin.config import isas, slow_paths
+from hw_plugin.config import slow_paths
 from hw_plugin.config.features import refuse
-from hw_plugin.config.model_defaults import is_recurrent
+from hw_plugin.config.model import is_recurrent
+from hw_plugin.features.slicing.encoder_runner import SlicedEncoding
 from hw_plugin.host import Host, Memory, claims, layout, placement
 from hw_plugin.layers import activation, embedding, experts, rotary
-from hw_plugin.native import library, machine, pages, threads
+from hw_plugin.native import isas, library, machine, pages, threads
 from hw_plugin.parallel.watchdog import Watchdog
-from hw_plugin.worker import kv_cache, summary, support
-from hw_plugin.worker.model_runner import HwModelRunner
-from hw_plugin.worker.sleep import SleepingWeights
+from hw_plugin.worker import kv_cache, summary
+from hw_plugin.worker.feature import PLATFORM
+from hw_plugin.worker.model_runner import HwEncoderOnlyRunner, HwModelRunner
 
 if TYPE_CHECKING:
     from vllm.multimodal.inputs import MultiModalKwargsItem
@@ -41,10 +42,9 @@ class HwWorker(Worker):
     _watchdog: Watchdog | None = None
     _cache_pages: kv_cache.HugePages | None = None
     _claim: socket.socket | None = None
-    _sleeping_weights: SleepingWeights | None = None
 
     def init_device(self) -> None:
-        refuse(support.PLATFORM.drift_rules())
+        refuse(PLATFORM.drift_rules())
         self.device = torch.device("cpu")
         # The kernels have the only thread pool. torch's would spin on the same cores, and it
         # hangs in a forked process whose parent has used it.
@@ -81,7 +81,8 @@ class HwWorker(Worker):
         if self.parallel_config.world_size_across_dp > 1:
             self._watchdog = Watchdog()
         set_random_seed(self.model_config.seed)
-        self.model_runner = HwModelRunner(self.vllm_config, self.device)
+        runner = HwEncoderOnlyRunner if self.vllm_config.is_mm_encoder_only else HwModelRunner
+        self.model_runner = runner(self.vllm_config, self.device)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[object]:
         if tag != "kv_cache":
@@ -123,7 +124,7 @@ class HwWorker(Worker):
         self.model_runner.capture_model()
         self.model_runner.measure_speculation()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
-        logger.info("%s", summary.of(self))
+        logger.info("%s", summary.of(self, self.model_runner, self.layout))
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     @contextmanager
@@ -138,32 +139,35 @@ class HwWorker(Worker):
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         with self._telling_the_others():
-            return self._with_errors(super().execute_model(scheduler_output))
+            self.model_runner.begin_step(scheduler_output)
+            return self._answer(super().execute_model(scheduler_output))
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         with self._telling_the_others():
-            return self._with_errors(super().sample_tokens(grammar_output))
+            return self._answer(super().sample_tokens(grammar_output))
 
     def encode_slice(
         self, wanted: list[str], new: tuple[str, str, MultiModalKwargsItem] | None, seconds: float
     ) -> bool:
         """Drops all items but those `wanted`, begins a `new` one, and says if that has ended."""
-        if not (encoder := self.model_runner.sliced_encoder):  # A later pipeline stage.
+        if not (slices := self.model_runner.feature(SlicedEncoding)):  # A later pipeline stage.
             return True
+        encoder = slices.encoder
         with self._telling_the_others():
             encoder.keep_only(wanted)
             if new:
                 encoder.begin(*new)
             return seconds > 0 and encoder.encode_for(seconds)
 
-    def _with_errors(self, output: Any) -> Any:
-        return output and self.model_runner.errors.attach(output)
+    def _answer(self, output: Any) -> Any:
+        """There is none yet if sampling is to follow."""
+        return output and self.model_runner.end_step(output)
 
     def shutdown(self) -> None:
         if self._watchdog:
             self._watchdog.stop()
         self._hold(0)
-        self._cache_pages = self._sleeping_weights = None
+        self._cache_pages = None
         super().shutdown()
 
     def _discardable_cache(self) -> list[torch.Tensor]:
@@ -172,8 +176,8 @@ class HwWorker(Worker):
         return self._cache_pages.allocated if self._cache_pages and not is_shared else []
 
     def discard(self, tags: tuple[str, ...]) -> None:
-        if "weights" in tags and not self._sleeping_weights:
-            self._sleeping_weights = SleepingWeights(self.model_runner.models())
+        if "weights" in tags:
+            self.model_runner.sleep()
         if "kv_cache" in tags and (caches := self._discardable_cache()):
             for cache in caches:
                 pages.discard(cache)
@@ -184,25 +188,9 @@ class HwWorker(Worker):
         """Level 2 keeps the weights too, since not every model can reload them."""
         self.discard(("weights", "kv_cache"))
 
-    @contextmanager
-    def weights_in_place(self) -> Iterator[None]:
-        """For what reads or changes the weights, and may be asked of a sleeping engine."""
-        was_asleep = self._sleeping_weights is not None
-        self.wake_up(["weights"])
-        try:
-            yield
-        finally:
-            if was_asleep:
-                self.discard(("weights",))
-
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        with self.weights_in_place():
-            super().reload_weights(*args, **kwargs)
-
     def wake_up(self, tags: list[str] | None = None) -> None:
-        if self._sleeping_weights and (tags is None or "weights" in tags):
-            self._sleeping_weights.wake()
-            self._sleeping_weights = None
+        if tags is None or "weights" in tags:
+            self.model_runner.wake()
         if (tags is None or "kv_cache" in tags) and (caches := self._discardable_cache()):
             self._hold(sum(map(len, caches)))
             for cache in caches:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
 import hijacks
+from hw_plugin.quantization.gguf import engine_args
 from tests.engine import llama_cpp, test_families, tiny, tiny_media
 from tests.engine.families import FAMILIES, GROUPED, WINDOW, rope
 from tests.engine.parity import engine
@@ -234,9 +235,7 @@ def converted(request, tmp_path_factory):
 def start(name, file, **options):
     hijacks.install()
     arguments = EngineArgs(str(file))
-    from hijacks import gguf_files
-
-    gguf_files.use_folders(arguments)
+    engine_args.use_folders(arguments)
     tiny.import_architecture(arguments.model)
     if has_tower(name):
         options |= {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"video": 0}}

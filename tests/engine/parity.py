@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 from vllm import LLM, SamplingParams
 
-from hw_plugin.config import default_dtype
+from hw_plugin.config.model import halves_weights
 from tests import support
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -107,7 +107,7 @@ def assert_parity(llm, outputs, dequantized=None, prompts=None):
         differences += gaps
     mean, worst = torch.tensor(differences).mean(), torch.tensor(differences).max()
     print(f"parity over {len(differences)} tokens: mean {mean:.5f}, worst {worst:.5f}")
-    halved = default_dtype.halves_weights(llm.model_config)
+    halved = halves_weights(llm.model_config)
     dtype = torch.float16 if halved else llm.model_config.dtype
     mean_limit, worst_limit = QUANTIZED_LIMITS if dequantized else LIMITS[dtype]
     assert mean <= mean_limit

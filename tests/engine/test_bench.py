@@ -9,15 +9,20 @@ from xml.etree import ElementTree
 import pytest
 
 from hw_plugin_tools import cli
-from hw_plugin_tools.bench import chart, report
+from hw_plugin_tools.bench import chart, harness
 from tests.engine.parity import SMOL
 
 
 @pytest.mark.full
 def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path):
     command = [Path(sys.executable).with_name("hw-plugin"), "bench", SMOL, "--rounds", "1"]
-    printed = subprocess.check_output([*command, "--rows", "Decode"], cwd=tmp_path, text=True)
+    printed = subprocess.check_output(
+        [*command, "--rows", "Decode", "--against", "hw_plugin_hijack_multi_step = off"],
+        cwd=tmp_path,
+        text=True,
+    )
     assert "x limit" in printed
+    assert "x HW_PLUGIN_HIJACK_MULTI_STEP=off" in printed
     result = json.loads((tmp_path / "hw-plugin-bench.json").read_text())
     (row,) = result["rows"]
     assert row["ratio"]["limit"] == row["median"]["hw-plugin"] / row["median"]["limit"]
@@ -25,13 +30,19 @@ def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path):
     assert row["label"] in ElementTree.parse(tmp_path / "hw-plugin-bench.svg").getroot().itertext()
 
 
-def test_ratios_are_taken_round_by_round_and_text_stays_text():
-    result = report.Result()
+def test_ratios_are_taken_round_by_round_and_text_stays_text(tmp_path):
+    result = harness.Result()
     for ours, theirs in ((10, 5), (20, 40), (90, 30)):
-        result.add("row", "tok/s", report.OURS, ours)
+        result.add("row", "tok/s", harness.OURS, ours)
         result.add("row", "tok/s", "peer", theirs)
-    assert "2.00 (0.50 to 3.00)" in report.table(result)
-    assert "<b>&" in ElementTree.fromstring(chart.draw("<b>&", result)).itertext()
+    assert "2.00 (0.50 to 3.00)" in harness.table(result)
+    chart.draw(tmp_path / "chart.svg", "<b>& $x$", result)
+    assert "<b>& $x$" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
+
+
+def test_sides_take_turns_to_go_first():
+    turns = harness.turns(3, {"row": {"a": 1, "b": 2}})
+    assert "".join(name for _, name, _ in turns) == "abbaab"
 
 
 def test_a_missing_peer_is_refused_before_anything_runs(capsys):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import requests
+import torch
 
 from hw_plugin_tools.bench.server import running
 from tests.engine.http import RANK, assert_scores, eventually, metric, post
@@ -73,13 +74,27 @@ def request_for(length, **options):
     words = ["red", "green", "blue", "cat", "dog", "house", "tree", "water", "and", "the"]
     prompt = "".join(f" {word}" for word in rng.choices(words, k=length))
     fixed = {"temperature": 0, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
-    # Over a dozen tokens or fewer, rounding alone can exceed the limit on the mean.
     return {"model": SMOL, "prompt": prompt, "max_tokens": 48} | fixed | options
 
 
 def choice_of(reply):
     assert reply.ok, reply.text
     return reply.json()["choices"][0]
+
+
+def assert_exact(*choices):
+    """Against the decoder's own computation of each prompt, bit for bit.
+
+    One short reply cannot be held to transformers' float32: on about one prompt in a thousand,
+    bfloat16's rounding alone exceeds the limit on the mean.
+    """
+    for choice in choices:
+        same = {"prompt": choice["prompt_token_ids"], "cache_salt": uuid.uuid4().hex}
+        local = choice_of(post(DECODER, **request_for(0) | same))
+        assert choice["token_ids"] == local["token_ids"]
+        # As float32, since the router rewrites numbers and may change a double's last digit.
+        found, own = (torch.tensor(each["logprobs"]["token_logprobs"]) for each in (choice, local))
+        assert found.equal(own)
 
 
 def transferred():
@@ -116,22 +131,24 @@ def test_parity_with_the_prompts_kv_from_the_prefiller(servers):
         # The decoder may compute the last token again, for its logits.
         assert transferred() - before in (length - 1, length)
     assert_scores(*choices)
+    assert_exact(*choices)
     for url, server in zip((PREFILLER, DECODER), servers, strict=False):
         assert all(metric(url, "vllm:request_success_total", engine=str(r)) for r in ranks(url))
         assert "not assigning ranks" not in server.log.read_text()
 
 
-def prefilled(body):
+def prefilled(body, **pairing):
     # The push connector pairs the two halves by their id.
     body = body | {"request_id": uuid.uuid4().hex}
-    first = body | {"max_tokens": 1, "kv_transfer_params": TO_DECODER}
-    return body | {"kv_transfer_params": post(PREFILLER, **first).json()["kv_transfer_params"]}
+    first = body | {"max_tokens": 1, "kv_transfer_params": TO_DECODER | pairing}
+    given = post(PREFILLER, **first).json()["kv_transfer_params"]
+    return body | {"kv_transfer_params": given | pairing}
 
 
 def test_a_proxy_that_assigns_no_ranks_gets_right_answers_and_one_warning(servers):
     before = transferred()
     replies = [post(DECODER, **prefilled(request_for(50))) for _ in range(3)]
-    assert_scores(*map(choice_of, replies))
+    assert_exact(*map(choice_of, replies))
     assert all(RANK in reply.headers for reply in replies)
     assert transferred() - before >= 3 * 49
     assert servers[1].log.read_text().count("not assigning ranks") == (len(ranks(DECODER)) > 1)
@@ -152,16 +169,16 @@ def test_a_turn_between_steps_collects_a_finished_transfer(servers):
             while not answer.done():
                 found += (r for turned in pool.map(lambda _: turn(), range(8)) for r in turned)
             choices.append(choice_of(answer.result()))
-    assert_scores(*choices)
+    assert_exact(*choices)
 
 
 def test_a_client_that_leaves_a_decoder_that_has_the_wrong_id(servers):
-    """A push goes by the id, so this one never starts. Only push_withdrawal ends the wait."""
+    """A push goes by the id, so this one never starts. Only nixl_push ends the wait."""
     body = prefilled(request_for(100, max_tokens=4000))
     with pytest.raises(requests.Timeout):
         post(DECODER, timeout=3, **body | {"request_id": "never-prefilled"})
     eventually(lambda: all_free(DECODER), LEASE)
-    assert_scores(choice_of(post(ROUTER, **request_for(20))))
+    assert_exact(choice_of(post(ROUTER, **request_for(20))))
 
 
 def test_transfer_parameters_that_no_prefiller_gave(servers):
@@ -173,17 +190,17 @@ def test_transfer_parameters_that_no_prefiller_gave(servers):
         for blocks in ([[1]], [[10**9] * 4], [[1], [2]]):
             odd = {"kv_transfer_params": given | {"remote_block_ids": blocks}}
             # The manual's decoder computes what it fails to load.
-            assert_scores(choice_of(post(DECODER, **body | request_for(100) | odd)))
-    assert_scores(choice_of(post(ROUTER, **request_for(20))))
+            assert_exact(choice_of(post(DECODER, **body | request_for(100) | odd)))
+    assert_exact(choice_of(post(ROUTER, **request_for(20))))
 
 
 @pytest.mark.full
 def test_a_lease_that_ends_before_the_decoder_asks_ends_the_wait(servers):
     body = prefilled(request_for(100))
     eventually(lambda: all_free(PREFILLER), 2 * LEASE + 15)
-    assert_scores(choice_of(post(DECODER, timeout=60, **body)))
+    assert_exact(choice_of(post(DECODER, timeout=60, **body)))
     eventually(lambda: all_free(DECODER), LEASE)
-    assert_scores(choice_of(post(ROUTER, **request_for(20))))
+    assert_exact(choice_of(post(ROUTER, **request_for(20))))
 
 
 @pytest.mark.full
@@ -206,7 +223,7 @@ def test_50_clients_that_leave_free_every_block(servers):
     eventually(lambda: not any(metric(PREFILLER, name) for name in busy))
     eventually(lambda: all_free(PREFILLER) and all_free(DECODER), LEASE + 15)
     assert all(requests.get(f"{server.url}/health").ok for server in servers)
-    assert_scores(choice_of(post(ROUTER, **request_for(20))))
+    assert_exact(choice_of(post(ROUTER, **request_for(20))))
 
 
 @pytest.mark.full
@@ -225,5 +242,5 @@ def test_a_killed_prefiller_costs_only_the_requests_in_flight(servers):
     assert all(reply.ok or reply.status_code >= 500 for reply in replies)
     after = [post(DECODER, rank=rank, **request_for(10)) for rank in ranks(DECODER)]
     for reply in [*(reply for reply in replies if reply.ok), *after]:
-        assert_scores(choice_of(reply))
+        assert_exact(choice_of(reply))
     eventually(lambda: all_free(DECODER), LEASE + 15)

@@ -1,4 +1,4 @@
-"""The push connector without the three hijacks that it has."""
+"""The push connector without its hijacks."""
 
 import contextlib
 import time
@@ -12,9 +12,7 @@ from tests.engine import test_disaggregation as documented
 from tests.engine.http import eventually, post
 from tests.engine.test_disaggregation import DECODER, PREFILLER, all_free
 
-OFF = {
-    f"HW_PLUGIN_HIJACK_{name}": "off" for name in ("NIXL_IDLE", "PUSH_EXPIRY", "PUSH_WITHDRAWAL")
-}
+OFF = {f"HW_PLUGIN_HIJACK_{name}": "off" for name in ("NIXL_IDLE", "NIXL_PUSH")}
 
 
 def is_spinning(server):
@@ -23,7 +21,7 @@ def is_spinning(server):
 
 
 @pytest.mark.full
-def test_a_thread_spins_a_request_hangs_and_blocks_leak():
+def test_a_thread_spins_and_blocks_leak():
     with contextlib.ExitStack() as stack:
         servers = [
             stack.enter_context(
@@ -33,7 +31,7 @@ def test_a_thread_spins_a_request_hangs_and_blocks_leak():
         ]
         for server in servers:
             server.wait_until_healthy()
-        body = documented.prefilled(documented.request_for(100))
+        body = documented.prefilled(documented.request_for(100), transfer_id="paired")
         eventually(lambda: all_free(PREFILLER), 2 * documented.LEASE)
         with pytest.raises(requests.Timeout):
             post(DECODER, timeout=15, **body)

@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 import requests
 
-from hw_plugin_tools.bench.server import launch, running
+from hw_plugin_tools.bench.server import running
 from tests.engine import vision
 from tests.engine.http import RANK
+from tests.engine.servers import launch
 from tests.engine.vision import ENTRY_BYTES, MODEL, TILED, answer, ask, count, new_image
 
 PAGE = (Path(__file__).parents[2] / "docs/encoder.md").read_text()

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from vllm.utils.network_utils import get_open_port
 
-from hw_plugin_tools.bench.encoder import proxy
-from hw_plugin_tools.bench.server import launch, running
+from hw_plugin_tools.bench.server import running
 from tests.engine import vision
 from tests.engine.http import metric
+from tests.engine.servers import launch, proxy
 
 
 @pytest.mark.full

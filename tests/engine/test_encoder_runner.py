@@ -8,7 +8,7 @@ from vllm.config import ECTransferConfig
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from hw_plugin import Refusal
-from hw_plugin.slicing.planner import CHUNK
+from hw_plugin.features.slicing.policy import CHUNK
 from tests.engine import vision
 from tests.engine.parity import bits, engine, on_runner, scored
 from tests.engine.vision import new_image

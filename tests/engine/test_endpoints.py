@@ -9,8 +9,8 @@ import requests
 import hijacks
 from hw_plugin.utilities import calls
 from hw_plugin_tools import cli
-from hw_plugin_tools.bench.server import launch
 from tests.engine.parity import SMOL
+from tests.engine.servers import launch
 
 KEY = {"Authorization": "Bearer secret"}
 ROUTES = [

@@ -7,7 +7,6 @@ from vllm.utils.network_utils import get_open_port
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from hw_plugin.native import compression
-from hw_plugin_tools.bench.server import launch
 from tests.engine import tiny
 from tests.engine.http import RANK, eventually, post
 from tests.engine.parity import (
@@ -19,6 +18,7 @@ from tests.engine.parity import (
     reference_logprobs,
     scored,
 )
+from tests.engine.servers import launch
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SPLIT = {"enable_expert_parallel": True}

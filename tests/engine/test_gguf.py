@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 from huggingface_hub import snapshot_download
 
-from hw_plugin_tools.bench.server import launch
+from hw_plugin_tools.bench import server as bench_server
 from tests.engine import gguf_models, llama_cpp, test_families, test_quantization, tiny, tiny_media
 from tests.engine.gguf_models import CHANGES, edited, has_tower, start
 from tests.engine.parity import (
@@ -27,6 +27,7 @@ from tests.engine.parity import (
     random_prompts,
     scored,
 )
+from tests.engine.servers import launch
 from tests.engine.test_quantization import quantize, quantize_command
 
 full = pytest.mark.full
@@ -186,7 +187,8 @@ def test_from_the_hubs_cache_and_beside_vllms_own_plugin(smol, tmp_path):
     subprocess.run([*install, tmp_path / "other", "vllm-gguf-plugin"], check=True)
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(tmp_path / "other")]))
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "hub"), PYTHONPATH=paths)
-    with launch("someone/Smol-GGUF:q8_0", "--load-format", "gguf") as server:
+    # The whole command, since these variables are read as it imports.
+    with bench_server.launch("someone/Smol-GGUF:q8_0", "--load-format", "gguf") as server:
         server.wait_until_healthy()
         body = {"prompt": TEXTS[1], "temperature": 0, "max_tokens": 3}
         assert "Paris" in requests.post(f"{server.url}/v1/completions", json=body).text

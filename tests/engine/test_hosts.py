@@ -14,8 +14,8 @@ import requests
 from huggingface_hub import snapshot_download
 
 from hw_plugin import Refusal
-from hw_plugin_tools.bench.hosts import two_hosts
 from hw_plugin_tools.bench.server import running
+from tests.engine.hosts import two_hosts
 from tests.engine.http import assert_scores, eventually, post
 from tests.engine.parity import TEXTS, reference_logprobs
 

@@ -14,10 +14,10 @@ from vllm.utils.network_utils import get_open_port
 
 from hw_plugin.connectors.lmcache import load_save
 from hw_plugin.connectors.lmcache.keys import TaggedKeys
-from hw_plugin_tools.bench.server import launch
 from tests.engine import parity, test_lora, tiny
 from tests.engine.http import assert_scores, eventually, metric, post
 from tests.engine.parity import SMOL, assert_parity, scored
+from tests.engine.servers import launch
 
 HITS = "vllm:external_prefix_cache_hits"
 rng = random.Random(0)

@@ -182,7 +182,7 @@ def test_adapters_outlive_a_reload_and_a_recapture(tmp_path):
         together(llm, random_prompts([3, 4]), requests[1:3])
         shutil.rmtree(tmp_path / "1")
         llm.collective_rpc("reload_weights")
-        llm.llm_engine.engine_core.recapture_model()
+        assert llm.llm_engine.engine_core.recapture_model()["graphs"]
         assert llm.llm_engine.list_loras() == {1, 2}
         outputs = together(llm, random_prompts([20] * 4), requests)
     for reference, output in zip(references, outputs, strict=True):

@@ -6,7 +6,7 @@ The other engine tests run such steps too, whenever their model is quick enough.
 import pytest
 from vllm.sampling_params import RequestOutputKind
 
-from hw_plugin.multi_step import planner
+from hw_plugin.features.multi_step import policy
 from tests.engine import tiny
 from tests.engine.parity import SMOL, bits, engine, random_prompts, scored
 from tests.engine.test_containment import before, fail_if
@@ -31,7 +31,7 @@ def test_where_a_step_ends_and_a_fault_in_a_later_pass(tmp_path, monkeypatch):
             with_kwargs=True,
         )
 
-    monkeypatch.setattr(planner, "STEP_SECONDS", LONG_ENOUGH)
+    monkeypatch.setattr(policy, "STEP_SECONDS", LONG_ENOUGH)
     with tiny.start(tiny.save(tmp_path, "llama"), block_size=16) as llm:
         # The prompt, a step that sets the pace, and then each block's last token by itself.
         assert tokens_by_step(llm, scored(32)) == [1, 1, 9, 1, 15, 1, 4]
@@ -67,7 +67,7 @@ def test_a_later_pass_fails_the_request_with_the_most_logprobs(tmp_path, monkeyp
 
         before(sampler, "sample", check)
 
-    monkeypatch.setattr(planner, "STEP_SECONDS", LONG_ENOUGH)
+    monkeypatch.setattr(policy, "STEP_SECONDS", LONG_ENOUGH)
     prompts, params = random_prompts([3, 17]), [scored(12, logprobs=n) for n in (logprobs, 5)]
     with tiny.start(tiny.save(tmp_path, "llama"), block_size=16) as llm:
         expected = llm.generate(prompts[0], params[0])[0].outputs[0]
@@ -84,7 +84,7 @@ def test_a_later_pass_fails_the_request_with_the_most_logprobs(tmp_path, monkeyp
 def test_inputs_that_a_hook_derives_from_the_token(tmp_path, monkeypatch):
     folder, results = tiny.save(tmp_path, "gemma3n_text", **GEMMA_3N), []
     for seconds in (0, LONG_ENOUGH):
-        monkeypatch.setattr(planner, "STEP_SECONDS", seconds)
+        monkeypatch.setattr(policy, "STEP_SECONDS", seconds)
         with tiny.start(folder) as llm:
             (output,) = llm.generate(random_prompts([5]), scored(12, temperature=2, seed=0))
             results.append(bits(output))
@@ -101,7 +101,7 @@ def test_stop_strings_and_penalties_on_a_real_model(monkeypatch):
     ]
     results, prompt = [], "Count to twenty: one, two,"
     for seconds in (0, LONG_ENOUGH):
-        monkeypatch.setattr(planner, "STEP_SECONDS", seconds)
+        monkeypatch.setattr(policy, "STEP_SECONDS", seconds)
         with engine(SMOL) as llm:
             outputs = [llm.generate(prompt, own)[0] for own in params]
             outputs += llm.generate([prompt] * len(params), params)

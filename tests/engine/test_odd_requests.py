@@ -17,9 +17,9 @@ import transformers as hf
 from PIL import Image
 from scipy.io import wavfile
 
-from hw_plugin_tools.bench.server import launch
 from tests.engine import tiny_media
 from tests.engine.http import eventually, metric, post
+from tests.engine.servers import launch
 from tests.engine.sweep import Sweep, as_json
 from tests.unit.test_fairness import optional_strings
 

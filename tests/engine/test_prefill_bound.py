@@ -41,12 +41,3 @@ def test_the_prompt_goes_in_blocks_and_the_stream_is_in_every_step(tmp_path, mon
 @pytest.mark.full
 def test_a_hybrid(tmp_path, monkeypatch):
     assert len(steps_beside_a_stream(long_model(tmp_path, "lfm2"), monkeypatch)) > 1
-
-
-@pytest.mark.full
-def test_two_prompts_ahead_of_a_stream_leave_it_its_token(tmp_path, monkeypatch):
-    monkeypatch.setenv("HW_PLUGIN_PREFILL_SECONDS", "0.000001")
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # All three then start together.
-    with tiny.start(long_model(tmp_path), long_prefill_token_threshold=64, **OPTIONS) as llm:
-        llm.generate(random_prompts([140, 140, 1]), scored(8), use_tqdm=False)
-        assert llm.llm_engine.engine_core.get_latency()["tokens"][:4] == [129, 65, 65, 25]

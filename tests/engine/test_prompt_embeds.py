@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from vllm import EngineArgs
 
-from hw_plugin_tools.bench.server import launch
 from tests.engine import tiny, vision
 from tests.engine.http import post
 from tests.engine.parity import SMOL, bits, graph_steps, random_prompts, scored
+from tests.engine.servers import launch
 from tests.engine.test_replay import GEMMA_3N
 
 full = pytest.mark.full

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from vllm import EngineArgs
 
-from hw_plugin.quantization import feature
+from hw_plugin.quantization import readers
 from hw_plugin.quantization.lazy import LazyWeight
 from tests.engine import checkpoints, tiny
 from tests.engine.parity import engine, on_runner
@@ -31,10 +31,10 @@ def published(tmp_path_factory):
 )
 def test_every_weight_keeps_its_value(published, name):
     scheme = json.loads((published / name / "config.json").read_text())["quantization_config"]
-    feature.check_checkpoint(scheme)
+    readers.check_checkpoint(scheme)
     stored = load_file(published / name / "model.safetensors")
     found = dict(
-        feature.module_for(scheme["quant_method"]).weights(stored.items(), scheme, torch.float32)
+        readers.module_for(scheme["quant_method"]).weights(stored.items(), scheme, torch.float32)
     )
     expected = load_file(published / f"{name}-plain/model.safetensors")
     assert found.keys() == expected.keys()

@@ -5,7 +5,7 @@ from vllm.config import KVTransferConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.utils.network_utils import get_open_port
 
-from hw_plugin.config.kv_cache_dtype import EIGHT_BITS
+from hw_plugin.config.model import EIGHT_BITS
 from tests.engine import test_families as families
 from tests.engine import test_lmcache as lmcache
 from tests.engine import test_speculation as speculation

@@ -13,10 +13,10 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import DPAsyncMPClient
 
 from hw_plugin.host import Host
-from hw_plugin_tools.bench.server import launch
 from tests.engine import tiny
 from tests.engine.http import RANK, eventually, metric, post
 from tests.engine.parity import SMOL, scored
+from tests.engine.servers import launch
 
 SMALL = {
     "VLLM_CPU_KVCACHE_SPACE": "1",

@@ -14,9 +14,9 @@ import pytest
 import requests
 
 from hw_plugin.host import Host, claims
-from hw_plugin_tools.bench.server import launch
 from tests.engine.http import alarms, assert_scores, eventually, metric
 from tests.engine.parity import SMOL, TEXTS
+from tests.engine.servers import launch
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hw_plugin.worker import sleep
+from hw_plugin.features import sleep
 from tests.engine import tiny
 from tests.engine.parity import bits, graph_steps, on_runner, random_prompts, scored
 
@@ -19,7 +19,7 @@ def written_bytes(llm):
 
     def count(runner):
         caches = (cache.flatten().view(torch.uint8) for cache in runner.kv_caches)
-        groups = sleep._weights(runner.models()), caches
+        groups = sleep._weights((model for model, _ in runner.networks())), caches
         return [sum(int(each.count_nonzero()) for each in group) for group in groups]
 
     return on_runner(llm, count)
@@ -27,8 +27,7 @@ def written_bytes(llm):
 
 def take_the_last_ranks_folder_away(worker):
     if worker.rank == worker.parallel_config.world_size - 1:
-        write = sleep.SleepingWeights._write
-        sleep.SleepingWeights._write = lambda self, folder: write(self, Path("/dev/null"))
+        sleep.Path = lambda *parts: Path("/dev/null")
 
 
 @pytest.mark.parametrize(

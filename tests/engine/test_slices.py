@@ -11,8 +11,8 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.v1.engine.async_llm import AsyncLLM
 
 import hijacks
+from hw_plugin.features.slicing import policy
 from hw_plugin.native import library
-from hw_plugin.slicing import planner
 from tests.engine import tiny_media
 from tests.engine.parity import assert_parity, bits, engine, on_runner, scored, tower_calls
 
@@ -23,8 +23,8 @@ OPTIONS = tiny_media.OPTIONS | {"limit_mm_per_prompt": {"video": 0}, "enable_pre
 @pytest.fixture(autouse=True)
 def _short_slices(monkeypatch):
     """With the tower slowed down by `watch`, each slice is one product. Engines inherit this."""
-    monkeypatch.setattr(planner, "LONGEST", 0.004)
-    monkeypatch.setattr(planner, "CHUNK", 32)
+    monkeypatch.setattr(policy, "LONGEST", 0.004)
+    monkeypatch.setattr(policy, "CHUNK", 32)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def beside_a_stream(llm):
 )
 def test_a_stream_flows_while_images_are_encoded(folder, monkeypatch, options):
     # The stream must outlast the images, so it gets one token a step.
-    monkeypatch.setattr("hw_plugin.multi_step.planner.STEP_SECONDS", 0)
+    monkeypatch.setattr("hw_plugin.features.multi_step.policy.STEP_SECONDS", 0)
     with engine(folder, **OPTIONS | options) as llm:
         prompts, outputs, events, longest = beside_a_stream(llm)
         # The second image has the shapes of the first, and the repeated one is not encoded again.

@@ -12,7 +12,7 @@ from vllm.engine.protocol import StreamingInput
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from hw_plugin.speculation.budget import Cost
+from hw_plugin.features.speculation.budget import Cost
 from tests.engine import test_families as families
 from tests.engine import test_lora as lora
 from tests.engine import tiny
@@ -112,7 +112,7 @@ def test_ngram(tmp_path, name):
 )
 def test_a_draft_model(tmp_path, name, draft, options):
     # Some prompts start past the end of its context, and some answers cross it.
-    sizes = {"num_hidden_layers": 1, "head_dim": 8, "max_position_embeddings": 215}
+    sizes = {"num_hidden_layers": 1, "head_dim": 8, "max_position_embeddings": 228}
     smaller = tiny.save(tmp_path / "draft", name, **sizes)
     check(name, families.save(name, tmp_path / "target"), by_model(smaller, **draft), **options)
 

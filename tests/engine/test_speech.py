@@ -9,9 +9,9 @@ import soundfile
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from hw_plugin_tools.bench.server import launch
 from tests import support
 from tests.engine.parity import LIMITS, bits, engine, graph_breaks, graph_steps, scored, tower_calls
+from tests.engine.servers import launch
 
 MODEL, RATE = "openai/whisper-tiny", 16_000
 PROMPT = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import requests
 
-from hw_plugin_tools.bench.server import launch
 from hw_plugin_tools.bench.voice import RATE, SENTENCES, speak, wav, words
+from tests.engine.servers import launch
 
 pytestmark = pytest.mark.full
 MODEL = "openai/whisper-base"
@@ -93,8 +93,8 @@ def test_an_answer_cut_short_keeps_its_words_and_its_limit(server):
     assert segment["end"] == pytest.approx(len(audio) / RATE)
 
 
-def test_without_the_hijacks_sentences_are_lost_and_text_is_json(recordings):
-    off = {f"HW_PLUGIN_HIJACK_SPEECH_{name}": "off" for name in ("FORMATS", "SEAMS")}
+def test_without_the_hijack_sentences_are_lost(recordings):
+    off = {"HW_PLUGIN_HIJACK_TRANSCRIPTS": "off"}
     with launch(MODEL, env=off) as server:
         server.wait_until_healthy()
         assert max(losses(server, recordings, "verbose_json")) > LONGEST_LOSS

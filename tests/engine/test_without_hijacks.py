@@ -35,30 +35,22 @@ ELSEWHERE = {
     "ec_connector": "test_encoder_runner.py::test_without_the_hijack_a_lost_entry_kills_the_engine",
     "encoder_slices": "test_slices.py::test_without_the_hijack_one_step_encodes_the_image",
     "lost_adapters": "test_lora.py::test_an_evicted_adapter_whose_files_have_gone",
-    **dict.fromkeys(
-        ("speech_formats", "speech_seams"),
-        "test_transcripts.py::test_without_the_hijacks_sentences_are_lost_and_text_is_json",
-    ),
-    **dict.fromkeys(
-        ("nixl_idle", "push_expiry", "push_withdrawal"),
-        "test_disaggregation_without_hijacks.py::test_a_thread_spins_a_request_hangs_and_blocks_leak",
-    ),
+    "transcripts": "test_transcripts.py::test_without_the_hijack_sentences_are_lost",
+    "nixl_idle": "test_disaggregation_without_hijacks.py::test_a_thread_spins_and_blocks_leak",
 }
 
 
 @pytest.fixture(autouse=True)
 def _without(request, monkeypatch):
-    """A test named test_without_NAME runs with that hijack off, as do the engines that it forks."""
+    """A test named test_without_NAME[__CASE] runs with that hijack off, as do its engines."""
     hijacks.install()
     name = request.node.name.removeprefix("test_without_")
-    for hijack in (chosen := [hijack for hijack in hijacks.declared() if hijack.name == name]):
+    for hijack in (hijack for hijack in hijacks.declared() if hijack.name == name.split("__")[0]):
         monkeypatch.setenv(hijack.toggle, "off")
         hijack.undo()
     yield
     monkeypatch.undo()
-    if chosen:  # All of them, so that they are back in their order.
-        hijacks.declared().undo()
-        hijacks.install()
+    hijacks.install()
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +106,7 @@ def test_without_default_dtype(llama):
     assert config_of(llama, dtype="auto", runner="pooling").model_config.dtype == torch.float16
 
 
-def test_without_embedding_dtype(monkeypatch):
+def test_without_default_dtype__an_embedder(monkeypatch):
     monkeypatch.setattr(library, "chosen_isa", lambda: "avx512_bf16")
     model = EngineArgs("sentence-transformers/all-MiniLM-L6-v2").create_model_config()
     assert model.dtype != torch.bfloat16
@@ -156,24 +148,16 @@ def test_without_live_patches():
 
 
 @full
-def test_without_failed_requests(llama, monkeypatch):
+def test_without_failed_requests(llama):
     banned = scored(3, allowed_token_ids=[2], min_tokens=3, stop_token_ids=[2])
-    monkeypatch.setenv("HW_PLUGIN_HIJACK_LOST_ADAPTERS", "off")  # It would end the request too.
-    hijacks.declared()["lost_adapters"].undo()
     with tiny.start(llama) as llm:
         (output,) = llm.generate(random_prompts([5]), banned)
         assert output.outputs[0].token_ids == [0, 0, 0]
 
 
 def test_without_gguf_files(tmp_path):
-    with pytest.raises(ValueError, match="GGUF files without the hijack gguf_files"):
-        EngineArgs(str(tmp_path / "model.GGUF")).create_model_config()
-
-
-def test_without_gguf_refusal(tmp_path):
-    hijacks.declared()["gguf_files"].undo()
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    with pytest.raises(Exception) as raised:
+    with pytest.raises(Exception, match=r"model\.gguf") as raised:
         EngineArgs(str(tmp_path / "model.gguf")).create_model_config()
     assert "vllm-hw-plugin" not in str(raised.value)
 
@@ -206,7 +190,7 @@ def test_without_nixl_checks(llama):
     assert len({metadata.compute_nixl_compatibility_hash(c, "CUSTOM") for c in configs}) == 1
 
 
-def test_without_push_pairing(llama):
+def test_without_nixl_push(llama):
     from vllm.v1.engine.input_processor import InputProcessor
 
     push = {"kv_connector": "NixlPushConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
@@ -362,7 +346,7 @@ def test_without_fair_queues():
     assert type(_SwappableExecutor(1)._inner).__name__ == "ThreadPoolExecutor"
 
 
-def test_without_kv_cache_default(tmp_path):
+def test_without_default_dtype__the_cache(tmp_path):
     scheme = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
     hf.LlamaConfig(architectures=["LlamaForCausalLM"], quantization_config=scheme).save_pretrained(
         tmp_path

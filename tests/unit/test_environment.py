@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from hw_plugin.config import environment
+from hw_plugin.startup import environment
 
 
 @pytest.mark.parametrize(

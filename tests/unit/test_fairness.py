@@ -14,8 +14,8 @@ from vllm.multimodal.media.image import ImageMediaIO
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.request import Request, RequestStatus
 
-from hw_plugin.serving import fair_queues, grammar_cost
-from hw_plugin.serving.image_memory import ImageMemory
+from hw_plugin.api.image_memory import ImageMemory
+from hw_plugin.features.fairness import fair_queues, grammar_cost
 
 
 def optional_strings(count, **more):

@@ -13,9 +13,9 @@ import requests
 from vllm.utils.network_utils import get_open_port
 
 from hw_plugin_tools import cli
-from hw_plugin_tools.bench.encoder import proxy
 from hw_plugin_tools.proxy import media
 from tests.engine.http import eventually
+from tests.engine.servers import proxy
 
 CHAT = "/v1/chat/completions"
 

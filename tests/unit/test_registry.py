@@ -11,7 +11,7 @@ import uuid
 import pytest
 import wrapt
 
-from hijacks import Hijack, HijackError, Registry, State
+from hijacks.registry import Hijack, HijackError, Registry, SharedCut, State
 from hijacks.registry.signatures import fits
 from hw_plugin import Refusal
 
@@ -145,7 +145,7 @@ def test_undo_under_someone_elses_wrapper(package, wrap_over):
     hijack.undo()
     assert thing().method(1) == -1
     assert vars(thing)["method"] is theirs
-    assert theirs.__wrapped__ is original
+    assert (theirs.__wrapped__ is original) == (wrap_over is with_wrapt)
 
 
 def test_undo_before_the_import(package):
@@ -287,3 +287,39 @@ def test_a_new_optional_parameter_is_not_drift(function, by_position, by_name):
     assert fits(function, "(x, y=...)", by_position=True, exact=False) == by_position
     assert fits(function, "(x, y=...)", by_position=False, exact=False) == by_name
     assert not fits(function, "(x, y=...)", by_position=False, exact=True)
+
+
+@pytest.mark.parametrize("imported_first", [True, False])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_declared_order_holds_whichever_is_installed_first(package, step, imported_first):
+    inner, outer, path = declare("inner"), declare("outer"), f"{package.name}.first:double"
+    inner.around(path, signature="(x, factor=...)")(lambda proceed: [proceed(), "inner"])
+    outer.around(path, signature="(x, factor=...)", outside="inner")(
+        lambda proceed: [proceed(), "outer"]
+    )
+    if imported_first:
+        package.load("user")
+    Registry([inner, outer][::step]).install()
+    user = package.load("user")
+    assert user.twice(1) == [[2, "inner"], "outer"]
+    inner.undo()
+    assert user.twice(1) == [2, "outer"]
+    inner.install()
+    assert user.twice(1) == package.load().double(1) == [[2, "inner"], "outer"]
+
+
+def test_a_shared_cut_is_one_wrapper_that_stays_until_its_last_member_goes(package):
+    @SharedCut.around(f"{package.name}.first:double", signature="(x, factor=...)")
+    def cut(proceed):
+        return proceed(), sorted(cut.members)
+
+    module, both = package.load(), [declare("a"), declare("b")]
+    original = module.double
+    for hijack in both:
+        hijack.joins(cut)
+        hijack.install()
+    assert module.double(1) == (2, ["a", "b"])
+    both[0].undo()
+    assert (module.double(1), both[1].state) == ((2, ["b"]), State.ACTIVE)
+    both[1].undo()
+    assert module.double is original

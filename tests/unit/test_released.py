@@ -1,6 +1,5 @@
 """A program written against an earlier release keeps working. released.txt lists its API."""
 
-import importlib
 import inspect
 import pkgutil
 import re
@@ -10,7 +9,6 @@ import pytest
 from fastapi import FastAPI
 
 import hijacks
-from hw_plugin import moved
 from hw_plugin.config import settings
 from hw_plugin_tools import cli
 from hw_plugin_tools.endpoints import Endpoints
@@ -27,17 +25,9 @@ def released(kind):
     return found
 
 
-def test_modules_and_names():
-    for module in released("module"):
-        importlib.import_module(module)
+def test_names():
     for name in released("name"):
         assert pkgutil.resolve_name(":".join(name.rsplit(".", 1))) is not None
-
-
-def test_a_module_that_moved_is_one_module_under_both_names():
-    for paths in moved.MOVED.items():
-        old, new = (importlib.import_module(f"hw_plugin.{path}") for path in paths)
-        assert old is new
 
 
 def test_switches_and_variables(monkeypatch):

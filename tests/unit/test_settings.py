@@ -1,8 +1,9 @@
 import pytest
 
 from hw_plugin import Refusal
-from hw_plugin.config import activation, settings
+from hw_plugin.config import settings
 from hw_plugin.native import library
+from hw_plugin.startup import activation
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from hw_plugin.speculation.budget import Budget, Cost, Proposal
-from hw_plugin.speculation.ngram import find_match
+from hw_plugin.features.speculation.budget import Budget, Cost, Proposal
+from hw_plugin.features.speculation.ngram import find_match
 
 # Bound by memory up to 4 rows, and by arithmetic from 8.
 STEP = Cost([1, 4, 8, 16], [1, 1.2, 1.8, 3.6])

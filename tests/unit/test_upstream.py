@@ -12,8 +12,10 @@ import pytest
 import torch
 
 import hijacks
+from hijacks.registry import Registry
+from hijacks.registry.targets import Addition
 from hw_plugin.config import upstream
-from hw_plugin.worker.support import FEATURES
+from hw_plugin.startup.checks import FEATURES
 from hw_plugin_tools import cli, patches
 
 ROOT = Path(__file__).parents[2]
@@ -21,7 +23,7 @@ SOURCES = [
     file for folder in ("hijacks", "hw_plugin", "tools") for file in (ROOT / folder).rglob("*.py")
 ]
 WRAPPED = [
-    (h.name, t.path) for h in hijacks.declared() for t in h.targets if hasattr(t, "_wrapper")
+    (h.name, t.path) for h in hijacks.declared() for t in h.targets if not isinstance(t, Addition)
 ]
 DECLARED = [
     *WRAPPED,
@@ -137,7 +139,7 @@ def test_the_check_names_whatever_is_removed_and_its_feature(
     unpatched, monkeypatch, capsys, feature, path
 ):
     # The other hijacks are left out only to save time.
-    registry = hijacks.Registry(hijack for hijack in hijacks.declared() if hijack.name == feature)
+    registry = Registry(hijack for hijack in hijacks.declared() if hijack.name == feature)
     monkeypatch.setattr(patches.hijacks, "declared", lambda: registry)
     with removed(path):
         status = cli.main(["patches", "--check", "--json"])

@@ -8,13 +8,15 @@ import shlex
 import sys
 from datetime import date
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from hw_plugin import Refusal
-from hw_plugin.config import activation, settings
+from hw_plugin.config import settings
 from hw_plugin.host import Host, layout
 from hw_plugin.quantization import ONLINE
 from hw_plugin.quantization.gguf import locate
+from hw_plugin.startup import activation
 
 from .shapes import SHAPES
 from .workloads import DEFAULT_WORKLOADS, WORKLOADS
@@ -23,36 +25,14 @@ SUITES = {
     "generate": "tokens a second through vllm.LLM (the default)",
     "kernels": "the matrix products alone, on the model's layer shapes",
     "scaling": "speed on 1 to all threads, or with --simulate on more than there are",
-    "packing": "bfloat16 weights packed into 12 bits, against plain",
     "speculate": "decoding with n-grams, and with a --draft model, against no speculation",
-    "kv_cache": "the 8-bit KV cache against floats, with perplexity if --text is given",
-    "serving": "decoding through vllm serve, against offline",
-    "switches": "decoding with the hijacks on, against off",
-    "footprint": "start-up time and resident memory",
     "start": "from `vllm serve` to its first token, and its idle memory, against a --baseline",
     "long_prompt": "a stream's worst gap beside a long prompt, and that prompt's time",
-    "growth": "the cache that a request holds at 2,000 and at 20,000 tokens",
-    "encoder": "a vision model's encoder on its own instance, against one instance for all",
     "image": "an image's time to its first token, against llama.cpp, and a stream's gaps meanwhile",
-    "overlap": "two-batch overlap, across a slow link and on one host (needs root)",
-    "all_reduce": "the shared-memory all-reduce, against gloo on loopback",
-    "lmcache": "LMCache's copies against memcpy, and a restored prompt against a cold one",
     "embed": "embedding or reranking, against ONNX Runtime and OpenVINO, and through vllm serve",
     "speech": "Whisper through vllm serve, against faster-whisper (needs espeak-ng)",
     "perplexity": "the perplexity of --text, under our quantizations or against a --gguf file",
 }
-_QUANTIZING = (
-    "generate",
-    "kernels",
-    "scaling",
-    "footprint",
-    "start",
-    "long_prompt",
-    "embed",
-    "image",
-    "speech",
-    "perplexity",
-)
 
 
 def _positive(text: str) -> int:
@@ -65,6 +45,13 @@ def _thread_count(text: str) -> int:
     if not 2 <= _positive(text) <= settings.MAX_THREADS:
         raise argparse.ArgumentTypeError(f"{text!r} is not from 2 to {settings.MAX_THREADS}")
     return int(text)
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (equals and name.upper().startswith("HW_PLUGIN_")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like HW_PLUGIN_PACK_BF16=off")
+    return name.upper(), value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("auto", "bfloat16", "float16", "float32"),
         default="auto",
     )
-    add("--quantization", type=str.lower, choices=ONLINE, help=f"for {', '.join(_QUANTIZING)}")
+    add("--quantization", type=str.lower, choices=ONLINE)
     add(
         "--llama-cpp",
         type=Path,
@@ -107,7 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=SHAPES,
         help="for `scaling`, two such layers in place of a model",
     )
-    add("--skip-soak", action="store_true", help="leave the 2,000 requests out of `footprint`")
+    add("--against", type=_setting, metavar="NAME=VALUE", help="also race us with that variable")
     add("--out", type=Path, default=Path("hw-plugin-bench"), help="writes OUT.json and OUT.svg")
 
 
@@ -117,13 +104,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise Refusal(f"There is nothing to measure: {decision.reason}.")
     if not os.access(arguments.out.parent, os.W_OK):
         raise Refusal(f"Cannot write to the folder {arguments.out.parent}. Choose another --out.")
-    if arguments.quantization and arguments.suite not in _QUANTIZING:
-        raise Refusal(f"--quantization is for the suites {', '.join(_QUANTIZING)}.")
+    if arguments.against and arguments.suite != "generate":
+        raise Refusal("--against is for --suite generate.")
     if (arguments.simulate or arguments.shapes) and arguments.suite != "scaling":
         raise Refusal("--simulate and --shapes are for --suite scaling.")
     from hw_plugin.native import library, threads
 
-    from . import chart, report
+    from . import harness
 
     own = layout.plan(Host())
     threads.start(own)
@@ -146,8 +133,13 @@ def run(arguments: argparse.Namespace) -> int:
         "command": shlex.join(["hw-plugin", *sys.argv[1:]]),
     }
     title = "{model} on {processor}, {isa}, {threads} threads".format(**setting)
-    print(f"{title}\n\n{report.table(result)}")
+    print(f"{title}\n\n{harness.table(result)}")
     Path(f"{arguments.out}.json").write_text(json.dumps(setting | result.as_json(), indent=2))
-    Path(f"{arguments.out}.svg").write_text(chart.draw(title, result), encoding="utf-8")
+    if not find_spec("matplotlib"):
+        print(f"\nWrote {arguments.out}.json. For a chart, install the package's `charts` extra.")
+        return 0
+    from . import chart
+
+    chart.draw(Path(f"{arguments.out}.svg"), title, result)
     print(f"\nWrote {arguments.out}.json and {arguments.out}.svg")
     return 0

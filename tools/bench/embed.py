@@ -18,7 +18,7 @@ from vllm import LLM
 from hw_plugin import Refusal
 from hw_plugin.native.machine import seconds
 
-from .report import OURS, Result, rounds
+from .harness import OURS, Result, turns
 from .server import launch, precision_options
 
 _TEXTS, _SHORTEST, _LONGEST = 1024, 4, 250
@@ -148,8 +148,7 @@ def measure(arguments: argparse.Namespace) -> Result:
 
         served(work.short)
         runs[_SERVED] = {OURS: served, "offline": ours}
-        for number, label in rounds(arguments.rounds, runs):
-            texts, turns = work.short if label == _SINGLE else work.texts, [*runs[label].items()]
-            for name, run in reversed(turns) if number % 2 else turns:
-                result.add(label, "texts/s", name, _rate(run, texts))
+        for label, name, run in turns(arguments.rounds, runs):
+            texts = work.short if label == _SINGLE else work.texts
+            result.add(label, "texts/s", name, _rate(run, texts))
     return result

@@ -1,21 +1,28 @@
 """Prefill and decode rates, beside llama.cpp's and the machine's limit."""
 
 import argparse
+import os
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import hijacks
 from hw_plugin import Refusal
 from hw_plugin.native.machine import Limits, operand_type
 
+from .harness import OURS, Result
 from .llama_cpp import LlamaCpp
 from .offline import Offline
-from .report import OURS, Result, rounds
 from .workloads import WORKLOADS, Workload
 
+_machine = cache(Limits)
 
-def limit(work: Workload, hfu: Any, read_rate: float, peak: float) -> float:
+
+def limit(ours: Offline, work: Workload, hfu: Any, result: Result) -> float:
     """Tokens a second, if the arithmetic, or the reading, were all there was."""
+    read_rate = _machine().read_rate()
+    peak = _machine().arithmetic_peak(operand_type(ours.llm.model_config))
+    result.add_limits(read_rate, peak)
     phase = hfu["decode" if work.decode else "prefill"]
     tokens = work.requests * (work.decode or work.prompt)
     return tokens / max(phase["flops"] / peak, phase["bytes"] / read_rate)
@@ -49,6 +56,12 @@ def need_utilities() -> None:
         raise Refusal(f"This suite needs the engine utilities. Set {utilities.toggle}=1.")
 
 
+def _with_variable(arguments: argparse.Namespace, name: str, value: str) -> Offline:
+    # A forked engine would keep the hijacks and settings that this process has already read.
+    os.environ.update({name: value, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"})
+    return Offline(arguments.model, arguments.dtype, quantization=arguments.quantization)
+
+
 def measure(arguments: argparse.Namespace) -> Result:
     need_utilities()
     peer = None
@@ -58,23 +71,18 @@ def measure(arguments: argparse.Namespace) -> Result:
     works = {WORKLOADS[name].label: WORKLOADS[name] for name in arguments.rows}
     for work in works.values():
         ours.check(work)
-    limits, result = Limits(), Result()
-    hfu = {label: look_inside(ours, works[label], result) for _, label in rounds(1, works)}
-    for number, label in rounds(arguments.rounds, works):
-        work = works[label]
-        runs = [(OURS, ours.rate, work)]
+    result, rows = Result(), {}
+    other = arguments.against and _with_variable(arguments, *arguments.against)
+    for label, work in works.items():
+        hfu = look_inside(ours, work, result)
+        rows[label] = {
+            OURS: partial(ours.rate, work),
+            "limit": partial(limit, ours, work, hfu, result),
+        }
+        if other:
+            rows[label]["=".join(arguments.against)] = partial(other.rate, work)
         if work.sampled:
-            runs.append(("greedy", ours.rate, replace(work, sampled=False)))
+            rows[label]["greedy"] = partial(ours.rate, replace(work, sampled=False))
         elif peer:
-            runs.append(("llama.cpp", peer.rate, work))
-        # Each goes first in turn. The limits are taken right after our own run.
-        for name, rate, what in reversed(runs) if number % 2 else runs:
-            result.add(label, "tok/s", name, rate(what))
-            if name == OURS:
-                machine = (
-                    limits.read_rate(),
-                    limits.arithmetic_peak(operand_type(ours.llm.model_config)),
-                )
-        result.add_limits(*machine)
-        result.add(label, "tok/s", "limit", limit(work, hfu[label], *machine))
-    return result
+            rows[label]["llama.cpp"] = partial(peer.rate, work)
+    return result.race(arguments.rounds, "tok/s", rows)

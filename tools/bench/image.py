@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from hw_plugin import Refusal
 from hw_plugin.quantization.gguf import locate
 
+from .harness import OURS, Result, turns
 from .llama_cpp import LlamaCpp
 from .pictures import beside_a_stream, send_image
-from .report import OURS, Result, rounds
 from .server import launch, precision_options
 
 _FIRST, _BESIDE, _GAP = (
@@ -31,13 +31,15 @@ def measure(arguments: argparse.Namespace) -> Result:
         ours = servers[OURS] = stack.enter_context(launch(arguments.model, *options))
         ours.wait_until_healthy()
         send_image(ours.url)  # A server's first image is slower.
-        for number, _ in rounds(arguments.rounds, [_FIRST]):
-            for name, server in reversed(servers.items()) if number % 2 else servers.items():
+        for label, name, server in turns(
+            arguments.rounds, {_FIRST: servers, _BESIDE: {OURS: ours}}
+        ):
+            if label == _FIRST:
                 seconds, tokens = send_image(server.url)
-                result.add(_FIRST, "s", name, seconds)
                 result.details[name] = {"tokens in the prompt": tokens}
-            gap, seconds = beside_a_stream(ours.url)
-            result.add(_BESIDE, "s", OURS, seconds)
-            result.add(_BESIDE, "s", "alone", result.rows[_FIRST].series[OURS][-1])
-            result.add(_GAP, "s", OURS, gap)
+            else:
+                gap, seconds = beside_a_stream(server.url)
+                result.add(_BESIDE, "s", "alone", result.rows[_FIRST].series[OURS][-1])
+                result.add(_GAP, "s", OURS, gap)
+            result.add(label, "s", name, seconds)
     return result

@@ -11,7 +11,7 @@ from hw_plugin.native import library, ops, pages
 from hw_plugin.native.machine import Limits, seconds
 from hw_plugin.quantization import ONLINE
 
-from .report import OURS, Result, rounds
+from .harness import OURS, Result, turns
 
 # Well beyond any last-level cache.
 _WEIGHT_BYTES = 1 << 30
@@ -38,9 +38,8 @@ def measure(arguments: argparse.Namespace) -> Result:
         weight.copy_(values)
     size = sum(weight.nbytes for weight in weights)
     limits, result = Limits(), Result()
-    heights = {"1 row": 1, "4 rows": 4, "16 rows": 16, "512 rows": 512}
-    for _, label in rounds(arguments.rounds, heights):
-        rows = heights[label]
+    heights = {f"{rows} row{'s' * (rows > 1)}": {OURS: rows} for rows in (1, 4, 16, 512)}
+    for label, _, rows in turns(arguments.rounds, heights):
         sides = [
             (torch.zeros(rows, n).to(dtype), torch.randn(rows, k).to(dtype)) for n, k in shapes
         ]

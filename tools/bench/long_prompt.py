@@ -6,8 +6,8 @@ import time
 
 import requests
 
+from .harness import OURS, Result, turns
 from .pictures import beside_a_stream
-from .report import OURS, Result, rounds
 from .server import launch, precision_options
 
 _TOKENS = 2000
@@ -30,10 +30,12 @@ def measure(arguments: argparse.Namespace) -> Result:
     ):
         for server in (bounded, unbounded):
             server.wait_until_healthy()
-        for _ in rounds(arguments.rounds, [_PROMPT]):
-            result.add(_PROMPT, "s", "alone", _send_prompt(bounded.url)[0])
-            gap, seconds = beside_a_stream(bounded.url, _send_prompt)
-            result.add(_PROMPT, "s", OURS, seconds)
-            result.add(_GAP, "s", OURS, gap)
-            result.add(_GAP, "s", "no bound", beside_a_stream(unbounded.url, _send_prompt)[0])
+        rows = {_PROMPT: {"alone": bounded, OURS: bounded, "no bound": unbounded}}
+        for _, name, server in turns(arguments.rounds, rows):
+            if name == "alone":
+                seconds, _tokens = _send_prompt(server.url)
+            else:
+                gap, seconds = beside_a_stream(server.url, _send_prompt)
+                result.add(_GAP, "s", name, gap)
+            result.add(_PROMPT, "s", name, seconds)
     return result

@@ -14,8 +14,8 @@ from vllm import LLM, EngineArgs, SamplingParams
 from hw_plugin import Refusal
 from hw_plugin.quantization import ONLINE
 
+from .harness import OURS, Result
 from .llama_cpp import LlamaCpp
-from .report import OURS, Result
 
 if TYPE_CHECKING:
     from vllm.inputs import TokensPrompt

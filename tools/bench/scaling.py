@@ -10,28 +10,25 @@ from vllm import LLM
 
 from hw_plugin.host import Host, layout
 from hw_plugin.native import threads
-from hw_plugin.native.machine import Limits, operand_type
 
 from . import generate, shapes, simulation
+from .harness import OURS, Result, turns
 from .offline import Offline
-from .report import OURS, Result, rounds
 from .workloads import WORKLOADS, Workload
 
 
 def _sweep(ours: Offline, works: list[Workload], most: int, repeats: int) -> Result:
     for work in works:
         ours.check(work)
-    limits, result = Limits(), Result()
-    hfu = {work: generate.look_inside(ours, work, Result()) for work in works}
+    result, hfu = Result(), {work: generate.look_inside(ours, work, Result()) for work in works}
     counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
-    rows = {f"{w.label}, {n} thread{'s' * (n > 1)}": (w, n) for w in works for n in counts}
-    for _, label in rounds(repeats, rows):
-        work, count = rows[label]
+    cases = {f"{w.label}, {n} thread{'s' * (n > 1)}": (w, n) for w in works for n in counts}
+    rows = {label: {OURS: case, "limit": case} for label, case in cases.items()}
+    for label, name, (work, count) in turns(repeats, rows):
         # The threads are spread evenly over the memory nodes, so the weights stay well placed.
         threads.start(layout.plan(Host(), threads=count))
-        result.add(label, "tok/s", OURS, ours.rate(work))
-        machine = limits.read_rate(), limits.arithmetic_peak(operand_type(ours.llm.model_config))
-        result.add(label, "tok/s", "limit", generate.limit(work, hfu[work], *machine))
+        rate = ours.rate(work) if name == OURS else generate.limit(ours, work, hfu[work], Result())
+        result.add(label, "tok/s", name, rate)
         result.rows[label].scale = work.label
     return result
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from hw_plugin import Refusal
 
 VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
 _START_SECONDS = 900
+Start = Callable[..., psutil.Popen]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Server:
             with suppress(requests.ConnectionError):
                 if requests.get(f"{self.url}/health", timeout=60).ok:
                     return
-            time.sleep(0.5)
+            time.sleep(0.2)
         log = self.log.read_text()
         # The cause is an engine's error, far above the API server's own traceback.
         errors = "\n".join(line for line in log.splitlines() if " ERROR " in line)
@@ -44,10 +45,12 @@ class Server:
 
 
 @contextmanager
-def running(command: list[str], url: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+def running(
+    command: list[str], url: str, env: Mapping[str, str] | None = None, start: Start = psutil.Popen
+) -> Iterator[Server]:
     """The server is still starting when the block begins."""
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        process = psutil.Popen(
+        process = start(
             command, stdout=log, stderr=subprocess.STDOUT, env={**os.environ, **(env or {})}
         )
         server = Server(url, process, Path(log.name))
@@ -62,11 +65,15 @@ def running(command: list[str], url: str, env: Mapping[str, str] | None = None) 
 
 
 def launch(
-    model: str, *options: str, env: Mapping[str, str] | None = None, prefix: Sequence[str] = ()
+    model: str,
+    *options: str,
+    env: Mapping[str, str] | None = None,
+    prefix: Sequence[str] = (),
+    start: Start = psutil.Popen,
 ) -> AbstractContextManager[Server]:
     port = str(get_open_port())
     command = [*prefix, *VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, *options]
-    return running(command, f"http://127.0.0.1:{port}", env)
+    return running(command, f"http://127.0.0.1:{port}", env, start)
 
 
 def precision_options(arguments: argparse.Namespace) -> list[str]:

@@ -17,7 +17,7 @@ from vllm import LLM, SamplingParams
 from hw_plugin import Refusal
 from hw_plugin.native import library, machine
 
-from .report import OURS, Result, rounds
+from .harness import OURS, Result, turns
 from .workloads import Workload
 
 if TYPE_CHECKING:
@@ -107,11 +107,10 @@ def measure(
     for work in works:
         step, measured = Step(llm, work), []
         records: dict[int, list[tuple[torch.Tensor, float]]] = {count: [] for count in counts}
-        for _ in rounds(repeats, [work.label]):
-            for count in counts:
-                records[count].append(step.record(count, buffer))
-                if count == real:
-                    measured.append(step.seconds())
+        for _, _, count in turns(repeats, {work.label: {str(count): count for count in counts}}):
+            records[count].append(step.record(count, buffer))
+            if count == real:
+                measured.append(step.seconds())
         logs = {count: _typical([log for log, _ in records[count]]) for count in counts}
         alone = float(logs[1][:, NANOSECONDS].sum())
         for count in counts[1:]:

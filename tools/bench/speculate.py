@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import product
 from typing import Any
@@ -13,15 +13,15 @@ from vllm.sampling_params import RequestOutputKind
 from hw_plugin import Refusal
 
 from . import llama_cpp
+from .harness import OURS, Result, turns
 from .prompts import PROMPTS
-from .report import OURS, Result, rounds
 from .server import Server
 
 _PLAIN, _PEER = "no speculation", "llama.cpp"
 _TOKENS, _MANY = 96, 16
 _ALL, _CROWD = "all prompts", f"{_MANY} requests"
 _CONTEXT = 512
-# llama.cpp's settings: the fastest on these prompts of those that docs/performance.md lists.
+# llama.cpp's settings: the fastest on these prompts of those that docs/bench.md lists.
 _PEER_NGRAM = "ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 7"
 _PEER_DRAFT = "draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.5"
 
@@ -61,6 +61,7 @@ def _engines(arguments: argparse.Namespace) -> dict[str, LLM]:
         "max_model_len": _CONTEXT,
         "max_num_seqs": _MANY,
         "dtype": arguments.dtype,
+        "quantization": arguments.quantization,
     }
     return {
         name: LLM(arguments.model, speculative_config=method, **sizes)
@@ -84,49 +85,47 @@ def _peers(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Server]
     }
 
 
-def _turn(
-    engines: dict[str, LLM], peers: dict[str, Server], texts: list[str], backwards: bool
-) -> Iterator[tuple[tuple[str, str], tuple[int, float]]]:
-    """Each program and method, with its tokens and seconds for one batch."""
-    prompts, answers = [_tokenize(engines[_PLAIN], text) for text in texts], []
-    sides = [(OURS, method) for method in engines]
-    sides += [(_PEER, method) for method in peers if len(prompts) == 1]
-    for program, method in reversed(sides) if backwards else sides:
-        if program == OURS:
-            answer, tokens, seconds = _decode(engines[method], prompts)
-            answers.append(answer)
-        else:
-            tokens, seconds = llama_cpp.decode(peers[method], prompts[0], _TOKENS)
-        yield (program, method), (tokens, seconds)
-    if any(answer != answers[0] for answer in answers):
-        raise RuntimeError(f"Speculation changed the answer to {texts[0]!r}.")
+def _run(
+    side: LLM | Server, batches: list[list[list[int]]], known: dict[str, list[list[int]]]
+) -> tuple[int, float]:
+    """The tokens and the seconds of all the batches. `known` has our earlier answers."""
+    timings = []
+    for prompts in batches:
+        if isinstance(side, Server):
+            timings.append(llama_cpp.decode(side, prompts[0], _TOKENS))
+            continue
+        answers, tokens, seconds = _decode(side, prompts)
+        if known.setdefault(str(prompts), answers) != answers:
+            raise RuntimeError("Speculation changed an answer.")
+        timings.append((tokens, seconds))
+    return sum(tokens for tokens, _ in timings), sum(seconds for _, seconds in timings)
 
 
 def measure(arguments: argparse.Namespace) -> Result:
-    texts = [text for kind in PROMPTS.values() for text in kind]
-    batches = {kind: [[text] for text in own] for kind, own in PROMPTS.items()}
-    batches[_CROWD] = [(texts * _MANY)[:_MANY]]
-    # By round, row, and program and method, the tokens and the seconds of each batch.
-    runs: dict[tuple[int, str, tuple[str, str]], list[tuple[int, float]]] = {}
+    # By row, program and method, the tokens and the seconds of each round.
+    runs: dict[tuple[str, str], list[tuple[int, float]]] = {}
     with ExitStack() as stack:
         peers, engines = _peers(arguments, stack), _engines(arguments)
-        for number, label in rounds(arguments.rounds, batches):
-            for turn, batch in enumerate(batches[label], number):
-                for side, timing in _turn(engines, peers, batch, backwards=turn % 2 == 1):
-                    for row in (label,) if label == _CROWD else (label, _ALL):
-                        runs.setdefault((number, row, side), []).append(timing)
+        batches = {k: [[_tokenize(engines[_PLAIN], t)] for t in own] for k, own in PROMPTS.items()}
+        every = [prompt for own in batches.values() for (prompt,) in own]
+        batches[_CROWD] = [(every * _MANY)[:_MANY]]
+        both = engines | {f"{_PEER}, {method}": server for method, server in peers.items()}
+        rows = {label: engines if label == _CROWD else both for label in batches}
+        known: dict[str, list[list[int]]] = {}
+        for label, name, side in turns(arguments.rounds, rows):
+            runs.setdefault((label, name), []).append(_run(side, batches[label], known))
+    for name in both:
+        by_round = zip(*(runs[kind, name] for kind in PROMPTS), strict=True)
+        runs[_ALL, name] = [(sum(n for n, _ in all), sum(s for _, s in all)) for all in by_round]
     result = Result()
-    for method in [*engines][1:]:
-        sides = {
-            OURS: (OURS, method),
-            _PLAIN: (OURS, _PLAIN),
-            _PEER: (_PEER, _PLAIN),
-            f"{_PEER} speculating": (_PEER, method),
+    for method, label in product([*engines][1:], (*PROMPTS, _ALL, _CROWD)):
+        names = {
+            OURS: method,
+            _PLAIN: _PLAIN,
+            _PEER: f"{_PEER}, {_PLAIN}",
+            f"{_PEER} speculating": f"{_PEER}, {method}",
         }
-        for label, number, series in product(
-            (*PROMPTS, _ALL, _CROWD), range(arguments.rounds), sides
-        ):
-            if timings := runs.get((number, label, sides[series])):
-                counts, times = zip(*timings, strict=True)
-                result.add(f"{method}, {label}", "tok/s", series, sum(counts) / sum(times))
+        for series, name in names.items():
+            for tokens, seconds in runs.get((label, name), ()):
+                result.add(f"{method}, {label}", "tok/s", series, tokens / seconds)
     return result

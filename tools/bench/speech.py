@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import itertools
 import random
 import tempfile
 import time
@@ -17,7 +18,7 @@ import requests
 from hw_plugin import Refusal
 from hw_plugin.host import Host
 
-from .report import OURS, Result, rounds
+from .harness import OURS, Result, turns
 from .server import launch, precision_options
 
 _PEER, _CLIPS, _SENTENCES_IN_A_CLIP = "faster-whisper", 8, 4
@@ -100,18 +101,17 @@ def measure(arguments: argparse.Namespace) -> Result:
         peers = _peers(arguments.model, folder, "int8" if quantization else "float32")
         for run in (ours, *peers[_ONE].values(), *peers[_MANY].values()):
             run(warm_up)
-        for number, label in rounds(arguments.rounds, peers):
-            chosen = [number % _CLIPS] if label == _ONE else range(_CLIPS)
-            clips = [voice.wav(sounds[index]) for index in chosen]
-            length = sum(len(sounds[index]) for index in chosen) / voice.RATE
-            turns = [(OURS, ours), *peers[label].items()]
-            for name, run in reversed(turns) if number % 2 else turns:
-                time.sleep(0.5)  # Each runtime's threads spin for a while after its last call.
-                start, heard = time.perf_counter(), run(clips)
-                result.add(label, "x real time", name, length / (time.perf_counter() - start))
-                if label == _MANY:
-                    result.details[name] = {
-                        "word errors": sum(map(voice.word_errors, texts, heard)),
-                        "words": len(voice.words(" ".join(texts))),
-                    }
+        rows = {label: {OURS: ours, **others} for label, others in peers.items()}
+        singles = {name: itertools.cycle(sounds) for name in rows[_ONE]}
+        for label, name, run in turns(arguments.rounds, rows):
+            chosen = sounds if label == _MANY else [next(singles[name])]
+            clips, length = [*map(voice.wav, chosen)], sum(map(len, chosen)) / voice.RATE
+            time.sleep(0.5)  # Each runtime's threads spin for a while after its last call.
+            start, heard = time.perf_counter(), run(clips)
+            result.add(label, "x real time", name, length / (time.perf_counter() - start))
+            if label == _MANY:
+                result.details[name] = {
+                    "word errors": sum(map(voice.word_errors, texts, heard)),
+                    "words": len(voice.words(" ".join(texts))),
+                }
     return result

@@ -9,7 +9,7 @@ from typing import Any
 import requests
 from vllm.utils.network_utils import get_open_port
 
-from .report import OURS, Result, rounds
+from .harness import OURS, Result, turns
 from .server import VLLM, precision_options, running
 
 _LABEL = "command to first token"
@@ -45,9 +45,8 @@ def measure(arguments: argparse.Namespace) -> Result:
     result = Result(
         notes=["PSS leaves out this benchmark's share of the libraries that it maps too."]
     )
-    for _ in rounds(arguments.rounds, [_LABEL]):
-        for name, command in commands.items():
-            seconds, megabytes = _start(command, arguments)
-            result.add(_LABEL, "s", name, seconds)
-            result.add("idle memory (PSS)", "MB", name, megabytes)
+    for label, name, command in turns(arguments.rounds, {_LABEL: commands}):
+        seconds, megabytes = _start(command, arguments)
+        result.add(label, "s", name, seconds)
+        result.add("idle memory (PSS)", "MB", name, megabytes)
     return result

@@ -10,7 +10,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from hw_plugin.serving import access, body_limits
+from hw_plugin.api import access, body_limits
 
 from . import media
 from .encoders import Encoders, healthy

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hw_plugin.config import default_dtype
+from hw_plugin.config.model import halves_weights
 from hw_plugin.connectors import weights_identity
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def deployment(config: VllmConfig) -> dict[str, Any]:
         "quantization": model.quantization,
         "random_weights": config.load_config.load_format == "dummy",
         "hf_overrides": model.hf_overrides,
-        "float16_weights": default_dtype.halves_weights(model),
+        "float16_weights": halves_weights(model),
         **{
             name: getattr(media, name, None)
             for name in ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")

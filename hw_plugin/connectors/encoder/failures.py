@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorWorkerMetadata
 
+from hw_plugin.step.errors import StepError
+from hw_plugin.step.policy import Policy, Step
+
 if TYPE_CHECKING:
-    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.config import VllmConfig
 
 
 @dataclass
@@ -25,10 +28,15 @@ class Failures(ECConnectorWorkerMetadata):
         return Failures(other.messages | self.messages, inner)
 
 
-def take(output: ModelRunnerOutput) -> dict[str, str]:
-    """Each failed request's message. The connector's own metadata is put back in their place."""
-    report = output.ec_connector_output
-    if not report or not isinstance(failures := report.ec_connector_worker_meta, Failures):
-        return {}
-    report.ec_connector_worker_meta = failures.inner
-    return failures.messages
+class EncoderFailures(Policy):
+    hijacks = ("ec_connector",)
+
+    @staticmethod
+    def applies(config: VllmConfig) -> object:
+        return config.ec_transfer_config
+
+    def before_update(self, step: Step) -> None:
+        report = step.result.ec_connector_output
+        if report and isinstance(failures := report.ec_connector_worker_meta, Failures):
+            report.ec_connector_worker_meta = failures.inner
+            step.errors |= {name: StepError(text) for name, text in failures.messages.items()}

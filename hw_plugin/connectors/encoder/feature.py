@@ -48,6 +48,6 @@ EC_CONNECTORS = Feature(
 ENCODER_ONLY = Feature(
     "an encoder-only instance",
     _only_encodes,
-    relies_on=["hw_plugin.connectors.encoder.encoder_only"],
+    relies_on=["vllm.v1.outputs:make_empty_encoder_model_runner_output"],
     rules=_encoder_only_rules,
 )

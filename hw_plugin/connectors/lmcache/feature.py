@@ -10,8 +10,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule, needs_hijack
-from hw_plugin.config.kv_cache_dtype import has_eight_bits
-from hw_plugin.config.model_defaults import is_recurrent
+from hw_plugin.config.model import has_eight_bits, is_recurrent
 from hw_plugin.connectors.feature import LMCACHE_CONNECTOR, kv_connector
 
 if TYPE_CHECKING:

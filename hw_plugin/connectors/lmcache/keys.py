@@ -15,7 +15,6 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm.config import VllmConfig
 from vllm.lora.utils import get_adapter_absolute_path
 
 from hw_plugin.connectors import weights_identity
@@ -80,18 +79,10 @@ def with_salt(options: dict[str, Any] | None, request: Request) -> dict[str, Any
 class TaggedKeys:
     """A mixin for the token database, with which a worker's LMCache engine makes every key."""
 
-    def start_tagging(self, config: VllmConfig) -> None:
-        self._vllm_config = config
-        self.weights_changed(from_checkpoint=True)
-
-    def weights_changed(self, from_checkpoint: bool) -> None:
-        """Weights that came from elsewhere have no name, and share with no other server."""
-        self._weights_tag = (
-            weights_identity.digest(self._vllm_config) if from_checkpoint else uuid.uuid4().hex
-        )
+    weights_tag: str
 
     def _make_key_by_hash(
         self, chunk_hash: int, request_configs: dict[str, Any] | None = None
     ) -> object:
-        tagged = (request_configs or {}) | {_WEIGHTS: self._weights_tag}
+        tagged = (request_configs or {}) | {_WEIGHTS: self.weights_tag}
         return super()._make_key_by_hash(chunk_hash, tagged)  # type: ignore[misc]

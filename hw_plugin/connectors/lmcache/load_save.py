@@ -5,9 +5,11 @@ A replayed graph calls no hook between layers. Whatever fails here is recomputed
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,10 +17,12 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from vllm.logger import init_logger
 
 from hw_plugin import Refusal
+from hw_plugin.connectors.lmcache import keys
 from hw_plugin.parallel.consensus import on_any_rank
 
 if TYPE_CHECKING:
     from lmcache.inprocess.integration.vllm.vllm_v1_adapter import LMCacheConnectorV1Impl, ReqMeta
+    from vllm.v1.core.sched.output import SchedulerOutput
 
 logger = init_logger("vllm.hw_plugin")
 
@@ -32,6 +36,20 @@ def check_started(adapter: LMCacheConnectorV1Impl) -> None:
         cause = manager._init_failed_reason.strip().splitlines()[-1]
         raise Refusal(f"LMCache did not start: {cause}. Mend its configuration, or drop it.")
     adapter.lmcache_engine.gpu_connector.layers(list(adapter.kv_caches.values()))
+
+
+def plan(adapter: LMCacheConnectorV1Impl, step: SchedulerOutput, build: Callable[..., Any]) -> Any:
+    """In the scheduler: what the workers are to load and save, under each request's own keys."""
+    # The adapter asks which of these have resumed, which vLLM no longer says: none has.
+    old = step.scheduled_cached_reqs
+    running: Any = SimpleNamespace(
+        req_ids=old.req_ids, new_block_ids=old.new_block_ids, resumed_req_ids=()
+    )
+    metadata = build(scheduler_output=dataclasses.replace(step, scheduled_cached_reqs=running))
+    for meta in metadata.requests:
+        request = adapter._unfinished_requests[meta.req_id]
+        meta.request_configs = keys.with_salt(meta.request_configs, request)
+    return metadata
 
 
 def _attempt(what: str, function: Callable[[], Any]) -> None:

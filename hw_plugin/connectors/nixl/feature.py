@@ -22,9 +22,7 @@ def _rules(config: VllmConfig) -> Iterator[Rule]:
     yield not find_spec("nixl"), f"{name} without NIXL", "Install the package's `disagg` extra"
     remedy = "Drop kv_buffer_device from --kv-transfer-config"
     yield device != "cpu", f"a KV buffer on {device}", remedy
-    pushing = (
-        ("push_pairing", "push_withdrawal", "push_expiry") if name == "NixlPushConnector" else ()
-    )
+    pushing = ["nixl_push"] if name == "NixlPushConnector" else []
     for hijack in ("nixl_idle", "nixl_checks", *pushing):
         yield uses_hijack(name, hijack)
 

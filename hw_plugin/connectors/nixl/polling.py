@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
 
+from hw_plugin.config.subclassing import extend
 from hw_plugin.connectors.nixl.push_watch import PushWatch
+from hw_plugin.step.lifecycle import WorkerFeature
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -86,3 +88,12 @@ class PollingKVConnector(ActiveKVConnector):
             self._last_step = self._last_poll = time.monotonic()
             self._pushes.after_step(output.finished_recving or (), finished_req_ids)
         return output
+
+
+class TransferPolling(WorkerFeature):
+    def cache_ready(self) -> None:
+        if isinstance(self.runner.kv_connector, ActiveKVConnector):
+            extend(self.runner.kv_connector, PollingKVConnector).start_polling()
+
+    def weights_changed(self, from_checkpoint: bool) -> None:
+        """A reload is refused with NIXL."""

@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from hw_plugin.config import settings
+
 # How long a push may be awaited before its sender is looked for, and between looks.
 PATIENCE = 2.0
 _CONNECT_SECONDS = 0.1
@@ -33,6 +35,7 @@ class PushWatch:
         self._registrations: dict[str, dict[str, Any]] = {}
         self._aborted: set[str] = set()
         self._last_look = 0.0
+        self._can_ask = settings.hijack_is_on("nixl_push")
 
     def awaiting(self, metadata: object) -> None:
         if not self._registrations:
@@ -48,13 +51,17 @@ class PushWatch:
             self._last_look = time.monotonic()
 
     def _look(self, worker: Any) -> None:
+        from hw_plugin.connectors.nixl import withdrawal  # It imports NIXL.
+
         dead = set(filter(_is_dead, set(map(_sender, self._registrations.values()))))
         for request, registration in list(self._registrations.items()):
             if _sender(registration) in dead:
                 del self._registrations[request]
                 # Where the connector reports its own failures. The next step collects them.
                 worker._failed_recv_reqs.put(request)
-            elif request in self._aborted and hasattr(worker, "withdraw"):
-                worker.withdraw(registration)
-            elif hasattr(worker, "leases"):
+            elif not self._can_ask:
+                continue
+            elif request in self._aborted:
+                withdrawal.ask(worker, registration)
+            else:
                 worker.leases().ask(registration)

@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub.utils import httpx
 
 from hw_plugin import Refusal
-from hw_plugin.config.hub import cached_files
+from hw_plugin.host.hub import cached_files
 from hw_plugin.quantization.gguf import Found, ollama_store
 
 _ON_HUB = re.compile(r"([\w.-]+/[\w.-]+)\s*:\s*([\w.-]+)")

@@ -1,0 +1,1 @@
+"""Cuts into the API server and the engine's clients."""

@@ -1,0 +1,1 @@
+"""Cuts into how vLLM reads its arguments and builds its configuration."""

@@ -1,0 +1,1 @@
+"""Cuts into the KV and encoder connectors."""

@@ -1,0 +1,1 @@
+"""Cuts into the engine core and its scheduler."""

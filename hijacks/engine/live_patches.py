@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import hijacks
+from hijacks import shared
+from hijacks.registry import Hijack
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker.gpu_worker import Worker
+
+hijack = Hijack(
+    "live_patches",
+    summary="Lets a server report each hijack's state in its engine cores and workers.",
+    reason="A client can call only methods that the engine core and the workers already have.",
+    retire_when="vLLM lets a plugin register engine utilities.",
+)
+
+
+@hijack.adds(shared.WORKER, name="hijack_states")
+def on_worker(self: Worker) -> dict[str, Any]:
+    engine = self.parallel_config.data_parallel_index
+    return hijacks.report(f"engine {engine}, worker {self.rank}")
+
+
+@hijack.adds(shared.CORE, name="hijack_states")
+def on_core(self: EngineCore) -> list[dict[str, Any]]:
+    own = hijacks.report(f"engine {self.vllm_config.parallel_config.data_parallel_index}")
+    return [own, *self.collective_rpc("hijack_states")]

@@ -1,0 +1,1 @@
+"""Cuts into how vLLM starts its processes and talks to them."""

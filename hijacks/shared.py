@@ -1,0 +1,85 @@
+"""The cuts that several hijacks share, and the classes that several cut into."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hijacks.registry import Hijack, Proceed, SharedCut
+from hw_plugin.config.upstream import members
+from hw_plugin.utilities import calls, engine_core_clients
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+    from vllm.v1.engine.core import EngineCore
+
+CORE = "vllm.v1.engine.core:EngineCore"
+WORKER = "vllm.v1.worker.gpu_worker:Worker"
+RUNNER = "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner"
+CLIENTS = "vllm.v1.engine.core_client"
+SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+PROCESS_INPUTS = "vllm.v1.engine.input_processor:InputProcessor.process_inputs"
+PROCESS_INPUTS_SIGNATURE = (
+    "(self, request_id, prompt, params, supported_tasks, arrival_time=..., "
+    "lora_request=..., tokenization_kwargs=..., trace_headers=..., priority=..., "
+    "data_parallel_rank=..., resumable=..., session_id=..., kv_hints=...)"
+)
+
+
+@SharedCut.around("vllm.config.scheduler:SchedulerConfig.get_scheduler_cls", signature="(self)")
+def _policies(proceed: Proceed) -> type:
+    from hw_plugin.engine import scheduler
+
+    return scheduler.with_policies(proceed(), _policies.members)
+
+
+@SharedCut.around(f"{CORE}.post_step", signature="(self, model_executed)")
+def _between_steps(proceed: Proceed, core: EngineCore) -> None:
+    proceed()
+    if between_steps := getattr(core.scheduler, "between_steps", None):
+        between_steps(core.model_executor)
+
+
+@SharedCut.around(
+    "vllm.config.vllm:VllmConfig._get_standalone_cpu_model_runner_unsupported_features",
+    signature="(self)",
+)
+def unsupported_features(proceed: Proceed) -> list[str]:
+    from hw_plugin.startup import checks
+
+    return checks.still_unsupported(proceed(), unsupported_features.members)
+
+
+@SharedCut.around(
+    "vllm.entrypoints.serve.middleware.register:init_entrypoints_middleware",
+    signature="(args, app, supported_tasks)",
+)
+def middleware(proceed: Proceed, *, app: FastAPI) -> None:
+    from hw_plugin.api.middleware import add
+
+    add(app, middleware.members)  # Added first, so it runs after the API key is checked.
+    proceed()
+
+
+def add_policies(hijack: Hijack, uses: str = "") -> None:
+    """Runs the policies that name `hijack`. `uses` lists what they read in the scheduler."""
+    hijack.joins(_policies, _between_steps)
+    limits = "max_num_scheduled_tokens max_num_active_reqs"
+    hijack.relies_on(*members(SCHEDULER, f"schedule update_from_output {limits} {uses}"))
+
+
+def delegate(module: str, name: str) -> Callable[..., Any]:
+    """A method whose body is the function of that name, in a module imported on first use."""
+    return lambda *args, **kwargs: getattr(importlib.import_module(module), name)(*args, **kwargs)
+
+
+def add_utilities(hijack: Hijack, declared: Sequence[calls.Declaration], module: str) -> None:
+    """`module` has a function for each, which takes the engine core and then the arguments."""
+    entry = f"answer_{hijack.name}"
+    hijack.adds(CORE, name=entry)(calls.answer)
+    hijack.relies_on(f"{CLIENTS}:AsyncMPClient.call_utility_all_async")
+    for call in declared:
+        body = delegate(module, call.__name__)
+        for owner, method in engine_core_clients.methods(call, body, entry).items():
+            hijack.adds(CORE if owner == "EngineCore" else f"{CLIENTS}:{owner}")(method)

@@ -1,0 +1,1 @@
+"""Cuts into the worker, its runner and its layers."""

@@ -1,0 +1,1 @@
+"""The API server: access, limits, routing by rank, metrics, shutdown and transcripts."""

@@ -1,0 +1,54 @@
+"""What the engine-core clients do to serve a request on the rank that a proxy has chosen."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm.exceptions import VLLMValidationError
+from vllm.logger import init_logger
+from vllm.v1.engine import EngineCoreRequest, EngineCoreRequestType
+from vllm.v1.engine.core_client import AsyncMPClient, DPAsyncMPClient, DPLBAsyncMPClient
+
+from hw_plugin.api import rank_routing
+from hw_plugin.config.subclassing import extend
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = init_logger("vllm.hw_plugin")
+
+
+class ProxyRoutedClient(DPLBAsyncMPClient):
+    """Placement is the proxy's. Its base class obeys a rank, and balances only what has none."""
+
+    def get_core_engine_for_request(self, request: EngineCoreRequest) -> bytes:
+        extra = request.sampling_params and request.sampling_params.extra_args
+        if request.data_parallel_rank is None and extra and extra.get("kv_transfer_params"):
+            logger.warning_once(
+                "A request has KV transfer parameters and no X-data-parallel-rank, so the proxy "
+                "is not assigning ranks. Such requests are balanced, which loses prefix-cache "
+                "hits. Start vllm-router with --intra-node-data-parallel-size."
+            )
+        return super().get_core_engine_for_request(request)
+
+
+def for_instance(client: AsyncMPClient, config: VllmConfig) -> AsyncMPClient:
+    """An instance with a KV connector stands behind a prefill/decode proxy."""
+    if isinstance(client, DPLBAsyncMPClient) and config.kv_transfer_config:
+        extend(client, ProxyRoutedClient)
+    return client
+
+
+def give_rank(client: DPAsyncMPClient, request: EngineCoreRequest) -> None:
+    if request.data_parallel_rank is None and (call := rank_routing.current_call.get()):
+        request.data_parallel_rank = call.rank
+    count = len(client.core_engines)
+    if request.data_parallel_rank not in (None, *range(count)):
+        raise VLLMValidationError(rank_routing.out_of_range(count), parameter="data_parallel_rank")
+
+
+async def abort_on_other_engines(client: DPAsyncMPClient, requests: list[str]) -> None:
+    """This client keeps no record of where a request went. An engine ignores an unknown id."""
+    for engine in client.core_engines:
+        if requests and engine != client.core_engine and not client.resources.engine_dead:
+            await client._send_input(EngineCoreRequestType.ABORT, requests, engine)

@@ -1,0 +1,34 @@
+"""What a configuration says about its model's types and state."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import ModelConfig, VllmConfig
+
+# Set on the checkpoint's configuration, because that travels to the workers.
+FLOAT16_WEIGHTS = "hw_plugin_float16_weights"
+# These values of --kv-cache-dtype all give the format in kernels/simd/quantized_kv.h: int8, with a
+# scale for each key and value of a head. A CPU converts that faster than fp8, and it is more exact.
+EIGHT_BITS = "int8_per_token_head", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_per_token_head"
+SCALE_BYTES = 2
+
+
+def dtype_of(model: ModelConfig) -> torch.dtype:
+    """vLLM's annotation also allows the flag's text, which it has resolved by the time we ask."""
+    return cast("torch.dtype", model.dtype)
+
+
+def halves_weights(model: ModelConfig) -> bool:
+    """Whether a model that computes in float32 holds its weights in float16."""
+    return getattr(model.hf_config, FLOAT16_WEIGHTS, False)
+
+
+def has_eight_bits(config: VllmConfig) -> bool:
+    return config.cache_config.cache_dtype in EIGHT_BITS
+
+
+def is_recurrent(model: ModelConfig | None) -> bool:
+    return bool(model and (model.is_hybrid or model.is_attention_free))

@@ -1,0 +1,43 @@
+"""LMCache's part in the worker: the weights' tag, and which blocks a request keeps."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+
+from hw_plugin.config.subclassing import extend
+from hw_plugin.connectors import weights_identity
+from hw_plugin.connectors.lmcache import load_save
+from hw_plugin.connectors.lmcache.feature import LMCACHE
+from hw_plugin.connectors.lmcache.keys import TaggedKeys
+from hw_plugin.step.lifecycle import Runner, WorkerFeature
+
+if TYPE_CHECKING:
+    from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+
+
+class WeightsTag(WorkerFeature):
+    @staticmethod
+    def applies(runner: Runner) -> object:
+        return LMCACHE.in_use(runner.vllm_config)
+
+    def cache_ready(self) -> None:
+        self._keys = extend(load_save.running_adapter().lmcache_engine.token_database, TaggedKeys)
+        self.weights_changed(from_checkpoint=True)
+
+    def weights_changed(self, from_checkpoint: bool) -> None:
+        """Weights that came from elsewhere have no name, and share with no other server."""
+        digest = from_checkpoint and weights_identity.digest(self.runner.vllm_config)
+        self._keys.weights_tag = digest or uuid.uuid4().hex
+
+
+def keeping_whole_prompts(layers: dict[str, KVCacheLayerConfig]) -> dict[str, KVCacheLayerConfig]:
+    """LMCache stores a prompt from its start, and would take the null block for the KV of tokens
+    that have left the window. vLLM does this itself if any layer attends in full."""
+    if not all(issubclass(layer.manager_cls, SlidingWindowManager) for layer in layers.values()):
+        return layers
+    whole = FullAttentionManager.config()
+    return {name: replace(layer, manager_config=whole) for name, layer in layers.items()}

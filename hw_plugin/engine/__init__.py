@@ -1,0 +1,1 @@
+"""The engine core: the scheduler, and the order of its policies."""

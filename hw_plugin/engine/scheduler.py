@@ -1,0 +1,115 @@
+"""The owner of the engine's step: vLLM's scheduler, with each feature's policy around it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from hw_plugin.config import slow_paths
+from hw_plugin.connectors.encoder.failures import EncoderFailures
+from hw_plugin.engine import failures
+from hw_plugin.features.containment.policy import FailedRequests, LostAdapters
+from hw_plugin.features.multi_step.policy import SeveralPasses
+from hw_plugin.features.prefill_bound import PrefillBound
+from hw_plugin.features.slicing.policy import EncoderSlices
+from hw_plugin.step.policy import Limits, Policy, Step
+from hw_plugin.utilities.gauges import Utilisation
+from hw_plugin.utilities.profile import Profiler
+from hw_plugin.utilities.steps import StepLog
+from hw_plugin.utilities.unchunked import Unchunked
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.engine import EngineCoreOutputs
+    from vllm.v1.executor import Executor
+    from vllm.v1.outputs import ModelRunnerOutput
+
+# Every event goes to them in this order.
+POLICIES: tuple[type[Policy], ...] = (
+    # These two set the flags of a step, which those below obey.
+    Profiler,
+    Unchunked,
+    # Each of these can only lower the limits that it is given.
+    EncoderSlices,
+    PrefillBound,
+    SeveralPasses,
+    # A request ends with the error of the last of these that has one for it.
+    EncoderFailures,
+    FailedRequests,
+    LostAdapters,
+    # These only watch.
+    StepLog,
+    Utilisation,
+)
+
+
+class PolicyScheduler(Scheduler):
+    policy_classes = POLICIES
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        kinds = (kind for kind in self.policy_classes if kind.applies(self.vllm_config))
+        self.policies = [kind(self) for kind in kinds]
+        self._steps_in_flight: dict[int, Step] = {}
+
+    def _limits(self) -> Limits:
+        config = self.scheduler_config
+        return Limits(
+            self.max_num_scheduled_tokens,
+            config.long_prefill_token_threshold,
+            self.max_num_active_reqs,
+            config.enable_chunked_prefill,
+        )
+
+    def _set_limits(self, limits: Limits) -> None:
+        self.max_num_scheduled_tokens, self.max_num_active_reqs = limits.tokens, limits.requests
+        self.scheduler_config.long_prefill_token_threshold = limits.tokens_per_prompt
+        self.scheduler_config.enable_chunked_prefill = limits.chunks_prompts
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        usual, step = self._limits(), Step(self._limits())
+        for policy in self.policies:
+            policy.before_schedule(step)
+        self._set_limits(step.limits)
+        try:
+            step.output = super().schedule(*args, **kwargs)
+        finally:
+            self._set_limits(usual)
+        for policy in self.policies:
+            policy.after_schedule(step)
+        self._steps_in_flight[id(step.output)] = step
+        return step.output
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        if not (step := self._steps_in_flight.pop(id(scheduler_output), None)):
+            # vLLM makes an empty step up when it recovers from a fault.
+            return super().update_from_output(scheduler_output, model_runner_output)
+        step.result = model_runner_output
+        for policy in self.policies:
+            policy.before_update(step)
+        failed = failures.end(self, step.errors) if step.errors else ()
+        replies = super().update_from_output(scheduler_output, model_runner_output)
+        for request in failed:
+            failures.reply(replies, request, step.errors[request.request_id])
+        for policy in self.policies:
+            policy.after_update(step)
+        return replies
+
+    def between_steps(self, executor: Executor) -> None:
+        # A sleeping engine still steps to finish its bookkeeping, and its weights are gone.
+        for policy in () if executor.is_sleeping else self.policies:
+            policy.between_steps(executor)
+
+
+def with_policies(chosen: type, hijacks: Collection[str]) -> type:
+    """`chosen` is vLLM's class or the user's, and `hijacks` are those that are switched on."""
+    if not issubclass(chosen, Scheduler):
+        slow_paths.note("--scheduler-cls does not derive from vLLM's, so it has no policies.")
+        return chosen
+    kinds = tuple(kind for kind in POLICIES if any(name in hijacks for name in kind.hijacks))
+    bases = (PolicyScheduler,) if chosen is Scheduler else (PolicyScheduler, chosen)
+    return type(chosen.__name__, bases, {"policy_classes": kinds})

@@ -1,0 +1,345 @@
+"""A model runner in which an exception fails only the requests that it belongs to.
+
+When a stage of a step raises, that stage runs again for each request alone. Those that raise again
+are reported to the scheduler, and zeros stand in for their results, so that the step keeps the
+shape that the other ranks and the connectors expect. A request's result does not depend on its
+batch, so the others get the very answer that they would have had.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from vllm.logger import init_logger
+from vllm.pooling_params import PoolingParams
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.cpu.ec_connector import NO_OP_EC_CONNECTOR
+from vllm.v1.worker.cpu.input_batch import InputBatch
+from vllm.v1.worker.cpu.kv_connector import NO_OP_KV_CONNECTOR
+from vllm.v1.worker.cpu.model_states.interface import ModelState
+from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
+
+from hw_plugin.config import features
+from hw_plugin.config.model import is_recurrent
+from hw_plugin.config.subclassing import extend
+from hw_plugin.features.containment import lost_adapters
+from hw_plugin.graph.signature import flatten, unflatten
+from hw_plugin.parallel.consensus import raise_unless_on_every_rank
+from hw_plugin.step.errors import STAND_IN, StepError, StepErrors
+from hw_plugin.step.lifecycle import Runner
+
+if TYPE_CHECKING:
+    from vllm.sequence import IntermediateTensors
+    from vllm.v1.core.sched.output import NewRequestData
+    from vllm.v1.worker.cpu.states import CPURequestState
+
+logger = init_logger("vllm.hw_plugin")
+
+Result = TypeVar("Result")
+
+_LOST_STATE = StepError(
+    "The model raised in a step that had begun to change this request's recurrent state. The "
+    "fault may be another request's, so try again."
+)
+
+
+def _step_of(counts: dict[str, int], media: dict[str, list[int]]) -> SchedulerOutput:
+    step = SchedulerOutput.make_empty()
+    step.num_scheduled_tokens, step.total_num_scheduled_tokens = counts, sum(counts.values())
+    step.scheduled_encoder_inputs = {name: media[name] for name in counts if name in media}
+    return step
+
+
+# Each of these three passes one of vLLM's methods to a guard of the runner's, which calls it.
+
+
+class _GuardedModel(nn.Module):
+    guard: Callable[[Callable[[], Any]], Any]
+
+    def __call__(self, *args: object, **inputs: object) -> Any:
+        """Not `forward`, so that the guard also surrounds the model's hooks."""
+        return self.guard(partial(super().__call__, *args, **inputs))
+
+
+class _GuardedEmbedding(ModelState):
+    guard: Callable[[Callable[[], Any], InputBatch], Any]
+
+    def prepare_inputs_embeds(
+        self,
+        scheduled_encoder_inputs: dict[str, list[int]],
+        input_batch: InputBatch,
+        req_states: CPURequestState,
+    ) -> Any:
+        embed = super().prepare_inputs_embeds  # type: ignore[safe-super]
+        return self.guard(
+            partial(embed, scheduled_encoder_inputs, input_batch, req_states), input_batch
+        )
+
+
+class _GuardedPooling(PoolingRunner):
+    guard: Callable[..., Any]
+
+    def pool(
+        self, hidden_states: Tensor, input_batch: InputBatch, req_states: CPURequestState
+    ) -> Any:
+        return self.guard(super().pool, hidden_states, input_batch, req_states)
+
+
+class ContainedRunner(Runner):
+    _step: SchedulerOutput | None = None  # None in a dummy run.
+    _retrying = False
+    execute_model_state: Any
+
+    def contain_errors(self) -> None:
+        """Once the model has loaded."""
+        self.errors = StepErrors()
+        # Without that hijack, the scheduler would take the zeros for an answer.
+        self._contains = features.hijack_works("failed_requests")
+        self._outlives_adapters = bool(self.lora_config) and features.hijack_works("lost_adapters")
+        extend(self.model, _GuardedModel).guard = self.run_model
+        extend(self.model_state, _GuardedEmbedding).guard = self._embed  # type: ignore[type-abstract]
+        if self.pooling_runner:
+            extend(self.pooling_runner, _GuardedPooling).guard = self._pool
+
+    def attempt(
+        self, request: str, stage: str, function: Callable[[], Result], spoils_kv: bool = False
+    ) -> Result | None:
+        """Returns None, and fails the request, if `function` raises."""
+        try:
+            return function()
+        except Exception as error:
+            if not self._contains:
+                raise
+            logger.exception("%s raised for request %s.", stage, request)
+            message = f"{stage} failed for this request: {type(error).__name__}: {error}"
+            self.errors.add(request, StepError(message, spoils_kv=spoils_kv))
+            return None
+
+    def _check_can_retry(self, error: Exception) -> None:
+        if self._step is None or self._retrying or not self._contains:
+            raise error
+        raise_unless_on_every_rank(error)
+
+    def _prepare(self, step: SchedulerOutput) -> InputBatch:
+        """Fills the runner's input buffers for `step`, and selects its adapters."""
+        state, _ = self.gather_batch_req_state(step, dummy_run=False)
+        assert state
+        batch = self.prepare_inputs(step, state)
+        if self.lora_config:
+            rows = batch.cu_num_logits_np[1:] - batch.cu_num_logits_np[:-1]
+            requests = batch.req_ids, batch.idx_mapping_np, batch.num_scheduled_tokens
+            self._set_active_loras(*self.lora_state.make_lora_inputs(*requests, rows))
+        return batch
+
+    @contextmanager
+    def _each_alone(self) -> Iterator[list[tuple[str, SchedulerOutput, slice]]]:
+        """Each request of the step, a step that has only it, and its tokens' place in the batch."""
+        step: Any = self._step
+        batch, media = self._prepare(step), step.scheduled_encoder_inputs
+        starts = batch.query_start_loc_np.tolist()
+        parts = [
+            (name, _step_of({name: stop - start}, media), slice(start, stop))
+            for name, start, stop in zip(batch.req_ids, starts, starts[1:], strict=False)
+        ]
+        connectors = self.kv_connector, self.ec_connector
+        self.kv_connector, self.ec_connector = NO_OP_KV_CONNECTOR, NO_OP_EC_CONNECTOR
+        self._retrying = self.has_retried = True
+        try:
+            yield parts
+        finally:
+            self._retrying = False
+            self.kv_connector, self.ec_connector = connectors
+        self._prepare(step)
+
+    def _set_active_loras(self, *args: Any, **kwargs: Any) -> None:
+        if self._outlives_adapters and self._step is not None:
+            return lost_adapters.activate(self, super()._set_active_loras, *args)
+        super()._set_active_loras(*args, **kwargs)
+
+    def _dummy_run(self, num_tokens: int, **options: Any) -> Any:
+        self._step = None  # It selects adapters before it comes to execute_model.
+        return super()._dummy_run(num_tokens, **options)
+
+    def update_pp_decode_requests(self) -> None:
+        if not self._retrying:  # It takes the next sampled tokens from a queue.
+            super().update_pp_decode_requests()
+
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        def add(request: NewRequestData) -> bool:
+            one = copy.copy(scheduler_output)
+            one.scheduled_new_reqs = [request]
+            super(ContainedRunner, self).add_requests(one)
+            return True
+
+        for new in scheduler_output.scheduled_new_reqs:
+            if not self.attempt(new.req_id, "Admission", partial(add, new), spoils_kv=True):
+                add(self._blank(new))
+
+    def _blank(self, request: NewRequestData) -> Any:
+        """A request that the runner is sure to take, in the place of one that it would not."""
+        tokens, pooling = [0] * len(request.prefill_token_ids), self.pooling_runner
+        return dataclasses.replace(
+            request,
+            prompt_token_ids=tokens[: request.prompt_len],
+            prefill_token_ids=tokens,
+            mm_features=[],
+            prompt_embeds=None,
+            lora_request=None,
+            sampling_params=request.sampling_params and self._blank_params(request.sampling_params),
+            prompt_is_token_ids=None,
+            pooling_params=PoolingParams(task=min(pooling.supported_tasks)) if pooling else None,
+        )
+
+    @staticmethod
+    def _blank_params(params: SamplingParams) -> SamplingParams:
+        # Pipeline stages work out from max_tokens whether to exchange a sampled token.
+        return SamplingParams(max_tokens=params.max_tokens, extra_args=STAND_IN)
+
+    def execute_model(
+        self,
+        scheduler_output: SchedulerOutput,
+        intermediate_tensors: IntermediateTensors | None = None,
+        dummy_run: bool = False,
+        *args: bool,
+        **options: bool,
+    ) -> Any:
+        self._step = None if dummy_run else scheduler_output
+        self._received, self._embedding_failed = intermediate_tensors, False
+        self.errors.of_this_step.clear()
+        self.has_retried = False
+        return super().execute_model(
+            scheduler_output, intermediate_tensors, dummy_run, *args, **options
+        )
+
+    def _embed(self, embed: Callable[[], Any], batch: InputBatch) -> Any:
+        try:
+            return embed()
+        except Exception as error:
+            self._check_can_retry(error)
+            if self.dp_size > 1:
+                if not self.supports_mm_inputs:
+                    raise
+                return self._embed_without_media(batch, error)
+            self._embedding_failed = True
+            return None
+
+    def _embed_without_media(self, batch: InputBatch, error: Exception) -> Tensor:
+        """Ranks in lockstep cannot run a step again, so every prompt with media in it fails."""
+        for name, prefilling in zip(batch.req_ids, batch.is_prefilling_np, strict=True):
+            if (
+                prefilling
+                and self.encoder_cache is not None
+                and self.encoder_cache.mm_features[name]
+            ):
+                self.errors.add(name, StepError(f"Encoding this step's media failed: {error!r}"))
+        ids = batch.input_ids.clamp(max=self.vocab_size - 1)
+        nowhere = torch.zeros_like(ids, dtype=torch.bool)
+        return self.model_state.encoder_runner.get_inputs_embeds(ids, [], nowhere)[: len(ids)]
+
+    def run_model(self, forward: Callable[[], Any]) -> Any:
+        if self._retrying or not self._embedding_failed:
+            try:
+                return forward()
+            except Exception as error:
+                if self.dp_size > 1:  # The other ranks are waiting in one of its collectives.
+                    raise
+                self._check_can_retry(error)
+        return self._forward_each_alone()
+
+    def _has_lost_its_state(self, step: SchedulerOutput) -> bool:
+        """KV can be written twice, but a recurrent state would take the same tokens in again."""
+        if self._embedding_failed or not is_recurrent(self.model_config):
+            return False
+        return bool(self._prepare(step).num_computed_tokens_np[0])
+
+    def _forward_each_alone(self) -> Any:
+        received = self._received
+        if received is not None:  # Each run overwrites the buffer that they may be in.
+            received = type(received)({key: x.clone() for key, x in received.items()})
+
+        def run(step: SchedulerOutput, tokens: slice, dummy: bool = False) -> Any:
+            given = None if received is None else received[tokens]
+            result = super(ContainedRunner, self).execute_model(step, given, dummy)
+            if self.is_last_pp_rank:
+                result = self.execute_model_state.hidden_states
+            signature, tensors = flatten(result)
+            return signature, [tensor.clone() for tensor in tensors]
+
+        with self._each_alone() as parts:
+            # If even a made-up token fails, the fault is no request's, and the engine ends.
+            signature, samples = run(_step_of({"dummy": 1}, {}), slice(1), dummy=True)
+            whole = [x.new_zeros(parts[-1][2].stop, *x.shape[1:]) for x in samples]
+            for name, step, tokens in parts:
+                if self._has_lost_its_state(step):
+                    self.errors.add(name, _LOST_STATE)
+                    continue
+                result = self.attempt(name, "The model", partial(run, step, tokens), spoils_kv=True)
+                for target, part in zip(whole, result[1] if result else (), strict=False):
+                    target[tokens] = part
+        return unflatten(signature, whole)
+
+    def sample(
+        self, hidden_states: Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
+    ) -> Any:
+        sample = super().sample
+        try:
+            return sample(hidden_states, input_batch, grammar_output)
+        except Exception as error:
+            self._check_can_retry(error)
+
+        def grammar_of(names: set[str]) -> GrammarOutput | None:
+            if grammar_output is None:
+                return None
+            listed = grammar_output.structured_output_request_ids
+            rows = [row for row, name in enumerate(listed) if name in names]
+            masks = grammar_output.grammar_bitmask  # With drafts, several for each request.
+            chosen = masks.reshape(len(listed), -1, masks.shape[1])[rows]
+            return GrammarOutput([listed[r] for r in rows], chosen.reshape(-1, masks.shape[1]))
+
+        healthy = set()
+        with self._each_alone() as parts:
+            for name, step, tokens in parts:
+                arguments = hidden_states[tokens], self._prepare(step), grammar_of({name})
+                if self.attempt(name, "Sampling", partial(sample, *arguments)):
+                    healthy.add(name)
+                else:
+                    hidden_states[tokens] = 0
+                    index = self.req_states.req_id_to_index[name]
+                    assert self.sampler
+                    self.sampler.add_request(index, SamplingParams(extra_args=STAND_IN))
+        return sample(hidden_states, input_batch, grammar_of(healthy))
+
+    def _pool(
+        self,
+        pool: Callable[..., Any],
+        hidden_states: Tensor,
+        batch: InputBatch,
+        states: CPURequestState,
+    ) -> Any:
+        assert self.pooling_runner
+        # Poolers keep the earlier chunks of a prompt here, and a failed call may have changed it.
+        chunks = [
+            self.pooling_runner.pooling_states[i].hidden_states_cache for i in batch.idx_mapping_np
+        ]
+        saved = [list(kept) for kept in chunks]
+        try:
+            return pool(hidden_states, batch, states)
+        except Exception as error:
+            self._check_can_retry(error)
+        outputs, finished = [], []
+        with self._each_alone() as parts:
+            for (name, step, tokens), kept, before in zip(parts, chunks, saved, strict=True):
+                kept[:] = before
+                arguments = hidden_states[tokens], self._prepare(step), states
+                result = self.attempt(name, "Pooling", partial(pool, *arguments))
+                outputs.append(result[0][0] if result else None)
+                finished.append(bool(result and result[1][0]))
+        return outputs, finished

@@ -1,0 +1,1 @@
+"""One large request does not hold up the others."""

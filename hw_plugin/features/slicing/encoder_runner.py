@@ -1,0 +1,108 @@
+"""The worker's side: runs the tower for a while, and keeps its output for the step that needs it.
+
+If an item has no output by then, because its encoding raised or was cancelled, that step encodes it
+as vLLM would, and contains any error.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from vllm.logger import init_logger
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
+
+from hw_plugin.config.subclassing import extend
+from hw_plugin.features.slicing.pausable import Pausable, checkpoint
+from hw_plugin.native import library
+from hw_plugin.parallel.consensus import on_any_rank, raise_unless_on_every_rank
+from hw_plugin.step.lifecycle import Runner, WorkerFeature
+
+if TYPE_CHECKING:
+    from vllm.multimodal.inputs import MultiModalKwargsItem
+
+logger = init_logger("vllm.hw_plugin")
+
+
+def _pause_unless_tracing(*_: object) -> None:
+    """Ranks agree on a pause through an all-reduce, which must not become part of a graph."""
+    if not library.is_diverted():
+        checkpoint()
+
+
+class SlicedEncoder(EncoderRunner):
+    _current: tuple[str, Pausable[list[Tensor]]] | None = None
+    _current_seconds = 0.0
+    _finished: dict[str, tuple[Tensor, float]]  # By identifier, with the seconds that each took.
+    model_runner: Runner
+
+    def pause_before_products(self, tower: Iterable[nn.Module]) -> None:
+        """These are the same places on every rank, and little time passes between two of them."""
+        self._finished = {}
+        for module in tower:
+            if isinstance(module, LinearBase | nn.Linear):
+                module.register_forward_pre_hook(_pause_unless_tracing)
+
+    def keep_only(self, identifiers: Collection[str] = ()) -> None:
+        self._finished = {name: x for name, x in self._finished.items() if name in identifiers}
+        if self._current and self._current[0] not in identifiers:
+            self._current[1].cancel()
+            self._current = None
+
+    def begin(self, identifier: str, modality: str, item: MultiModalKwargsItem) -> None:
+        self.keep_only(self._finished)
+        self._current_seconds = 0.0
+        self._current = identifier, Pausable(lambda: self.execute_mm_encoder([(modality, item)]))
+
+    def encode_for(self, seconds: float) -> bool:
+        """Returns whether there is no more to do on the current item."""
+        if not self._current:
+            return True
+        (identifier, job), start = self._current, time.monotonic()
+        try:
+            ended = job.run_until(
+                lambda: bool(on_any_rank({0: time.monotonic() > start + seconds}))
+            )
+            self._current_seconds += time.monotonic() - start
+            if not ended:
+                return False
+            self._finished[identifier] = job.result[0], self._current_seconds
+        except Exception as error:
+            raise_unless_on_every_rank(error)
+            logger.warning("Encoding an item in slices raised %r. It is tried again whole.", error)
+        self._current = None
+        return True
+
+    def prepare_mm_inputs(self, scheduled_encoder_inputs: dict[str, list[int]]) -> Any:
+        """vLLM leaves out the items that it finds in its cache."""
+        cache = self.encoder_cache
+        for request, indices in scheduled_encoder_inputs.items():
+            for name in (cache.mm_features[request][index].identifier for index in indices):
+                if name in self._finished:
+                    cache.encoder_outputs[name], seconds = self._finished.pop(name)
+                    self.model_runner.report.encoder_seconds += seconds
+        return super().prepare_mm_inputs(scheduled_encoder_inputs)
+
+
+class SlicedEncoding(WorkerFeature):
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        self.encoder = extend(runner.model_state.encoder_runner, SlicedEncoder)
+        self.encoder.model_runner = runner
+        self.encoder.pause_before_products(runner.towers())
+
+    @staticmethod
+    def applies(runner: Runner) -> object:
+        return runner.tower_blocks and not runner.is_pooling_model
+
+    def weights_changed(self, from_checkpoint: bool) -> None:
+        self.encoder.keep_only()
+
+    def sleep(self) -> None:
+        self.encoder.keep_only()
+
+    def close(self) -> None:
+        self.encoder.keep_only()

@@ -1,0 +1,182 @@
+"""Drafts from a network, one token a pass: a small model, or an MTP or EAGLE-3 head.
+
+A draft is drawn with its request's own seed, position and options. So it is the token that the
+target will draw wherever their two distributions are close, at any temperature.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hw_plugin.features.speculation.drafter import Drafter
+from hw_plugin.features.speculation.network import DraftNetwork, positions_of
+from hw_plugin.graph.eager import Lowered
+from hw_plugin.native import ops
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.cpu.input_batch import InputBatch
+    from vllm.v1.worker.cpu.sampler import CPUSamplingStates
+    from vllm.v1.worker.cpu.states import CPURequestState
+
+    from hw_plugin.features.speculation.budget import Budget, Proposal
+
+# A draft's grade is its probability in this many bands, for greedy requests and then for the rest.
+_BANDS = 8
+
+
+class _NetworkDrafter(Drafter):
+    network: DraftNetwork
+    priors = tuple(0.25 + 0.75 * (band + 0.5) / _BANDS for band in range(_BANDS)) * 2
+
+    def __init__(
+        self, network: DraftNetwork, requests: CPURequestState, options: CPUSamplingStates
+    ) -> None:
+        self.network, self._options = network, options
+        self._tokens = requests.all_token_ids.numpy()
+        self._computed = requests.num_computed_tokens_np
+        self._max_length = network.model_config.max_model_len
+
+    def _limit_room(self, proposals: Sequence[Proposal]) -> None:
+        for proposal in proposals:
+            proposal.room = min(proposal.room, self._max_length - 1 - self._computed[proposal.slot])
+
+    def _draw(self, active: Sequence[Proposal], budget: Budget, hidden: Tensor) -> None:
+        """One more draft for each, from its row of `hidden`."""
+        logits, options = self.network.model.compute_logits(hidden), self._options
+        slots = torch.tensor([p.slot for p in active])
+        positions = torch.tensor([self._computed[p.slot] + len(p.tokens) for p in active])
+        draws = options.temperature, options.seeds, positions, options.top_k, options.top_p
+        tokens, chances = (
+            ops.sample(logits, slots, *draws).tolist(),
+            logits.softmax(-1, torch.float32).numpy(),
+        )
+        heats = options.temperature.numpy()
+        for proposal, token, row in zip(active, tokens, chances, strict=True):
+            # Logits that are not finite give no token, and that ends this proposal.
+            if token >= 0:
+                band = min(int(row[token] * _BANDS), _BANDS - 1)
+                budget.add_draft(proposal, token, band + _BANDS * bool(heats[proposal.slot]))
+
+    def _draft(
+        self,
+        proposals: Sequence[Proposal],
+        budget: Budget,
+        active: Sequence[Proposal],
+        hidden: tuple[Tensor, Tensor],
+    ) -> None:
+        """From the network's output at the last known token of each of `active`."""
+        for depth in range(1, max(p.room for p in active) + 1):
+            self._draw(active, budget, hidden[0])
+            row_of = {p.slot: row for row, p in enumerate(active)}
+            if not (active := budget.worth_extending(proposals, depth)):
+                return
+            slots, last = np.array([(p.slot, p.tokens[-1]) for p in active]).T
+            # A head's position is that of the hidden state, one before its token's.
+            positions = self._computed[slots] + np.int64(depth - self.network.is_head)
+            feedback = hidden[1][[row_of[slot] for slot in slots]] if self.network.is_head else None
+            hidden = self.network.run(slots, positions, np.ones_like(slots), last, feedback)
+
+
+class ModelDrafter(_NetworkDrafter):
+    """While a request is not drafted for, its tokens wait, and the model catches up later."""
+
+    def __init__(
+        self,
+        network: DraftNetwork,
+        requests: CPURequestState,
+        options: CPUSamplingStates,
+        keeps_blocks: bool,
+    ) -> None:
+        """Unless the model's layers keep all their blocks, it could come too late for some."""
+        super().__init__(network, requests, options)
+        self._may_lag = keeps_blocks
+        self._fed = np.zeros(requests.max_num_reqs, np.int64)  # Tokens whose KV it has.
+        self._guessed: dict[int, list[int]] = {}  # Drafts that it was fed after those.
+
+    def add_request(self, slot: int) -> None:
+        self._fed[slot] = self._computed[slot]  # The prefix cache holds its KV too.
+        self._guessed.pop(slot, None)
+
+    def _feed(self, slots: np.ndarray, ends: np.ndarray) -> tuple[Tensor, Tensor]:
+        firsts, counts = self._fed[slots], ends - self._fed[slots]
+        tokens = self._tokens[slots.repeat(counts), positions_of(firsts, counts)]
+        last = self.network.run(slots, firsts, counts, tokens)[0][
+            torch.from_numpy(counts.cumsum() - 1)
+        ]
+        self._fed[slots] = ends
+        return last, last
+
+    def _catch_up(self, slot: int, end: int) -> None:
+        while self._fed[slot] < min(end, self._max_length):
+            piece = min(end, self._max_length, self._fed[slot] + self.network.max_tokens)
+            self._feed(np.array([slot]), np.array([piece]))
+
+    def _keep_accepted(self, slot: int) -> None:
+        for token in self._guessed.pop(slot, ()):
+            fed = self._fed[slot]
+            if fed >= self._computed[slot] or self._tokens[slot, fed] != token:
+                return
+            self._fed[slot] += 1
+
+    def propose(
+        self,
+        proposals: Sequence[Proposal],
+        budget: Budget,
+        batch: InputBatch,
+        features: Sequence[Tensor],
+    ) -> None:
+        self._limit_room(proposals)
+        active = budget.worth_extending(proposals, 0)
+        drafting = {p.slot for p in active}
+        for slot, is_prompt in zip(
+            batch.idx_mapping_np.tolist(), batch.is_prefilling_np, strict=True
+        ):
+            self._keep_accepted(slot)
+            if slot in drafting:  # Its last two tokens go in the first pass.
+                self._catch_up(slot, self._computed[slot] - 1)
+            elif is_prompt or not self._may_lag:  # Other requests may take over a prompt's blocks.
+                self._catch_up(slot, self._computed[slot])
+        if active:
+            slots = np.array([p.slot for p in active])
+            self._draft(proposals, budget, active, self._feed(slots, self._computed[slots] + 1))
+            self._guessed |= {p.slot: p.tokens[:-1] for p in active}
+
+
+class HeadDrafter(_NetworkDrafter):
+    """It takes each hidden state with the token that came next, so it has to follow every step."""
+
+    def propose(
+        self,
+        proposals: Sequence[Proposal],
+        budget: Budget,
+        batch: InputBatch,
+        features: Sequence[Tensor],
+    ) -> None:
+        self._limit_room(proposals)
+        slots, firsts = batch.idx_mapping_np, batch.num_computed_tokens_np.astype(np.int64)
+        # Rejected drafts are left out, and so is a last token that nothing follows.
+        counts = (
+            self._computed[slots].clip(max=min(self._max_length, self._tokens.shape[1] - 1))
+            - firsts
+        )
+        rows = torch.from_numpy(positions_of(batch.query_start_loc_np[:-1], counts.clip(0)))
+        slots, firsts, counts = (x[counts > 0] for x in (slots, firsts, counts))
+        if not len(slots):
+            return
+        hidden = features[0][rows]
+        if len(features) > 1:
+            with Lowered():
+                hidden = self.network.model.combine_hidden_states(
+                    torch.cat(list(features), 1)[rows]
+                )
+        tokens = self._tokens[slots.repeat(counts), positions_of(firsts + 1, counts)]
+        output = self.network.run(slots, firsts, counts, tokens, hidden)
+        if active := budget.worth_extending(proposals, 0):
+            last_row = dict(zip(slots.tolist(), (counts.cumsum() - 1).tolist(), strict=True))
+            last = [last_row[p.slot] for p in active]
+            self._draft(proposals, budget, active, (output[0][last], output[1][last]))

@@ -1,0 +1,86 @@
+"""Starts a model from the cache when the hub cannot be reached."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import huggingface_hub as hub
+from huggingface_hub import constants
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import httpx
+
+if TYPE_CHECKING:
+    from vllm.engine.arg_utils import EngineArgs
+
+_PROBE_SECONDS = 5
+# Child processes inherit it with HF_HUB_OFFLINE, and so know that the user did not set that.
+_UNREACHABLE = "_HW_PLUGIN_HUB_UNREACHABLE"
+
+
+def _answers(repository: str) -> bool:
+    answered = threading.Event()
+
+    def ask() -> None:
+        try:
+            url = f"{constants.ENDPOINT}/api/models/{repository}"
+            status = hub.get_session().head(url, timeout=_PROBE_SECONDS).status_code
+        except httpx.HTTPError:
+            return
+        if status < 500 and status != httpx.codes.TOO_MANY_REQUESTS:
+            answered.set()
+
+    # In a thread, because a timeout does not cover looking the host's name up.
+    (thread := threading.Thread(target=ask, daemon=True)).start()
+    thread.join(_PROBE_SECONDS)
+    return answered.is_set()
+
+
+def _cached_repository(name: str, caches: Iterable[str]) -> str | None:
+    found = re.match(r"\s*([\w.-]+(/[\w.-]+)?)\s*(:|$)", name)
+    if not found or os.path.exists(name):
+        return None
+    folder = repo_folder_name(repo_id=found[1], repo_type="model")
+    return found[1] if any(Path(cache, folder).is_dir() for cache in caches) else None
+
+
+def go_offline_if_unreachable(names: Iterable[str], download_dir: str | None) -> None:
+    """`names` are models as a user gives them. Each request to a dead hub is retried for long."""
+    caches = [constants.HF_HUB_CACHE, *filter(None, [download_dir])]
+    cached = next(filter(None, (_cached_repository(name, caches) for name in names)), None)
+    if cached and not hub.is_offline_mode() and not _answers(cached):
+        logging.getLogger("vllm.hw_plugin").warning(
+            "%s cannot be reached, so models come from the cache until a restart.",
+            constants.ENDPOINT,
+        )
+        constants.HF_HUB_OFFLINE = True
+        os.environ["HF_HUB_OFFLINE"] = os.environ[_UNREACHABLE] = "1"
+
+
+def forget_unreachable() -> None:
+    """A program's next engine tries the hub again."""
+    if os.environ.pop(_UNREACHABLE, None):
+        constants.HF_HUB_OFFLINE = False
+        os.environ.pop("HF_HUB_OFFLINE", None)
+
+
+def cached_files(repository: str, **options: str | None) -> list[str]:
+    """`options` are the revision and the cache's folder."""
+    folder = Path(
+        hub.snapshot_download(repository, ignore_patterns="*", local_files_only=True, **options)  # type: ignore[call-overload]
+    )
+    return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+
+
+def probe_for(arguments: EngineArgs) -> None:
+    """Once for each engine, although both of the ways to its configuration come here."""
+    if not vars(arguments).get("hw_hub_probed"):
+        vars(arguments)["hw_hub_probed"] = True
+        draft = (arguments.speculative_config or {}).get("model")
+        names = filter(None, (arguments.model, arguments.tokenizer, draft))
+        go_offline_if_unreachable(map(str, names), arguments.download_dir)

@@ -1,1 +1,0 @@
-"""Limits on a request, containment of its errors, and routing by rank."""

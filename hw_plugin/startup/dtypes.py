@@ -1,0 +1,50 @@
+"""The types in which a float32 checkpoint runs under `--dtype auto`.
+
+Activations stay in float32, since float16 overflows at 65,504, which such a checkpoint was never
+trained to avoid. Weights are known in advance and are what a step spends its time reading, so they
+are held in float16.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
+
+from hw_plugin.config.model import FLOAT16_WEIGHTS, halves_weights
+from hw_plugin.native import isas, library
+from hw_plugin.quantization import GGUF
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+    from vllm.config import ModelConfig
+
+
+def is_float32(config: PretrainedConfig, model: str, revision: str | None, format: str) -> bool:
+    stored = ModelArchConfigConvertorBase.get_torch_dtype(config, model, revision, format)
+    return stored == torch.float32
+
+
+def of_float32(
+    config: PretrainedConfig, is_pooling_model: bool, vllms: Callable[..., torch.dtype]
+) -> torch.dtype:
+    """`vllms` gives vLLM's own choice, or checks the `dtype` that it is given."""
+    # Its embeddings are known to bear the rounding. A head's scores, or GPT-2, bear it less well.
+    is_bert = is_pooling_model and config.architectures == ["BertModel"]
+    if is_bert and library.chosen_isa() in isas.FAST_BFLOAT16:
+        return vllms(dtype=torch.bfloat16)
+    if vllms() == torch.bfloat16:
+        return torch.bfloat16
+    # A GGUF file's weights keep their exact values.
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") != GGUF:
+        setattr(config, FLOAT16_WEIGHTS, True)
+    return torch.float32
+
+
+def follow_kv_cache(model: ModelConfig, cache_dtype: str) -> None:
+    """vLLM gives the cache the activations' type, so a float16 cache asks for float16 in both."""
+    if halves_weights(model) and cache_dtype == "float16":
+        model.dtype = torch.float16
+        delattr(model.hf_config, FLOAT16_WEIGHTS)

@@ -1,0 +1,73 @@
+"""Settings that a kind of model needs here, in place of those that vLLM chose for a GPU."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from hw_plugin.config.model import has_eight_bits, is_recurrent
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def _logger() -> Any:
+    from vllm.logger import init_logger
+
+    return init_logger("vllm.hw_plugin")
+
+
+def _keep_states_exact(config: VllmConfig) -> None:
+    """A state that was rounded between steps would make an answer depend on its chunks."""
+    cache = config.cache_config
+    if {cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype} - {"auto", "float32"}:
+        _logger().warning_once(
+            "A narrower type for the recurrent state is ignored: it is always kept in float32."
+        )
+    cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype = "auto", "float32"
+
+
+def _implied_settings(text: Any) -> dict[str, object]:
+    """vLLM needs these in config.json. transformers builds them in, and does not save them."""
+    if text.model_type in ("deepseek_v3", "glm4_moe_lite"):
+        return {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    if text.model_type == "minimax_m2":
+        rotary = int(text.head_dim * text.rope_parameters.get("partial_rotary_factor", 1))
+        return {"use_routing_bias": True, "scoring_func": "sigmoid", "rotary_dim": rotary}
+    if text.model_type in ("lfm2", "lfm2_moe"):
+        return dict.fromkeys(("block_dim", "conv_dim"), text.hidden_size)
+    return {}
+
+
+def _fill_in(text: object, settings: dict[str, object]) -> None:
+    for name, value in settings.items():
+        if not hasattr(text, name):
+            setattr(text, name, value)
+
+
+def apply(config: VllmConfig) -> None:
+    model, attention = config.model_config, config.attention_config
+    if model is None:
+        return
+    implied, spec = _implied_settings(model.hf_text_config), config.speculative_config
+    _fill_in(model.hf_text_config, implied)
+    if spec and spec.method in ("mtp", "draft_model"):
+        draft = spec.draft_model_config.hf_text_config
+        # An MTP head is one more of the target's layers, under a model type of its own.
+        _fill_in(draft, implied if spec.method == "mtp" else _implied_settings(draft))
+    if model.hf_text_config.model_type == "llama4_text":
+        # vLLM would ignore the checkpoint, and scale queries only if --max-model-len is large.
+        tuning = bool(model.hf_text_config.attn_temperature_tuning)
+        model.override_generation_config.setdefault("attn_temperature_tuning", tuning)
+    if has_eight_bits(config) and config.cache_config.cache_dtype.startswith("fp8"):
+        _logger().info_once(
+            "On a CPU the 8-bit KV cache holds int8, with a scale for each token and head."
+        )
+    if is_recurrent(model):
+        _keep_states_exact(config)
+    if model.is_mm_prefix_lm and model.is_multimodal_model:
+        # An image's tokens see one another, so they must all be in one step.
+        config.scheduler_config.disable_chunked_mm_input = True
+    # vLLM picks this for Gemma 4, whose two head sizes its other GPU backends cannot mix.
+    picked = attention.backend and attention.backend.name == "TRITON_ATTN"
+    if picked and "gemma" in model.hf_text_config.model_type:
+        attention.backend = None

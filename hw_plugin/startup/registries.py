@@ -1,0 +1,39 @@
+"""What the plugin adds to vLLM's registries, in every process."""
+
+import functools
+from types import ModuleType
+
+import wrapt
+
+from hw_plugin.connectors.encoder.options import CONNECTOR
+
+_MODELS = {
+    "JambaForCausalLM": "hw_plugin.models.jamba:JambaForCausalLM",
+    # vLLM knows Phi-MoE only by its publisher's spelling, and transformers saves it under this one.
+    "PhimoeForCausalLM": "vllm.model_executor.models.phimoe:PhiMoEForCausalLM",
+}
+
+
+def _add_store(module: ModuleType) -> None:
+    module.ECConnectorFactory.register_connector(
+        CONNECTOR, "hw_plugin.connectors.encoder.store_connector", CONNECTOR
+    )
+
+
+def _add_quantization(module: ModuleType) -> None:
+    from hw_plugin.quantization import methods
+
+    methods.register_own()
+
+
+def _add_models(module: ModuleType) -> None:
+    for name in _MODELS.keys() - module.ModelRegistry.get_supported_archs():
+        module.ModelRegistry.register_model(name, _MODELS[name])
+
+
+@functools.cache
+def register() -> None:
+    # Plugins load while vLLM is still importing itself.
+    wrapt.register_post_import_hook(_add_store, "vllm.distributed.ec_transfer.ec_connector.factory")
+    wrapt.register_post_import_hook(_add_models, "vllm.model_executor.models.registry")
+    wrapt.register_post_import_hook(_add_quantization, "vllm.model_executor.layers.quantization")

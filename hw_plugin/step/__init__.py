@@ -1,0 +1,1 @@
+"""What a feature implements to take part in a step: in the scheduler, and in the worker."""

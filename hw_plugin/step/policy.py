@@ -1,0 +1,81 @@
+"""A policy: a feature's part in the scheduler. engine/scheduler.py has their order."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.executor import Executor
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    from hw_plugin.step.errors import StepError
+
+
+@dataclass(slots=True)
+class Limits:
+    """What vLLM's scheduler may put in one step."""
+
+    tokens: int
+    tokens_per_prompt: int  # 0 is no limit.
+    requests: int
+    chunks_prompts: bool
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One step, from scheduling to its results. Policies affect each other only through this."""
+
+    limits: Limits
+    start: float = field(default_factory=time.perf_counter)
+    whole_prompts: bool = False  # No policy may cut a prompt short.
+    one_pass: bool = False  # No policy may have the model run more than once.
+    output: SchedulerOutput = field(init=False)  # From `after_schedule` on.
+    result: ModelRunnerOutput = field(init=False)  # From `before_update` on.
+    passes: int = 1
+    # The requests that are to end with an error, once every `before_update` has run.
+    errors: dict[str, StepError] = field(default_factory=dict)
+
+
+class Policy:
+    """Under pipeline parallelism, later steps are scheduled before an earlier one is updated."""
+
+    hijacks: ClassVar[tuple[str, ...]]  # It runs if any of these is switched on.
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+
+    @staticmethod
+    def applies(config: VllmConfig) -> object:
+        return True
+
+    def before_schedule(self, step: Step) -> None:
+        """May change `step.limits`."""
+
+    def after_schedule(self, step: Step) -> None:
+        """vLLM has already counted the step's tokens as computed."""
+
+    def before_update(self, step: Step) -> None:
+        """The workers have answered, and vLLM has not yet seen their answer."""
+
+    def after_update(self, step: Step) -> None:
+        """Requests that finished in this step are gone."""
+
+    def between_steps(self, executor: Executor) -> None:
+        """The engine is awake, and has sent the last step's tokens to their clients."""
+
+
+Kind = TypeVar("Kind", bound=Policy)
+
+
+def running_policy(core: EngineCore, kind: type[Kind]) -> Kind:
+    """For a utility, which is a method of the engine core, to reach its own policy."""
+    scheduler: Any = core.scheduler
+    if not hasattr(scheduler, "policies"):
+        raise ValueError("This needs a --scheduler-cls that derives from vLLM's Scheduler.")
+    return next(policy for policy in scheduler.policies if isinstance(policy, kind))

@@ -1,0 +1,115 @@
+"""What the runner derives from a loaded model: packed layers, towers and graphs."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.v1.worker.cpu.model_states.interface import ModelState
+
+from hw_plugin.config.model import halves_weights
+from hw_plugin.config.subclassing import extend
+from hw_plugin.features.slicing.pausable import checkpoint
+from hw_plugin.graph.compiled import compiled_modules
+from hw_plugin.graph.eager import LoweredForward
+from hw_plugin.graph.runner import GraphRunner
+from hw_plugin.layers import (
+    corrections,
+    dynamic_rope,
+    experts,
+    linear,
+    lora,
+    pooling,
+    recurrent,
+    tower,
+)
+from hw_plugin.layers.tower_blocks import TowerBlocks
+from hw_plugin.parallel import expert_parallel
+from hw_plugin.step.lifecycle import Runner, WorkerFeature
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.cpu.input_batch import InputBatch
+    from vllm.v1.worker.cpu.states import CPURequestState
+
+
+class PackedLayers(WorkerFeature):
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        for model, config in runner.networks():
+            if config.use_mla:
+                from hw_plugin.layers import latent_attention
+
+                latent_attention.prepare_model(model, halves_weights(config))
+        self.weights_changed(from_checkpoint=True)
+        for model, _ in runner.networks():
+            experts.prepare_model(model, expert_parallel.experts)
+            dynamic_rope.prepare_model(model)
+            corrections.prepare_model(model)
+        lora.prepare_model(runner.model)
+        if runner.pooling_runner is not None:
+            pooling.prepare_model(runner.model)
+
+    def weights_changed(self, from_checkpoint: bool) -> None:
+        runner = self.runner
+        prefill_only = set(runner.model.modules()) if runner.is_pooling_model else runner.towers()
+        for model, config in runner.networks():
+            linear.pack_model(model, halves_weights(config), prefill_only)
+        recurrent.prepare_model(runner.model)
+        if runner.pooling_runner is not None:
+            pooling.pack_heads(runner.model)
+
+
+class Towers(WorkerFeature):
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        tower.prepare_model(runner.model, runner.model_state.encoder_runner)
+        replays = not runner.model_config.enforce_eager
+        self._blocks = TowerBlocks(runner.model, runner.towers(), replays, checkpoint)
+        runner.tower_blocks = self._blocks
+
+    @staticmethod
+    def applies(runner: Runner) -> object:
+        return runner.supports_mm_inputs and runner.is_first_pp_rank
+
+    def weights_changed(self, from_checkpoint: bool) -> None:
+        self._blocks.clear()
+        self.runner.reset_encoder_cache()
+        self.runner.reset_mm_cache()
+
+    def close(self) -> None:
+        self._blocks.close()
+        self.runner.tower_blocks = None
+
+
+class _WithTokenTypes(ModelState):
+    """A graph serves one set of arguments, and vLLM leaves these out where they are all 0."""
+
+    def prepare_inputs(
+        self, input_batch: InputBatch, req_states: CPURequestState
+    ) -> dict[str, Any]:
+        zeros = torch.zeros(input_batch.num_tokens_after_padding, dtype=torch.int32)
+        return {"token_type_ids": zeros} | super().prepare_inputs(input_batch, req_states)  # type: ignore[safe-super]
+
+
+class Graphs(WorkerFeature):
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        model = runner.model
+        if "token_type_ids" in inspect.signature(model.forward).parameters:
+            extend(runner.model_state, _WithTokenTypes)  # type: ignore[type-abstract]
+        compiled = compiled_modules(model, runner.vllm_config)
+        if runner.model_config.enforce_eager or runner.vllm_config.is_mm_encoder_only:
+            for module in compiled or [model]:
+                extend(module, LoweredForward)
+        else:
+            limits = runner.max_num_reqs, runner.max_num_tokens
+            runner.graphs = GraphRunner(model, compiled, *limits, in_tiles=runner.is_pooling_model)
+
+    def weights_changed(self, from_checkpoint: bool) -> None:
+        self.runner.capture_model()
+
+    def close(self) -> None:
+        if self.runner.graphs:
+            self.runner.graphs.close()
+            self.runner.graphs = None
