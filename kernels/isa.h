@@ -2,6 +2,7 @@
 // operators in ops/ check them first.
 #pragma once
 
+#include "codebook.h"
 #include "tensor.h"
 
 namespace hw {
@@ -235,14 +236,14 @@ struct Kernels {
 // for each output, and then some groups of 32 inputs. A group is its codes, and then some bytes for
 // each output. What the words and the bytes say about the scales is the format's own affair.
 //
-// The codes are a plane of their low bits, and then one of any high bits. A plane of b bits is b
-// lines, each with four bytes for each output. Inputs 4q to 4q + 3 are in those four bytes of line
-// q % b, from bit q / b * b. Where `lane_bytes` is 2, a line has two inputs of 8 bits instead.
+// Codes of b bits take b lines, each with four bytes for each output. Read line after line, byte i
+// of an output holds its inputs i, i + 4, i + 8 and so on, from the lowest bit up. Where
+// `lane_bytes` is 2, a line has two inputs of 8 bits instead.
 struct Coding {
-  int low_bits, high_bits, groups, words, bytes, lane_bytes;
+  int bits, groups, words, bytes, lane_bytes;
 
   constexpr i64 word_bytes() const { return words * 2 * kPanel; }
-  constexpr i64 code_bytes() const { return (low_bits + high_bits) * 4 * kPanel; }
+  constexpr i64 code_bytes() const { return bits * 4 * kPanel; }
   constexpr i64 group_bytes() const { return code_bytes() + bytes * kPanel; }
   constexpr i64 record_bytes() const { return word_bytes() + groups * group_bytes(); }
 };
@@ -263,6 +264,7 @@ struct Format {
   // the steps that this panel's header needs. Such a format takes only whole steps of inputs.
   i64 (*header_steps)(const Tensor& weight, i64 panel) = nullptr;
   Coding coding = {};  // All zeros unless it is quantized.
+  Codebook* codebook = nullptr;
 };
 
 // The matrix products are apart from the other kernels, because they alone gain from the

@@ -18,6 +18,7 @@ NAMES = (
     "HW_PLUGIN_ISA",
     "HW_PLUGIN_THREADS",
     "HW_PLUGIN_PACK_BF16",
+    "HW_PLUGIN_EXPAND_IQ",
     "HW_PLUGIN_PREFILL_SECONDS",
     "HW_PLUGIN_PROFILE_DIR",
     "HW_PLUGIN_MMPROJ",
@@ -66,6 +67,10 @@ def mode() -> Literal["auto", "on", "off"]:
 
 def pack_bf16() -> Literal["auto", "on", "off"]:
     return _auto_switch("HW_PLUGIN_PACK_BF16")
+
+
+def expand_iq() -> Literal["auto", "on", "off"]:
+    return _auto_switch("HW_PLUGIN_EXPAND_IQ")
 
 
 def threads() -> int | None:
@@ -146,6 +151,7 @@ def check() -> None:
     binding()
     reserved_cores()
     pack_bf16()
+    expand_iq()
     prefill_seconds()
     switch("HW_PLUGIN_HIJACKS", True)
     suffixes = [name.removeprefix("HW_PLUGIN") for name in NAMES[1:]]

@@ -11,6 +11,7 @@ inline const Format& check_packed(const Tensor& packed, i64 tag, i64 outputs, i6
                                   DType type) {
   const Format& format = products().formats[in_range(tag, products().format_count, "format")];
   require(outputs > 0 && inputs > 0, "the weight is empty");
+  require(!format.codebook || format.codebook->loaded, "this format's codebook is not loaded");
   require(packed.type == format.type, "packed does not have its format's type");
   const i64 steps = ceil_div(inputs, format.step_inputs);
   check_shape(
@@ -39,7 +40,7 @@ inline const Format& check_weight(const Tensor& packed, i64 tag, const MaybeTens
   const i64 inputs = order ? order->cols() : width;
   if (input_scales) check_float32(*input_scales, "input_scales", {inputs});
   const Format& format = check_packed(packed, tag, outputs, inputs, type);
-  require(format.coding.low_bits > 0 || !(order || input_scales),
+  require(format.coding.groups > 0 || !(order || input_scales),
           "only quantized weights reorder or scale their inputs");
   return format;
 }

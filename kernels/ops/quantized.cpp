@@ -41,17 +41,35 @@ void add_column_squares(const Tensor& sums, const Tensor& weight) {
 }
 HW_OPERATOR(add_column_squares);
 
-// Takes `Bits` bits of each of 32 codes, from bit `place`, to one output's lanes of `Bits` lines.
-template <int Bits>
-void write_plane(char* to, const uint8_t* codes, int place) {
-  uint32_t quads[8], lines[Bits] = {};
-  std::memcpy(quads, codes, sizeof quads);
-  for (int quad = 0; quad < 8; ++quad) {
-    const uint32_t bits = quads[quad] >> place & 0x01010101u * ((1 << Bits) - 1);
-    lines[quad % Bits] |= bits << quad / Bits * Bits;
+// `entries` is [entries, inputs]. See Codebook.
+void load_codebook(i64 tag, const Tensor& entries) {
+  Codebook* book = products().formats[in_range(tag, products().format_count, "format")].codebook;
+  require(book, "this format has no codebook");
+  check_bytes(entries, "entries", kAny, book->inputs);
+  require(entries.shape[0] <= Codebook::kMostEntries, "the codebook is too long");
+  for (i64 entry = 0; entry < entries.shape[0]; ++entry) {
+    uint32_t word = 0;
+    for (int i = 0; i < book->inputs; ++i)
+      word |= in_range(*entries.at<uint8_t>(entry, i), 8, "place") << (i % 4 * 8 + i / 4 * 4);
+    book->entries[entry] = word;
   }
-  for (int line = 0; line < Bits; ++line)
-    std::memcpy(to + (place + line) * kPanel * 4, lines + line, 4);
+  book->loaded = true;
+}
+HW_OPERATOR(load_codebook);
+
+// Takes 32 codes to one output's lanes of `Bits` lines.
+template <int Bits>
+void write_lines(char* to, const uint8_t* codes) {
+  constexpr auto mask = [](int bits) { return 0x01010101u * ((1 << bits) - 1); };
+  uint32_t quads[8], lines[Bits + 1] = {};
+  std::memcpy(quads, codes, sizeof quads);
+#pragma GCC unroll 8
+  for (int quad = 0; quad < 8; ++quad) {
+    const int line = quad * Bits / 8, shift = quad * Bits % 8, low = std::min(Bits, 8 - shift);
+    lines[line] |= (quads[quad] & mask(low)) << shift;
+    lines[line + 1] |= quads[quad] >> low & mask(Bits - low);
+  }
+  for (int line = 0; line < Bits; ++line) std::memcpy(to + line * kPanel * 4, lines + line, 4);
 }
 
 void write_codes(char* group, i64 col, const uint8_t* codes, const Coding& coding) {
@@ -60,13 +78,8 @@ void write_codes(char* group, i64 col, const uint8_t* codes, const Coding& codin
       std::memcpy(group + i * kPanel + col * 2, codes + i, 2);
     return;
   }
-  const int planes[][2] = {{coding.low_bits, 0}, {coding.high_bits, coding.low_bits}};
-  for (const auto& [bits, place] : planes) {
-    if (bits == 1) write_plane<1>(group + col * 4, codes, place);
-    if (bits == 2) write_plane<2>(group + col * 4, codes, place);
-    if (bits == 4) write_plane<4>(group + col * 4, codes, place);
-    if (bits == 8) write_plane<8>(group + col * 4, codes, place);
-  }
+  constexpr decltype(&write_lines<1>) writers[] = {write_lines<1>, write_lines<2>, write_lines<3>, write_lines<4>, write_lines<5>, write_lines<6>, write_lines<7>, write_lines<8>};
+  if (coding.bits > 0) writers[coding.bits - 1](group + col * 4, codes);
 }
 
 // Writes some of a weight's rows, from `first_row`. Each row of `codes`, `words` and `bytes` holds
@@ -77,7 +90,7 @@ void pack_codes(const Tensor& packed, i64 tag, i64 first_row, const Tensor& code
   check_shape(packed, "packed", {kAny, kAny, kAny});
   const i64 rows = codes.shape[0], records = packed.shape[1], room = packed.shape[0] * kPanel;
   const Coding& coding = check_packed(packed, tag, room, codes.cols(), DType::f32).coding;
-  require(coding.low_bits > 0, "this format holds no codes");
+  require(coding.groups > 0, "this format holds no codes");
   require(codes.cols() == records * coding.groups * kQuantGroup, "codes must be whole records");
   require(first_row >= 0 && first_row <= room - rows, "the rows are not in packed");
   require(bool(words) == (coding.words > 0) && bool(bytes) == (coding.bytes > 0),

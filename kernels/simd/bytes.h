@@ -40,6 +40,33 @@ HW_INLINE Chars look_up(const char* table, Chars indices) {
 #endif
 }
 
+// table[indices[i]] in lane i. The gather instructions are slower than this on Zen, and on Intel's
+// cores with the microcode against Downfall.
+template <class Index>
+HW_INLINE U gather(const uint32_t* table, const Index* indices) {
+#if defined(HW_AVX2) || defined(HW_AVX512)
+  const auto one = [&](int i) __attribute__((always_inline)) {
+    return _mm256_broadcast_ss(reinterpret_cast<const float*>(table + indices[i]));
+  };
+  const auto four = [&](int i) __attribute__((always_inline)) {
+    return _mm256_blend_ps(_mm256_blend_ps(one(i), one(i + 1), 0x22),
+                           _mm256_blend_ps(one(i + 2), one(i + 3), 0x88), 0xcc);
+  };
+  const __m256 low = _mm256_blend_ps(four(0), four(4), 0xf0);
+#if defined(HW_AVX512)
+  const __m256 high = _mm256_blend_ps(four(8), four(12), 0xf0);
+  return U(_mm512_insertf32x8(_mm512_maskz_broadcast_f32x8(0xffff, low), high, 1));
+#else
+  return U(low);
+#endif
+#else
+  U found{};
+  HW_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[indices[lane]];
+  return found;
+#endif
+}
+
 // In each 16 bytes, takes half number `Half` of `a` and of `b`, byte by byte in turn.
 template <int Half, size_t... Byte>
 HW_INLINE U interleave_bytes(Chars a, Chars b, std::index_sequence<Byte...>) {

@@ -46,11 +46,11 @@ struct Prefetch {
 // that has to be restored first brings a class of its own, with these members.
 template <class F>
 struct InPlace {
-  static constexpr i64 kStepBytes = F::kStepBytes, kBufferBytes = 64;
+  static constexpr i64 step_bytes = F::kStepBytes, kBufferBytes = 64;
 
   explicit InPlace(const Linear& whole) : steps(whole.packed.shape[1]) {}
 
-  const char* at(const char* panel, i64 step) const { return panel + step * kStepBytes; }
+  const char* at(const char* panel, i64 step) const { return panel + step * step_bytes; }
 
   // Steps [first, first + count) of a panel, in the form that F's tile reads.
   const char* piece(char* /*buffer*/, const char* panel, i64 first, i64 /*count*/) const {
@@ -66,7 +66,7 @@ struct InPlace {
   void stream(float* sums, i64 sums_stride, const float* x, Cursor* cursors, i64 first, i64 count,
               Prefetch prefetching) const {
     F::template tile<Rows, Panels>(sums, sums_stride, first > 0, x, cursors, count, prefetching);
-    for (int p = 0; p < Panels; ++p) cursors[p] += count * kStepBytes;
+    for (int p = 0; p < Panels; ++p) cursors[p] += count * step_bytes;
   }
 
   const i64 steps;
@@ -148,7 +148,15 @@ class Product : Operands {
   static constexpr int kStreamRows = std::max(4, F::kSums / (kStreams * kVectorsPerPanel));
 
  public:
-  using Operands::Operands;
+  static HW_NOINLINE void multiply(const Linear& whole, const Weights& weights) {
+    const i64 rows = whole.x.shape[0], batch = ceil_div(rows, ceil_div(rows, kBatchRows));
+    for (i64 first = 0; first < rows; first += batch)
+      Product(whole, weights, first, std::min(batch, rows - first)).run();
+  }
+
+ private:
+  Product(const Linear& whole, const Weights& weights, i64 first_row, i64 rows)
+      : Operands(whole, first_row, rows), weights_(weights) {}
 
   void run() {
     x_ = reserve(passes_ * rows_ * F::kRowWords);
@@ -174,7 +182,6 @@ class Product : Operands {
     });
   }
 
- private:
   float* x_at(i64 pass, i64 row) const { return x_ + (pass * rows_ + row) * F::kRowWords; }
   i64 steps_in(i64 pass) const { return std::min(pass_steps_, steps_ - pass * pass_steps_); }
 
@@ -224,7 +231,7 @@ class Product : Operands {
     constexpr int kNarrower = Rows == 1 ? kAtOnce : std::min(2, kAtOnce);
     i64 s = 0;
     const auto take = [&](auto n) __attribute__((always_inline)) {
-      const Prefetch prefetching{read_ahead() * std::min(2, kStreams / n()), Weights::kStepBytes,
+      const Prefetch prefetching{read_ahead() * std::min(2, kStreams / n()), weights_.step_bytes,
                                  non_temporal_pays()};
       weights_.template stream<Rows, n()>(sums + s * kPanel, kStreams * kPanel, x_at(pass, 0),
                                           cursors + s, pass * pass_steps_, steps_in(pass),
@@ -263,7 +270,7 @@ class Product : Operands {
                            : pass + 1 < passes_ ? panel_at(panel, pass + 1)
                                                 : panel_at(panel + panels, 0);
         Prefetch prefetching{next - w[0],
-                             ceil_div(pass_steps_ * Weights::kStepBytes, tiles * steps)};
+                             ceil_div(pass_steps_ * weights_.step_bytes, tiles * steps)};
         prefetching.skew = (panel_start(first + kTilePanels - 1) - panel_start(first)) -
                            (w[kTilePanels - 1] - w[0]);
         for (i64 t = 0, done = 0; t < tiles;
@@ -279,7 +286,7 @@ class Product : Operands {
     finish(sums, stride, row, rows, panel, panels);
   }
 
-  const Weights weights_{whole_};
+  const Weights weights_;
   const i64 steps_ = weights_.steps;
   // Passes of equal depth.
   const i64 pass_steps_ = round_up(ceil_div(steps_, ceil_div(steps_, F::kPassSteps)), F::kPassUnit);
@@ -287,12 +294,9 @@ class Product : Operands {
   float* x_ = nullptr;
 };
 
-template <class Part>
-void run(const Linear& whole) {
-  const i64 rows = whole.x.shape[0], batch = ceil_div(rows, ceil_div(rows, kBatchRows));
-  for (i64 first = 0; first < rows; first += batch) {
-    Part(whole, first, std::min(batch, rows - first)).run();
-  }
+template <class F, class Weights = InPlace<F>>
+void multiply(const Linear& whole) {
+  Product<F, Weights>::multiply(whole, Weights(whole));
 }
 
 }  // namespace hw::HW_ISA::linear

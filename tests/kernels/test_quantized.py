@@ -9,13 +9,14 @@ from hw_plugin.native.library import KernelError
 from hw_plugin.native.ops import Activation
 from hw_plugin.native.quantized import Codes
 from hw_plugin.quantization import published
-from hw_plugin.quantization.gguf import blocks
+from hw_plugin.quantization.gguf import blocks, codebooks
 from hw_plugin.quantization.sources import Grouped
 from tests.kernels.values import assert_close, stack, strided
 
 # Where the float16 factors of each of GGUF's types lie in a block.
 FACTORS = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208]}
-FACTORS |= {"Q4_K": [0, 2], "Q5_K": [0, 2], "MXFP4": []}
+FACTORS |= {"Q4_K": [0, 2], "Q5_K": [0, 2], "MXFP4": [], "IQ1_M": []}
+FACTORS |= {"TQ1_0": [52], "TQ2_0": [64]}
 # The kind of code, the size of a group, and whether it has a zero point.
 GROUPED = {
     "int8_128": ("int8", 128, False),
@@ -31,7 +32,7 @@ def bits(request):
     return request.param
 
 
-def gguf_weight(name, outputs, inputs):
+def gguf_weight(name, outputs, inputs, expand=True):
     """Blocks of random bits, and what the gguf package makes of them."""
     kind = gguf.GGMLQuantizationType[name]
     weights, size = gguf.GGML_QUANT_SIZES[kind]
@@ -41,8 +42,10 @@ def gguf_weight(name, outputs, inputs):
     if name == "MXFP4":
         stored[:, 0] = torch.randint(115, 125, [len(stored)])
         stored[:2, 0] = torch.tensor([0, 1])  # Subnormal scales.
+    if name == "IQ1_M":  # This is the top of its factor, whose exponent must stay small.
+        stored[:, 55] &= 0x9F
     stored = stored.view(outputs, -1)
-    return blocks.source_of(kind, stored), torch.from_numpy(gguf.dequantize(stored.numpy(), kind))
+    return blocks.source_of(kind, stored, expand), torch.from_numpy(gguf.dequantize(stored.numpy(), kind))
 
 
 def grouped_weight(name, outputs, inputs):
@@ -73,6 +76,8 @@ def nvfp4_weight(outputs, inputs):
 
 
 def any_weight(name, *shape):
+    if name == "compact":
+        return gguf_weight("IQ2_XS", *shape, expand=False)
     if name == "NVFP4":
         return nvfp4_weight(*shape)
     return (grouped_weight if name in GROUPED else gguf_weight)(name, *shape)
@@ -94,7 +99,7 @@ def exact_inputs(rng, rows, inputs, dtype=torch.float32):
     return strided(rng, rows, inputs, dtype=dtype).copy_(steps * sizes[:, :inputs])
 
 
-@pytest.mark.parametrize("name", [*blocks.TYPES, *GROUPED, "NVFP4"])
+@pytest.mark.parametrize("name", [*blocks.TYPES, *codebooks.TYPES, *GROUPED, "NVFP4"])
 def test_a_format_keeps_every_value_and_multiplies_them(rng, name):
     outputs, inputs = 35, 768
     source, values = any_weight(name, outputs, inputs)
@@ -108,6 +113,35 @@ def test_a_format_keeps_every_value_and_multiplies_them(rng, name):
     )
     for rows in range(1, 6):  # Few rows read the records in place.
         assert torch.equal(ops.linear(x[-rows:], packed, outputs), together[-rows:])
+
+
+@pytest.mark.parametrize("name", codebooks.TYPES)
+def test_a_compact_format_is_small_and_gives_the_bits_of_the_expanded_one(name):
+    def packed(expand):
+        torch.manual_seed(0)
+        source, values = gguf_weight(name, 48, 768, expand)
+        return packed_from(source, 48, torch.arange(768)), values
+
+    (compact, values), (expanded, _) = packed(False), packed(True)
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    assert compact.data.nbytes <= 1.15 * values.numel() / weights * size
+    assert torch.equal(restored(compact, values.shape), values)
+    x = torch.randn(13, 768)
+    together = ops.linear(x, expanded, 48)
+    for rows in (1, 2, 3, 4, 13):
+        assert torch.equal(ops.linear(x[-rows:], compact, 48), together[-rows:])
+
+
+def test_a_bad_codebook_is_refused():
+    tag, good = formats.named("iq3_s_compact").tag, torch.zeros(512, 4, dtype=torch.uint8)
+    for message, arguments in {
+        "has no codebook": (formats.named("iq3_s").tag, good),
+        "entries has shape": (tag, good.view(-1, 8)),
+        "too long": (tag, good.repeat(9, 1)),
+        "place 8 is outside": (tag, good + 8),
+    }.items():
+        with pytest.raises(KernelError, match=message):
+            library.call("load_codebook", *arguments)
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "int4_zero_128", "float8", "NVFP4"])
@@ -297,7 +331,7 @@ def test_an_experts_three_matrices_may_differ_in_format_and_order(rng):
         fields = [None if x[0] is None else torch.stack(x) for x in [*zip(*each, strict=True)][2:]]
         return Packed(torch.stack([one.data for one in each]), each[0].format, *fields)
 
-    gates = stacked("Q4_K", 40, lambda: torch.randperm(256)[:70])
+    gates = stacked("compact", 40, lambda: torch.randperm(256)[:70])
     ups = stacked("NVFP4", 40, lambda: torch.arange(70))
     downs = stacked("Q3_K", 70, lambda: torch.randperm(256)[:40])
     x, biases = torch.randn(9, 70), (torch.randn(3, 80), torch.randn(3, 70))

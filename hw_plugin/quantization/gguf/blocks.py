@@ -16,6 +16,7 @@ from torch import Tensor
 from hw_plugin.config import slow_paths
 from hw_plugin.native import quantized
 from hw_plugin.native.quantized import Codes
+from hw_plugin.quantization.gguf import codebooks
 from hw_plugin.quantization.lazy import LazyWeight
 from hw_plugin.quantization.sources import Blocked, Floats, Source, take, unpack_bits
 
@@ -118,14 +119,14 @@ def can_read(kind: gguf.GGMLQuantizationType) -> bool:
     return True
 
 
-def source_of(kind: gguf.GGMLQuantizationType, stored: Tensor) -> Source:
-    """`stored` is [rows, bytes]."""
+def source_of(kind: gguf.GGMLQuantizationType, stored: Tensor, expand: bool) -> Source:
+    """`stored` is [rows, bytes]. `expand` is for the types of codebooks.py."""
     if kind.name in _FLOATS:
         return Floats(stored.view(_FLOATS[kind.name]))
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     inputs = stored.shape[1] // size * weights
-    if kind.name in TYPES:
-        format, take_apart = TYPES[kind.name]
+    if kind.name in TYPES or kind.name in codebooks.TYPES:
+        format, take_apart = TYPES.get(kind.name) or codebooks.reader(kind.name, expand)
 
         def read(rows: Tensor) -> Codes:
             parts = take_apart(take(stored, rows).reshape(-1, size))
@@ -136,7 +137,7 @@ def source_of(kind: gguf.GGMLQuantizationType, stored: Tensor) -> Source:
     def restore(rows: Tensor) -> Codes:
         slow_paths.note(
             f"GGUF's type {kind.name} is restored to 8 bits, which take more memory and time. "
-            "A file of K types or IQ4 runs at its own size."
+            "A file of K or IQ types runs at its own size."
         )
         values = gguf.dequantize(take(stored, rows).numpy(), kind)
         return quantized.quantize(torch.from_numpy(values), 8)
@@ -144,12 +145,12 @@ def source_of(kind: gguf.GGMLQuantizationType, stored: Tensor) -> Source:
     return Blocked("int8", inputs, restore)
 
 
-def tensor_of(stored: gguf.ReaderTensor) -> Tensor:
+def tensor_of(stored: gguf.ReaderTensor, expand: bool) -> Tensor:
     """Floats as they lie in the file, or else a LazyWeight."""
     shape = stored.shape.tolist()[::-1]
     with warnings.catch_warnings(action="ignore"):  # That the mapping is read-only.
         data = torch.from_numpy(stored.data).reshape(math.prod(shape[:-1]), -1).view(torch.uint8)
-    source = source_of(stored.tensor_type, data)
+    source = source_of(stored.tensor_type, data, expand)
     if isinstance(source, Floats) and len(shape) not in (2, 3):
         return source.weights.view(shape)
     return LazyWeight.of(source, shape, torch.float32)

@@ -20,6 +20,7 @@ from hw_plugin.quantization import GGUF
 from hw_plugin.quantization.gguf import (
     Found,
     blocks,
+    codebooks,
     configs,
     locate,
     names,
@@ -155,7 +156,8 @@ def folder_for(name: str, with_tokenizer: bool = True, **hub_options: object) ->
 
 
 def _tensors(file: File) -> Layer:
-    return {name: blocks.tensor_of(tensor) for name, tensor in file.tensors.items()}
+    expand = codebooks.should_expand(file.tensors.values())
+    return {name: blocks.tensor_of(tensor, expand) for name, tensor in file.tensors.items()}
 
 
 def weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

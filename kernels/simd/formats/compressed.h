@@ -96,7 +96,7 @@ class Exceptions {
 // What InPlace is to the other formats. It counts in plain steps, which always come in twos.
 class Weights {
  public:
-  static constexpr i64 kStepBytes = kStepSize / 2, kPlainWeights = kStepWeights / 2;
+  static constexpr i64 step_bytes = kStepSize / 2, kPlainWeights = kStepWeights / 2;
   static constexpr i64 kBufferBytes = Plain::kPassSteps * Plain::kStepBytes;
 
   Weights(const Tensor& packed, i64 inputs)
@@ -104,7 +104,7 @@ class Weights {
   explicit Weights(const Linear& whole) : Weights(whole.packed, whole.x.cols()) {}
 
   const char* at(const char* panel, i64 step) const {
-    return panel + header_bytes + step * kStepBytes;
+    return panel + header_bytes + step * step_bytes;
   }
 
   const char* piece(char* buffer, const char* panel, i64 first, i64 count) const {
@@ -213,7 +213,7 @@ class Weights {
         sum[r][v] = first > 0 ? load(sums + r * sums_stride + v * kLanes) : V{};
       }
     }
-    i64 offset = header_bytes + first * kStepBytes;
+    i64 offset = header_bytes + first * step_bytes;
     for (; count > 0; count -= 2, offset += kStepSize, x += 2 * Plain::kWordsPerStep) {
       HW_UNROLL
       for (int v = 0; v < kVectors; v += kAtOnce) {
@@ -338,7 +338,7 @@ inline void unpack_row(char* to, DType, i64 inputs, const Tensor& packed, i64 ou
 
 constexpr Format format(const char* name) {
   return {name,       DType::u8,           kStepInputs,
-          kStepSize,  floats::takes<BF16>, run<Product<Plain, Weights>>,
+          kStepSize,  floats::takes<BF16>, multiply<Plain, Weights>,
           pack_panel, unpack_row,          header_steps};
 }
 

@@ -10,7 +10,7 @@ namespace hw::HW_ISA::float8 {
 using namespace records;
 using Plain = floats::Tile<float>;
 
-struct Group : Record<8, 0, 4, 2, 0, 2> {
+struct Group : Record<8, 4, 2, 0, 2> {
   // With the 256 by which float16's exponent bias shrinks each value.
   HW_INLINE V scale(i64 col) const {
     return V(extend(word(0, col)) | extend(word(1, col)) << 16) * 256;
@@ -45,7 +45,7 @@ HW_INLINE void for_each(const char* panel, i64 first, i64 count, Body body) {
 
 // As InPlace in linear.h. A step is one input.
 struct Weights {
-  static constexpr i64 kStepBytes = ceil_div(Group::kMeanGroupBytes, kQuantGroup);
+  static constexpr i64 step_bytes = ceil_div(Group::kMeanGroupBytes, kQuantGroup);
   static constexpr i64 kBufferBytes = Plain::kPassSteps * Plain::kStepBytes;
 
   explicit Weights(const Linear& whole) : steps(round_up(whole.inputs(), 2)) {}
@@ -71,7 +71,7 @@ struct Weights {
     constexpr i64 kTurn = 16;
     for (i64 step = first; step < first + count; step += kTurn) {
       for (int p = 0; p < Panels; ++p) {
-        for (i64 line = 0; line < kTurn * kStepBytes; line += kCacheLine)
+        for (i64 line = 0; line < kTurn * step_bytes; line += kCacheLine)
           prefetch(uintptr_t(at(panels[p], step)) + prefetching.offset + line);
         V sum[Rows * kVectorsPerPanel];
         const auto place = [&](int i) {
@@ -106,7 +106,7 @@ inline void unpack_row(char* to, DType type, i64 inputs, const Tensor& packed, i
 }
 
 constexpr Format format(const char* name) {
-  return coded_format(name, Group::kCoding, run<Product<Plain, Weights>>, unpack_row);
+  return coded_format(name, Group::kCoding, multiply<Plain, Weights>, unpack_row);
 }
 
 }  // namespace hw::HW_ISA::float8

@@ -183,7 +183,7 @@ bool takes(DType x) {
 template <class W>
 constexpr Format format(const char* name) {
   constexpr i64 kGroup = Tile<W>::kGroup;
-  return {name,          kType<W>,     kGroup, kPanel * kGroup, takes<W>, run<Product<Tile<W>>>,
+  return {name,          kType<W>,     kGroup, kPanel * kGroup, takes<W>, multiply<Tile<W>>,
           pack_panel<W>, unpack_row<W>};
 }
 

@@ -8,9 +8,6 @@
 //   scale(col, i)   of span i of the group
 //   offset(col, i)  with which a weight is code * scale + offset. Without it, a weight is
 //                   (code - kCenter) * scale.
-//
-// Few rows read the records where they lie. Many rows first restore a piece of a panel to one byte
-// for each code, so that formats share their tiles. Both ways give the same bits.
 #pragma once
 
 #include "simd/formats/matrix_tiles.h"
@@ -121,14 +118,16 @@ struct SharedTile {
   }
 
   // sums[Rows, Panels * kPanel] += one group of x[Rows] @ one group of each panel
-  template <int Rows, int Panels, class Weights>
-  static HW_INLINE void step(float* sums, i64 sums_stride, const float* x, Weights* w) {
+  // `pace(quad)` is called before each quad of inputs.
+  template <int Rows, int Panels, class Weights, class Pace>
+  static HW_INLINE void step(float* sums, i64 sums_stride, const float* x, Weights* w, Pace pace) {
     constexpr int kVectors = Panels * kVectorsPerPanel, kQuads = Span / 4;
     HW_UNROLL
     for (int span = 0; span < kSpans; ++span) {
       I sum[Rows][kVectors];
       HW_UNROLL
       for (int quad = span * kQuads; quad < (span + 1) * kQuads; ++quad) {
+        pace(quad);
         U codes[kVectors];
         HW_UNROLL
         for (int v = 0; v < kVectors; ++v) {
@@ -194,7 +193,7 @@ struct SharedTile {
     uintptr_t ahead = uintptr_t(panels[0]) + prefetching.offset;
     const i64 apart = uintptr_t(panels[Panels - 1]) - uintptr_t(panels[0]) + prefetching.skew;
     for (uintptr_t line = ahead; steps > 0; --steps, x += kWordsPerStep) {
-      step<Rows, Panels>(sums, sums_stride, x, w);
+      step<Rows, Panels>(sums, sums_stride, x, w, [](int) {});
       // Only the lines that start within this step's share.
       for (ahead += prefetching.advance; line < ahead; line += kCacheLine) {
         HW_UNROLL
@@ -207,99 +206,14 @@ struct SharedTile {
 };
 
 // Half of a span's products share 16 bits, and each is up to 127 times the center.
-template <class F>
-struct Tile : SharedTile<F::kSpan, (F::kCenter * F::kSpan > 512), (F::kCenter > 0), F::kOffsets> {
+template <int Span, int Center, bool Offsets>
+struct Tile : SharedTile<Span, (Center * Span > 512), (Center > 0), Offsets> {
   static void convert(float* to, const char* from, DType type, i64 count) {
-    Tile::round_inputs(to, from, type, count, F::kCenter);
+    Tile::round_inputs(to, from, type, count, Center);
   }
 };
 
-// As InPlace in linear.h.
 template <class F>
-struct Weights {
-  using Buffer = typename Tile<F>::Buffer;
-  static constexpr i64 kStepBytes = F::kMeanGroupBytes;
-  static constexpr i64 kBufferBytes = Tile<F>::kPassSteps * Buffer::kBytes;
-
-  explicit Weights(const Linear& whole) : steps(ceil_div(whole.inputs(), kQuantGroup)) {}
-
-  const char* at(const char* panel, i64 step) const { return panel + step * kStepBytes; }
-
-  static HW_NOINLINE const char* piece(char* buffer, const char* panel, i64 first, i64 count) {
-    for (i64 step = 0; step < count; ++step) {
-      const F weights{{panel, size_t(first + step)}};
-      const auto put = [to = buffer + step * Buffer::kBytes](i64 at, auto value) {
-        std::memcpy(to + at, &value, sizeof value);
-      };
-      for (i64 col = 0; col < kPanel; col += kLanes) {
-        HW_UNROLL
-        for (int quad = 0; quad < kQuantGroup / 4; quad += 2) {
-          U first = weights.codes(col, quad), second = weights.codes(col, quad + 1);
-          if constexpr (Tile<F>::kMatrixRows > 0)
-            matrix::arrange_codes<typename Tile<F>::Dot>(first, second);
-          put(Buffer::codes_at(col, quad), first);
-          put(Buffer::codes_at(col, quad + 1), second);
-        }
-        HW_UNROLL
-        for (int span = 0; span < Tile<F>::kSpans; ++span) {
-          put(Buffer::scale_at(col, span), weights.scale(col, span));
-          if constexpr (F::kOffsets)
-            put(Buffer::offset_at(col, span), centered_offset(weights, col, span));
-        }
-      }
-    }
-    return buffer;
-  }
-
-  using Cursor = const char*;
-  Cursor start(const char* panel) const { return panel; }
-
-  template <int Rows, int Panels>
-  static void stream(float* sums, i64 sums_stride, const float* x, Cursor* panels, i64 first,
-                     i64 count, Prefetch prefetching) {
-    for (int r = 0; r < Rows && first == 0; ++r)
-      std::fill_n(sums + r * sums_stride, Panels * kPanel, 0.0f);
-    for (i64 step = first; step < first + count; ++step, x += Tile<F>::kWordsPerStep) {
-      // Unrolled, this would be no faster, and would take four times as long to compile.
-      _Pragma("GCC unroll 1") for (int p = 0; p < Panels; ++p) {
-        HW_UNROLL
-        for (i64 at = 0; at < kStepBytes; at += kCacheLine)
-          prefetch(uintptr_t(panels[p]) + step * kStepBytes + prefetching.offset + at);
-        F weights{{panels[p], size_t(step)}};
-        Tile<F>::template step<Rows, 1>(sums + p * kPanel, sums_stride, x, &weights);
-      }
-    }
-  }
-
-  const i64 steps;
-};
-
-template <class F>
-void unpack_row(char* to, DType type, i64 inputs, const Tensor& packed, i64 row) {
-  const i64 lane = row % kLanes, col = row % kPanel - lane;
-  for (i64 first = 0; first < inputs; first += kQuantGroup) {
-    const F weights{{packed.at<char>(row / kPanel), size_t(first / kQuantGroup)}};
-    uint32_t quads[kQuantGroup / 4];
-    for (int quad = 0; quad < kQuantGroup / 4; ++quad) quads[quad] = weights.codes(col, quad)[lane];
-    alignas(64) float line[kQuantGroup];
-    for (int span = 0; span < Tile<F>::kSpans; ++span) {
-      const V scale = splat(weights.scale(col, span)[lane]);
-      for (int i = span * F::kSpan; i < (span + 1) * F::kSpan; i += kLanes) {
-        const V codes = to_floats(load_bytes(reinterpret_cast<const char*>(quads) + i));
-        if constexpr (F::kOffsets) {
-          store(line + i, codes * scale + weights.offset(col, span)[lane]);
-        } else {
-          store(line + i, (codes - float(F::kCenter)) * scale);
-        }
-      }
-    }
-    narrow(to + first * size_of(type), type, line, std::min(kQuantGroup, inputs - first));
-  }
-}
-
-template <class F>
-constexpr Format format(const char* name) {
-  return coded_format(name, F::kCoding, run<Product<Tile<F>, Weights<F>>>, unpack_row<F>);
-}
+using TileOf = Tile<F::kSpan, F::kCenter, F::kOffsets>;
 
 }  // namespace hw::HW_ISA::integer_tile

@@ -2,14 +2,14 @@
 // AWQ, compressed-tensors, GGUF's older types and our own quantization.
 #pragma once
 
-#include "simd/formats/integer_tile.h"
+#include "simd/formats/integer_weights.h"
 
 namespace hw::HW_ISA::integers {
 
 using namespace integer_tile;
 
 template <int Bits, int Groups, int Words, int Bytes>
-struct Scaled : Record<Bits == 8 ? 8 : 4, Bits == 8 ? 0 : Bits - 4, Groups, Words, Bytes> {
+struct Scaled : Record<Bits, Groups, Words, Bytes> {
   using Scaled::Record::Record;
   static constexpr int kSpan = 32;
   HW_INLINE V scale(i64 col, int = 0) const { return this->half(0, col); }

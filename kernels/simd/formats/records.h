@@ -9,10 +9,11 @@ namespace hw::HW_ISA::records {
 using namespace linear;
 
 // One group of 32 inputs of a panel. Each accessor gives a vector of outputs, from `col`.
-template <int LowBits, int HighBits, int Groups, int Words, int Bytes, int LaneBytes = 4>
+template <int Bits, int Groups, int Words, int Bytes, int LaneBytes = 4>
 class Record {
  public:
-  static constexpr Coding kCoding{LowBits, HighBits, Groups, Words, Bytes, LaneBytes};
+  static constexpr Coding kCoding{Bits, Groups, Words, Bytes, LaneBytes};
+  static constexpr Codebook* kCodebook = nullptr;
   // With its share of the record's words.
   static constexpr i64 kMeanGroupBytes = kCoding.record_bytes() / Groups;
 
@@ -22,15 +23,21 @@ class Record {
 
   // The codes of inputs 4 * quad to 4 * quad + 3, one in each byte.
   HW_INLINE U codes(i64 col, int quad) const {
-    const U low = plane<LowBits, 0>(col, quad);
-    if constexpr (HighBits > 0) return low | plane<HighBits, LowBits>(col, quad);
-    return low;
+    const int first = quad * Bits / 8, shift = quad * Bits % 8, low = std::min(Bits, 8 - shift);
+    if constexpr (Bits == 8) return line(first, col);
+    const U codes = line(first, col) >> shift & mask(low);
+    return low == Bits ? codes : codes | (line(first + 1, col) << low & (mask(Bits) ^ mask(low)));
   }
 
   // Makes the compiler load the codes again, where keeping them would spill the sums.
   HW_INLINE void forget() { asm volatile("" : "+r"(codes_)); }
 
  protected:
+  static constexpr uint32_t mask(int bits) { return 0x01010101u * ((1 << bits) - 1); }
+
+  HW_INLINE U line(int index, i64 col) const {
+    return load_bits<U>(codes_ + (index * kPanel + col) * 4);
+  }
   HW_INLINE Halves word(int index, i64 col) const {
     return load_bits<Halves>(words_ + (index * kPanel + col) * 2);
   }
@@ -40,16 +47,6 @@ class Record {
   }
 
   const char *words_, *codes_;
-
- private:
-  // `Bits` bits of each code, moved to where they belong in it, which is `Place` bits up.
-  template <int Bits, int Place>
-  HW_INLINE U plane(i64 col, int quad) const {
-    const U line = load_bits<U>(codes_ + ((Place + quad % Bits) * kPanel + col) * 4);
-    if constexpr (Bits == 8) return line;
-    const int shift = quad / Bits * Bits - Place;
-    return (shift >= 0 ? line >> shift : line << -shift) & 0x01010101u * ((1 << Bits) - 1) << Place;
-  }
 };
 
 inline bool takes(DType) { return true; }

@@ -1,7 +1,7 @@
-// Codes of 4 bits that stand for unevenly spaced values. A table turns each into an integer.
+// Codes of up to 4 bits that stand for unevenly spaced values. A table turns each into an integer.
 #pragma once
 
-#include "simd/formats/integer_tile.h"
+#include "simd/formats/integer_weights.h"
 
 namespace hw::HW_ISA::tables {
 
@@ -18,8 +18,8 @@ using NonLinear =
 // The 4-bit floats, doubled so that they are whole. Their scales are halved to match.
 using E2M1 = Table<16, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>;
 
-template <class T, int Span, int Groups, int Words, int Bytes>
-struct LookedUp : Record<4, 0, Groups, Words, Bytes> {
+template <class T, int Span, int Groups, int Words, int Bytes, int Bits = 4>
+struct LookedUp : Record<Bits, Groups, Words, Bytes> {
   using LookedUp::Record::Record;
   static constexpr int kSpan = Span, kCenter = T::kCenter, kOffsets = false;
   HW_INLINE U codes(i64 col, int quad) const {

@@ -1,0 +1,142 @@
+// Brings a format's records to the tiles of integer_tile.h.
+//
+// Few rows read the records where they lie. Many rows first restore a piece of a panel to one byte
+// for each code, so that formats share their tiles. Both ways give the same bits.
+#pragma once
+
+#include "simd/formats/integer_tile.h"
+
+namespace hw::HW_ISA::integer_tile {
+
+// Steps [first, first + count) of a panel, as the many-row tile reads them.
+template <class F>
+void restore(char* buffer, const char* panel, i64 first, i64 count) {
+  using Buffer = typename TileOf<F>::Buffer;
+    for (i64 step = 0; step < count; ++step) {
+      const F weights{{panel, size_t(first + step)}};
+      const auto put = [to = buffer + step * Buffer::kBytes](i64 at, auto value) {
+        std::memcpy(to + at, &value, sizeof value);
+      };
+      for (i64 col = 0; col < kPanel; col += kLanes) {
+        HW_UNROLL
+        for (int quad = 0; quad < kQuantGroup / 4; quad += 2) {
+          U first = weights.codes(col, quad), second = weights.codes(col, quad + 1);
+          if constexpr (TileOf<F>::kMatrixRows > 0)
+            matrix::arrange_codes<typename TileOf<F>::Dot>(first, second);
+          put(Buffer::codes_at(col, quad), first);
+          put(Buffer::codes_at(col, quad + 1), second);
+        }
+        HW_UNROLL
+        for (int span = 0; span < TileOf<F>::kSpans; ++span) {
+          put(Buffer::scale_at(col, span), weights.scale(col, span));
+          if constexpr (F::kOffsets)
+            put(Buffer::offset_at(col, span), centered_offset(weights, col, span));
+        }
+      }
+    }
+  }
+
+// The few-row tile, on steps [first, first + count) of each of `streams` panels.
+template <class F, int Rows>
+void stream(float* sums, i64 sums_stride, const float* x, const char* const* panels, i64 streams,
+            i64 first, i64 count, i64 read_ahead) {
+  constexpr int kLines = ceil_div(F::kMeanGroupBytes, kCacheLine), kQuads = kQuantGroup / 4;
+  // Memory is fastest when the streams ask for one line each in turn, at an even pace. These are
+  // the lines of their first step, in that order.
+  uintptr_t lines[kStreams * kLines];
+  for (i64 line = 0; line < kLines; ++line) {
+    for (i64 s = 0; s < streams; ++s)
+      lines[line * streams + s] = uintptr_t(panels[s]) + read_ahead + line * kCacheLine;
+  }
+  for (i64 step = first; step < first + count; ++step, x += TileOf<F>::kWordsPerStep) {
+    for (i64 s = 0; s < streams; ++s) {
+      const auto fetch = [&](int quad) __attribute__((always_inline)) {
+        HW_UNROLL
+        for (int i = kLines * quad / kQuads; i < kLines * (quad + 1) / kQuads; ++i)
+          prefetch(lines[s * kLines + i] + step * F::kMeanGroupBytes);
+      };
+      F weights{{panels[s], size_t(step)}};
+      TileOf<F>::template step<Rows, 1>(sums + s * kPanel, sums_stride, x, &weights, fetch);
+    }
+  }
+}
+
+// All that is compiled apart for each format.
+struct Reader {
+  i64 step_bytes;
+  void (*restore)(char*, const char*, i64, i64);
+  void (*stream[4])(float*, i64, const float*, const char* const*, i64, i64, i64, i64);
+};
+
+// As InPlace in linear.h.
+template <class Tile>
+class Weights {
+ public:
+  static constexpr i64 kBufferBytes = Tile::kPassSteps * Tile::Buffer::kBytes;
+
+  Weights(const Linear& whole, const Reader& reader)
+      : steps(ceil_div(whole.inputs(), kQuantGroup)), step_bytes(reader.step_bytes), reader_(reader) {}
+
+  const char* at(const char* panel, i64 step) const { return panel + step * step_bytes; }
+
+  const char* piece(char* buffer, const char* panel, i64 first, i64 count) const {
+    reader_.restore(buffer, panel, first, count);
+    return buffer;
+  }
+
+  using Cursor = const char*;
+  Cursor start(const char* panel) const { return panel; }
+
+  template <int Rows, int Panels>
+  void stream(float* sums, i64 sums_stride, const float* x, Cursor* panels, i64 first, i64 count,
+              Prefetch prefetching) const {
+    static_assert(Rows <= std::extent_v<decltype(Reader::stream)>);
+    for (int r = 0; r < Rows && first == 0; ++r)
+      std::fill_n(sums + r * sums_stride, Panels * kPanel, 0.0f);
+    reader_.stream[Rows - 1](sums, sums_stride, x, panels, Panels, first, count, prefetching.offset);
+  }
+
+  const i64 steps, step_bytes;
+
+ private:
+  const Reader& reader_;
+};
+
+template <class F>
+void multiply(const Linear& whole) {
+  static constexpr Reader kReader{F::kMeanGroupBytes, restore<F>, {stream<F, 1>, stream<F, 2>, stream<F, 3>, stream<F, 4>}};
+  using Shared = Weights<TileOf<F>>;
+  Product<TileOf<F>, Shared>::multiply(whole, Shared(whole, kReader));
+}
+
+template <class F>
+void unpack_row(char* to, DType type, i64 inputs, const Tensor& packed, i64 row) {
+  const i64 lane = row % kLanes, col = row % kPanel - lane;
+  for (i64 first = 0; first < inputs; first += kQuantGroup) {
+    const F weights{{packed.at<char>(row / kPanel), size_t(first / kQuantGroup)}};
+    uint32_t quads[kQuantGroup / 4];
+    for (int quad = 0; quad < kQuantGroup / 4; ++quad) quads[quad] = weights.codes(col, quad)[lane];
+    alignas(64) float line[kQuantGroup];
+    for (int span = 0; span < TileOf<F>::kSpans; ++span) {
+      const V scale = splat(weights.scale(col, span)[lane]);
+      for (int i = span * F::kSpan; i < (span + 1) * F::kSpan; i += kLanes) {
+        const V codes = to_floats(load_bytes(reinterpret_cast<const char*>(quads) + i));
+        if constexpr (F::kOffsets) {
+          store(line + i, codes * scale + weights.offset(col, span)[lane]);
+        } else {
+          store(line + i, (codes - float(F::kCenter)) * scale);
+        }
+      }
+    }
+    narrow(to + first * size_of(type), type, line, std::min(kQuantGroup, inputs - first));
+  }
+}
+
+template <class F>
+constexpr Format format(const char* name) {
+  Format format = coded_format(name, F::kCoding, multiply<F>, unpack_row<F>);
+  format.codebook = F::kCodebook;
+  return format;
+}
+
+}  // namespace hw::HW_ISA::integer_tile
