@@ -78,7 +78,9 @@ void write_codes(char* group, i64 col, const uint8_t* codes, const Coding& codin
       std::memcpy(group + i * kPanel + col * 2, codes + i, 2);
     return;
   }
-  constexpr decltype(&write_lines<1>) writers[] = {write_lines<1>, write_lines<2>, write_lines<3>, write_lines<4>, write_lines<5>, write_lines<6>, write_lines<7>, write_lines<8>};
+  constexpr decltype(&write_lines<1>) writers[] = {write_lines<1>, write_lines<2>, write_lines<3>,
+                                                   write_lines<4>, write_lines<5>, write_lines<6>,
+                                                   write_lines<7>, write_lines<8>};
   if (coding.bits > 0) writers[coding.bits - 1](group + col * 4, codes);
 }
 

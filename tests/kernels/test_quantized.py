@@ -45,7 +45,9 @@ def gguf_weight(name, outputs, inputs, expand=True):
     if name == "IQ1_M":  # This is the top of its factor, whose exponent must stay small.
         stored[:, 55] &= 0x9F
     stored = stored.view(outputs, -1)
-    return blocks.source_of(kind, stored, expand), torch.from_numpy(gguf.dequantize(stored.numpy(), kind))
+    return blocks.source_of(kind, stored, expand), torch.from_numpy(
+        gguf.dequantize(stored.numpy(), kind)
+    )
 
 
 def grouped_weight(name, outputs, inputs):

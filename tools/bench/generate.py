@@ -1,7 +1,8 @@
-"""Prefill and decode rates, beside llama.cpp's and the machine's limit."""
+"""Prefill and decode rates, beside the peers' and the machine's limit."""
 
 import argparse
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -10,10 +11,11 @@ import hijacks
 from hw_plugin import Refusal
 from hw_plugin.native.machine import Limits, operand_type
 
+from . import vllm_cpu, workloads
 from .harness import OURS, Result
 from .llama_cpp import LlamaCpp
 from .offline import Offline
-from .workloads import WORKLOADS, Workload
+from .workloads import Peer, Workload
 
 _machine = cache(Limits)
 
@@ -62,16 +64,31 @@ def _with_variable(arguments: argparse.Namespace, name: str, value: str) -> Offl
     return Offline(arguments.model, arguments.dtype, quantization=arguments.quantization)
 
 
-def measure(arguments: argparse.Namespace) -> Result:
-    need_utilities()
-    peer = None
-    if arguments.llama_cpp or arguments.gguf:
-        peer = LlamaCpp(arguments.llama_cpp, arguments.gguf)
+def _peers(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Peer]:
+    peers: dict[str, Peer] = {}
+    if arguments.llama_cpp or (arguments.gguf and not arguments.ik_llama_cpp):
+        peers["llama.cpp"] = LlamaCpp(arguments.llama_cpp, arguments.gguf).rate
+    if arguments.ik_llama_cpp:
+        fork = LlamaCpp(arguments.ik_llama_cpp, arguments.gguf, flag="--ik-llama-cpp")
+        # Whether repacking the weights pays depends on the row, the model and the processor.
+        peers["ik_llama.cpp"] = fork.rate
+        peers["ik_llama.cpp -rtr"] = lambda work: fork.rate(work, "-rtr")
+    if arguments.vllm_cpu:
+        options = {
+            "model": arguments.model,
+            "dtype": arguments.dtype,
+            "enable_prefix_caching": False,
+        }
+        peers["vllm-cpu"] = stack.enter_context(vllm_cpu.running(arguments.vllm_cpu, **options))
+    return peers
+
+
+def _race(arguments: argparse.Namespace, peers: dict[str, Peer]) -> Result:
     ours = Offline(arguments.model, arguments.dtype, quantization=arguments.quantization)
-    works = {WORKLOADS[name].label: WORKLOADS[name] for name in arguments.rows}
+    works = {work.label: work for work in workloads.chosen(arguments.rows, arguments.depth)}
     for work in works.values():
         ours.check(work)
-    result, rows = Result(), {}
+    result, rows = Result(peers=[*peers]), {}
     other = arguments.against and _with_variable(arguments, *arguments.against)
     for label, work in works.items():
         hfu = look_inside(ours, work, result)
@@ -83,6 +100,12 @@ def measure(arguments: argparse.Namespace) -> Result:
             rows[label]["=".join(arguments.against)] = partial(other.rate, work)
         if work.sampled:
             rows[label]["greedy"] = partial(ours.rate, replace(work, sampled=False))
-        elif peer:
-            rows[label]["llama.cpp"] = partial(peer.rate, work)
+        else:
+            rows[label] |= {name: partial(peer, work) for name, peer in peers.items()}
     return result.race(arguments.rounds, "tok/s", rows)
+
+
+def measure(arguments: argparse.Namespace) -> Result:
+    need_utilities()
+    with ExitStack() as stack:
+        return _race(arguments, _peers(arguments, stack))

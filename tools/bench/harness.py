@@ -34,6 +34,11 @@ class Result:
     # Further figures for each row, from one run.
     details: dict[str, dict[str, float | None]] = field(default_factory=dict)
     notes: Sequence[str] = ()  # Lines that the figures must not be read without.
+    peers: Sequence[str] = ()  # The series that are other engines.
+
+    def best_peer(self, row: Row) -> str | None:
+        ran = (name for name in self.peers if name in row.series)
+        return max(ran, key=lambda name: median(row.series[name]), default=None)
 
     def add(self, label: str, unit: str, series: str, value: float) -> None:
         self.rows.setdefault(label, Row(unit)).series.setdefault(series, []).append(value)
@@ -55,6 +60,7 @@ class Result:
                 "rounds": row.series,
                 "median": {name: median(values) for name, values in row.series.items()},
                 "ratio": {name: median(row.ratios(name)) for name in row.others()},
+                "best peer": self.best_peer(row),
             }
             for label, row in self.rows.items()
         ]
@@ -63,7 +69,9 @@ class Result:
 
 def turns(rounds: int, rows: Mapping[str, Mapping[str, Side]]) -> Iterator[tuple[str, str, Side]]:
     """Each side of each row, once a round, with its label and name. Odd rounds go backwards."""
-    steps = tqdm([(number, label) for number in range(rounds) for label in rows], unit="row")
+    steps = tqdm(
+        [(number, label) for number in range(rounds) for label in rows], unit="row", leave=None
+    )
     for number, label in steps:
         steps.set_description(f"round {number + 1} of {rounds}: {label}")
         sides = [*rows[label].items()]
@@ -96,6 +104,11 @@ def table(result: Result) -> str:
             lines[-1] += (
                 (_spread(row.series[name]), _spread(row.ratios(name))) if known else ("", "")
             )
+    if len(result.peers) > 1:
+        lines[0] += "best peer", "x best peer"
+        for line, row in zip(lines[1:], result.rows.values(), strict=True):
+            best = result.best_peer(row)
+            line += (best, _spread(row.ratios(best))) if best else ("", "")
     blocks = [_markdown(lines)]
     if result.details:
         rows = [

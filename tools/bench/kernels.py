@@ -11,6 +11,7 @@ from hw_plugin.native import library, ops, pages
 from hw_plugin.native.machine import Limits, seconds
 from hw_plugin.quantization import ONLINE
 
+from . import formats
 from .harness import OURS, Result, turns
 
 # Well beyond any last-level cache.
@@ -54,4 +55,5 @@ def measure(arguments: argparse.Namespace) -> Result:
         unit, work, limit = ("GB/s", size, read_rate) if rows <= 4 else ("GFLOP/s", flops, peak)
         result.add(label, unit, OURS, work / elapsed / 1e9)
         result.add(label, unit, "limit", limit / 1e9)
+    formats.measure(result, limits, arguments.rounds)
     return result

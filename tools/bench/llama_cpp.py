@@ -1,6 +1,5 @@
-"""Measures llama.cpp, through its llama-batched-bench, llama-server or llama-perplexity."""
+"""Measures llama.cpp or its fork, through its llama-batched-bench, llama-server or llama-perplexity."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -22,13 +21,18 @@ from .workloads import Workload
 
 class LlamaCpp:
     def __init__(
-        self, binary: Path | None, gguf: Path | None, program: str = "llama-batched-bench"
+        self,
+        binary: Path | None,
+        gguf: Path | None,
+        program: str = "llama-batched-bench",
+        flag: str = "--llama-cpp",
     ) -> None:
+        """`flag` is the option of ours that named `binary`."""
         if not (binary and gguf):
-            raise Refusal("--llama-cpp and --gguf go together.")
+            raise Refusal(f"{flag} and --gguf go together.")
         found = shutil.which(binary.absolute()) or shutil.which(binary)
         if not found:
-            raise Refusal(f"--llama-cpp: {binary} is not a program. Give {program}.")
+            raise Refusal(f"{flag}: {binary} is not a program. Give {program}.")
         if not gguf.is_file():
             raise Refusal(f"--gguf: there is no file {gguf}.")
         threads = str(Host().threads())
@@ -56,23 +60,22 @@ class LlamaCpp:
             raise Refusal(f"{self._command[0]} gave no result. Its last words:\n{last_words}")
         return float(found[1])
 
-    def rate(self, work: Workload) -> float:
+    def rate(self, work: Workload, *flags: str) -> float:
         """Tokens a second."""
         # It runs every combination, and the first is cold. So a small one goes first.
         if work.requests > 1:
             prompts, requests = f"{work.prompt}", f"1,{work.requests}"
         else:
-            prompts, requests = f"{min(work.prompt, 512)},{work.prompt}", "1"
+            prompts, requests = f"{min(work.prompt, 16 if work.decode else 512)},{work.prompt}", "1"
         context = work.requests * (work.prompt + work.decode + 64)
         options = {"-c": context, "-npp": prompts, "-ntg": work.decode or 1, "-npl": requests}
         command = [*self._command, *(str(word) for pair in options.items() for word in pair)]
-        done = subprocess.run(
-            [*command, "--output-format", "jsonl"], capture_output=True, text=True, errors="replace"
-        )
-        rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+        done = subprocess.run([*command, *flags], capture_output=True, text=True, errors="replace")
+        # The fork prints only this table: PP, TG, B, N_KV, T_PP, S_PP, T_TG, S_TG, T and S.
+        rows = re.findall(r"^\|((?: *[\d.]+ \|){10})$", done.stdout + done.stderr, re.MULTILINE)
         if done.returncode or len(rows) != 2:
             raise Refusal(f"{command[0]} gave no result. Its last words:\n{done.stderr[-800:]}")
-        return rows[-1]["speed_tg" if work.decode else "speed_pp"]
+        return float(rows[-1].split("|")[7 if work.decode else 5])
 
 
 def decode(server: Server, prompt: list[int], most: int) -> tuple[int, float]:

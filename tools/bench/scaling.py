@@ -11,10 +11,10 @@ from vllm import LLM
 from hw_plugin.host import Host, layout
 from hw_plugin.native import threads
 
-from . import generate, shapes, simulation
+from . import generate, shapes, simulation, workloads
 from .harness import OURS, Result, turns
 from .offline import Offline
-from .workloads import WORKLOADS, Workload
+from .workloads import Workload
 
 
 def _sweep(ours: Offline, works: list[Workload], most: int, repeats: int) -> Result:
@@ -36,7 +36,8 @@ def _sweep(ours: Offline, works: list[Workload], most: int, repeats: int) -> Res
 def measure(arguments: argparse.Namespace) -> Result:
     # The engine must use this process's threads, which are the ones that we change and record.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    works, most = [WORKLOADS[name] for name in arguments.rows], len(layout.plan(Host()).threads)
+    works = [*workloads.chosen(arguments.rows, arguments.depth)]
+    most = len(layout.plan(Host()).threads)
     with tempfile.TemporaryDirectory() as folder:
         model, options = arguments.model, dict[str, Any](quantization=arguments.quantization)
         if arguments.shapes:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-LAYERS = 2
+LAYERS = 8
 
 # The sizes in each model's published config.json.
 SHAPES: dict[str, dict[str, Any]] = {

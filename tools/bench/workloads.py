@@ -1,5 +1,6 @@
 """The rows of the benchmark."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 
@@ -11,6 +12,9 @@ class Workload:
     decode: int  # Tokens timed after each prompt. With 0, the prompt itself is timed.
     sampled: bool = False  # Temperature 0.8 and top-p 0.95, as against greedy.
 
+
+# Gives a workload's tokens a second.
+Peer = Callable[[Workload], float]
 
 _ONE = Workload("decode, 1 request", 1, 128, 128)
 _MANY = Workload("decode, 16 requests", 16, 128, 64)
@@ -25,3 +29,17 @@ WORKLOADS = {
     "sampled16": replace(_MANY, label="top-p, 16 requests", sampled=True),
 }
 DEFAULT_WORKLOADS = ("prefill", "decode", "decode16")
+WARM_UP = Workload("warm-up", 2, 32, 8)
+
+
+def chosen(names: Sequence[str], depths: Sequence[int] | None) -> Iterator[Workload]:
+    """With `depths`, each row is run on prompts of each of those lengths."""
+    for work in (WORKLOADS[name] for name in names):
+        if not depths:
+            yield work
+        for depth in depths or ():
+            requests = f"{work.requests} request{'s' * (work.requests > 1)}"
+            decode = f"{'top-p' if work.sampled else 'decode'}, {requests} at {depth:,}"
+            yield replace(
+                work, label=decode if work.decode else f"prefill of {depth:,}", prompt=depth
+            )

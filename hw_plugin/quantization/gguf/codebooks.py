@@ -61,7 +61,9 @@ def _iq1_s(blocks: Tensor) -> Entries:
     factor, low, rest = blocks.split([2, 32, 16], 1)
     words = _words(rest, torch.int16)
     lowered = (words < 0).byte().repeat_interleave(4, 1)
-    return Entries(low, _fields(words, 3, 4) | lowered * 8, None, _fields(words >> 12, 3, 1), factor)
+    return Entries(
+        low, _fields(words, 3, 4) | lowered * 8, None, _fields(words >> 12, 3, 1), factor
+    )
 
 
 def _iq1_m(blocks: Tensor) -> Entries:
@@ -124,7 +126,9 @@ def _compact(name: str, blocks: Tensor) -> Codes:
     if high is not None:
         bits = len(_codebook(name)).bit_length() - 9
         fields = high.unflatten(1, (8, -1))
-        parts.append(pack_bits(torch.nn.functional.pad(fields, (0, -fields.shape[2] % (8 // bits))), bits))
+        parts.append(
+            pack_bits(torch.nn.functional.pad(fields, (0, -fields.shape[2] % (8 // bits))), bits)
+        )
     if name == "IQ1_S":
         factor = torch.cat([factor, pack_bits(2 * scales + 1, 4)], 1)
     else:
@@ -164,7 +168,10 @@ _ENTRIES = {
     "IQ3_S": _iq3_s,
 }
 # Each type's expanded format.
-TYPES = {name: name.lower() for name in (*_ENTRIES, "TQ2_0")} | {"IQ2_XS": "iq2_s", "TQ1_0": "tq2_0"}
+TYPES = {name: name.lower() for name in (*_ENTRIES, "TQ2_0")} | {
+    "IQ2_XS": "iq2_s",
+    "TQ1_0": "tq2_0",
+}
 
 
 def reader(name: str, expand: bool) -> tuple[str, Callable[[Tensor], Codes]]:

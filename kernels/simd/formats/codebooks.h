@@ -20,7 +20,8 @@ struct Levels : Table<Center, Values...> {
 };
 using Iq1 = Levels<3, 8, 16, -7, 1, 9, 0, -9, -1, 7, 0>;
 using Iq2 = Levels<3, 8, 64, 8, 25, 43, 0, -8, -25, -43, 0>;
-using Iq3Xxs = Levels<4, 4, 64, 4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62>;
+using Iq3Xxs =
+    Levels<4, 4, 64, 4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62>;
 using Iq3S = Levels<4, 1, 16, 1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15>;
 
 // A span's byte is its odd number.
@@ -31,8 +32,8 @@ struct Expanded : LookedUp<T, Span, 8, 1, kQuantGroup / Span, T::kBits> {
   }
 };
 
-// A group's codes are its signs, if `Signs` is 1. Its bytes are the low byte of each index, and then
-// the `HighBits` others of each, end to end. `More` bytes follow.
+// A group's codes are its signs, if `Signs` is 1. Its bytes are the low byte of each index, and
+// then the `HighBits` others of each, end to end. `More` bytes follow.
 template <Codebook* Book, class T, int Signs, int HighBits, int Words = 1, int More = 1>
 class Indexed : public Record<Signs, 8, Words, ceil_div(T::kEntries * (8 + HighBits), 8) + More> {
  public:
@@ -40,7 +41,8 @@ class Indexed : public Record<Signs, 8, Words, ceil_div(T::kEntries * (8 + HighB
   static constexpr int kCenter = T::kCenter, kOffsets = false;
   static_assert(256 << HighBits <= Codebook::kMostEntries);
 
-  HW_INLINE Indexed(const char* panel, size_t group) : Indexed::Record(panel, group), group_(group % 8) {
+  HW_INLINE Indexed(const char* panel, size_t group)
+      : Indexed::Record(panel, group), group_(group % 8) {
     if constexpr (HighBits > 0) {
       HW_UNROLL
       for (int i = 0; i < kEntries; ++i) {
@@ -56,7 +58,8 @@ class Indexed : public Record<Signs, 8, Words, ceil_div(T::kEntries * (8 + HighB
   }
 
   HW_INLINE U codes(i64 col, int quad) const {
-    U codes = kEntries == 8 ? entry(quad, col) : entry(quad / 2, col) >> quad % 2 * 4 & this->mask(4);
+    U codes =
+        kEntries == 8 ? entry(quad, col) : entry(quad / 2, col) >> quad % 2 * 4 & this->mask(4);
     if constexpr (Signs) {
       const int shift = quad - (T::kBits - 1);
       const U signs = shift < 0 ? this->line(0, col) << -shift : this->line(0, col) >> shift;

@@ -183,8 +183,8 @@ bool takes(DType x) {
 template <class W>
 constexpr Format format(const char* name) {
   constexpr i64 kGroup = Tile<W>::kGroup;
-  return {name,          kType<W>,     kGroup, kPanel * kGroup, takes<W>, multiply<Tile<W>>,
-          pack_panel<W>, unpack_row<W>};
+  return {name,     kType<W>,          kGroup,        kPanel * kGroup,
+          takes<W>, multiply<Tile<W>>, pack_panel<W>, unpack_row<W>};
 }
 
 }  // namespace hw::HW_ISA::floats

@@ -12,29 +12,29 @@ namespace hw::HW_ISA::integer_tile {
 template <class F>
 void restore(char* buffer, const char* panel, i64 first, i64 count) {
   using Buffer = typename TileOf<F>::Buffer;
-    for (i64 step = 0; step < count; ++step) {
-      const F weights{{panel, size_t(first + step)}};
-      const auto put = [to = buffer + step * Buffer::kBytes](i64 at, auto value) {
-        std::memcpy(to + at, &value, sizeof value);
-      };
-      for (i64 col = 0; col < kPanel; col += kLanes) {
-        HW_UNROLL
-        for (int quad = 0; quad < kQuantGroup / 4; quad += 2) {
-          U first = weights.codes(col, quad), second = weights.codes(col, quad + 1);
-          if constexpr (TileOf<F>::kMatrixRows > 0)
-            matrix::arrange_codes<typename TileOf<F>::Dot>(first, second);
-          put(Buffer::codes_at(col, quad), first);
-          put(Buffer::codes_at(col, quad + 1), second);
-        }
-        HW_UNROLL
-        for (int span = 0; span < TileOf<F>::kSpans; ++span) {
-          put(Buffer::scale_at(col, span), weights.scale(col, span));
-          if constexpr (F::kOffsets)
-            put(Buffer::offset_at(col, span), centered_offset(weights, col, span));
-        }
+  for (i64 step = 0; step < count; ++step) {
+    const F weights{{panel, size_t(first + step)}};
+    const auto put = [to = buffer + step * Buffer::kBytes](i64 at, auto value) {
+      std::memcpy(to + at, &value, sizeof value);
+    };
+    for (i64 col = 0; col < kPanel; col += kLanes) {
+      HW_UNROLL
+      for (int quad = 0; quad < kQuantGroup / 4; quad += 2) {
+        U first = weights.codes(col, quad), second = weights.codes(col, quad + 1);
+        if constexpr (TileOf<F>::kMatrixRows > 0)
+          matrix::arrange_codes<typename TileOf<F>::Dot>(first, second);
+        put(Buffer::codes_at(col, quad), first);
+        put(Buffer::codes_at(col, quad + 1), second);
+      }
+      HW_UNROLL
+      for (int span = 0; span < TileOf<F>::kSpans; ++span) {
+        put(Buffer::scale_at(col, span), weights.scale(col, span));
+        if constexpr (F::kOffsets)
+          put(Buffer::offset_at(col, span), centered_offset(weights, col, span));
       }
     }
   }
+}
 
 // The few-row tile, on steps [first, first + count) of each of `streams` panels.
 template <class F, int Rows>
@@ -75,7 +75,9 @@ class Weights {
   static constexpr i64 kBufferBytes = Tile::kPassSteps * Tile::Buffer::kBytes;
 
   Weights(const Linear& whole, const Reader& reader)
-      : steps(ceil_div(whole.inputs(), kQuantGroup)), step_bytes(reader.step_bytes), reader_(reader) {}
+      : steps(ceil_div(whole.inputs(), kQuantGroup)),
+        step_bytes(reader.step_bytes),
+        reader_(reader) {}
 
   const char* at(const char* panel, i64 step) const { return panel + step * step_bytes; }
 
@@ -93,7 +95,8 @@ class Weights {
     static_assert(Rows <= std::extent_v<decltype(Reader::stream)>);
     for (int r = 0; r < Rows && first == 0; ++r)
       std::fill_n(sums + r * sums_stride, Panels * kPanel, 0.0f);
-    reader_.stream[Rows - 1](sums, sums_stride, x, panels, Panels, first, count, prefetching.offset);
+    reader_.stream[Rows - 1](sums, sums_stride, x, panels, Panels, first, count,
+                             prefetching.offset);
   }
 
   const i64 steps, step_bytes;
@@ -104,7 +107,8 @@ class Weights {
 
 template <class F>
 void multiply(const Linear& whole) {
-  static constexpr Reader kReader{F::kMeanGroupBytes, restore<F>, {stream<F, 1>, stream<F, 2>, stream<F, 3>, stream<F, 4>}};
+  static constexpr Reader kReader{
+      F::kMeanGroupBytes, restore<F>, {stream<F, 1>, stream<F, 2>, stream<F, 3>, stream<F, 4>}};
   using Shared = Weights<TileOf<F>>;
   Product<TileOf<F>, Shared>::multiply(whole, Shared(whole, kReader));
 }

@@ -17,7 +17,8 @@ struct Scaled : Record<Bits, 8, 1, Bytes> {
 struct Expanded : Scaled<2, 0> {};
 
 // A byte of a group's one line is a fraction of 256, less 128, whose first five digits in base 3
-// are codes of the first five quads. Each of the other quads is a byte, with two bits for each code.
+// are codes of the first five quads. Each of the other quads is a byte, with two bits for each
+// code.
 struct Compact : Scaled<1, 3> {
   HW_INLINE U codes(i64 col, int quad) const {
     if (quad >= 5) {
