@@ -108,15 +108,17 @@ class Reader {
 };
 
 void run_group(Reader& reader, const std::vector<Value>& inputs, const char*& context) {
-  const i64 rows = reader.word(), row_bytes = reader.word();
-  std::vector<TiledCall> calls;
+  const i64 rows = reader.word(), row_bytes = reader.word(), head_parts = reader.word();
+  require(head_parts >= 1, "a group must have at least one part");
+  static TiledCalls calls;  // Allocating them each time would take longer than running one token.
+  calls.operators.clear(), calls.arguments.clear();
   for (i64 count = reader.word(); count > 0; --count) {
-    TiledCall& call = calls.emplace_back(TiledCall{&reader.callee(context), {}});
-    for (i64 i = 0; i < call.op->arity; ++i)
-      call.arguments.push_back(reader.tiled_argument(inputs, rows));
+    const Operator* op = calls.operators.emplace_back(&reader.callee(context));
+    for (i64 i = 0; i < op->arity; ++i)
+      calls.arguments.push_back(reader.tiled_argument(inputs, rows));
   }
   context = "a group of calls";
-  run_in_tiles(calls, rows, row_bytes);
+  run_in_tiles(calls, rows, row_bytes, head_parts);
 }
 
 // Runs `body(context)` alone, and turns an exception into a message.

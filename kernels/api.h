@@ -6,7 +6,7 @@
 //   call:     operator id, argument count, arguments
 //   argument: kNone | kInt, value | kFloat, bits of a double | kInput, index
 //             | DType, dimensions, address, shape..., strides...
-//   group:    kTiled, rows, scratch bytes for each row, call count, calls
+//   group:    kTiled, rows, scratch bytes for each row, parts of the heads, call count, calls
 //
 // A group runs as tiles.h describes. In its calls a tensor may follow kRows, kColumns, or kScratch
 // and a start. kInput stands for one of the arguments in `inputs`, which are given anew on each

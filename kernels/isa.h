@@ -274,6 +274,7 @@ struct Products {
   i64 format_count;
   double (*multiply_add)(DType type, i64 rounds);  // Returns the FLOPs that it did.
   bool (*paired_attention)(const Attention&);      // If it returns false, use Kernels::attention.
+  bool (*vectors_match_tiles)();                   // Null but on AMX. See simd/formats/amx_order.h.
 };
 
 struct Isa {

@@ -82,6 +82,11 @@ class Pool {
     run(size_, task, context, /*stealing=*/false);
   }
 
+  void expect(const Upcoming& weight) {
+    const i64 fields[] = {i64(weight.data), weight.panels, weight.panel_bytes, weight.most_streams};
+    for (int i = 0; i < 4; ++i) upcoming_[i].store(fields[i], std::memory_order_relaxed);
+  }
+
   void keep_caller_on(const CpuSet& cpus) { caller_cpus_ = cpus; }
 
  private:
@@ -102,13 +107,23 @@ class Pool {
 
   void serve(i64 self) {
     pthread_setname_np(pthread_self(), "hw-kernels");
+    Preloader preloader;
     for (i64 end = 0; !stopping_;) {
+      if (spins_) preload(preloader, self, end);
       started_[self].wait(spins_, [&] { return end_ != end || stopping_; });
       end = end_;
       // If this is already the start of a later job, the one that ends at `end` is over.
       const i64 begin = begin_.load(std::memory_order_relaxed);
       if (begin < end) work(self, begin, end);
     }
+  }
+
+  // Until the job after the one that ends at `end` begins.
+  void preload(Preloader& preloader, i64 self, i64 end) {
+    // Fields of two weights may get mixed, which only wastes the fetching.
+    const auto field = [&](int i) { return upcoming_[i].load(std::memory_order_relaxed); };
+    preloader.aim({uintptr_t(field(0)), field(1), field(2), field(3)}, self, size_);
+    while (end_.load(std::memory_order_relaxed) == end && preloader.advance()) continue;
   }
 
   // Does this thread's share of the job with these tickets, then helps with others'.
@@ -166,6 +181,8 @@ class Pool {
   std::exception_ptr failure_;
   Signal all_finished_;
   Counter finished_;  // Over all jobs, so it reaches end_ when the current one is done.
+
+  alignas(64) std::atomic<i64> upcoming_[4] = {};
 
   // What the threads wait on, in one cache line.
   alignas(64) std::atomic<i64> begin_{0};
@@ -235,6 +252,10 @@ bool bind_threads(const std::vector<CpuSet>& cpus) {
   });
   if (allowed) the_pool().keep_caller_on(cpus[0]);
   return allowed;
+}
+
+void about_to_stream(const Upcoming& weight) {
+  if (thread_count() > 1) the_pool().expect(note_and_predict(weight));
 }
 
 void forget_threads() { pool = nullptr; }

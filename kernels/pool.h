@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "affinity.h"
+#include "streams.h"
 #include "tensor.h"
 
 namespace hw {
@@ -24,6 +25,10 @@ bool bind_threads(const std::vector<CpuSet>& cpus);
 
 // For the child of a fork, which has none of its parent's threads.
 void forget_threads();
+
+// Says that the next job reads this weight. After it, threads that wait fetch the weight after
+// that.
+void about_to_stream(const Upcoming& weight);
 
 using TaskFunction = void (*)(const void* context, i64 index);
 void run_tasks(i64 count, TaskFunction task, const void* context);

@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "ops/check.h"
 #include "ops/scratch.h"
 #include "pool.h"
 
@@ -15,13 +16,15 @@ constexpr i64 kFewestRows = 48, kMostRows = 96;
 // Whole register tiles of the matrix products, on every instruction set.
 constexpr i64 kUnit = 12;
 
-void run_tile(const std::vector<TiledCall>& calls, i64 first, i64 rows, i64 row_bytes) {
+void run_tile(const TiledCalls& calls, i64 first, i64 rows, i64 row_bytes, i64 part, i64 parts) {
   thread_local ScratchMatrix memory;
   char* scratch = memory.get(DType::u8, rows, row_bytes).data;
-  std::vector<Value> values;
-  for (const TiledCall& call : calls) {
+  thread_local std::vector<Value> values;
+  auto next = calls.arguments.begin();
+  for (const Operator* op : calls.operators) {
     values.clear();
-    for (const TiledArgument& argument : call.arguments) {
+    for (i64 i = 0; i < op->arity; ++i) {
+      const TiledArgument& argument = *next++;
       Value& value = values.emplace_back(argument.value);
       if (argument.kind == TiledArgument::Kind::whole) continue;
       Tensor& tensor = std::get<Tensor>(value);
@@ -34,7 +37,13 @@ void run_tile(const std::vector<TiledCall>& calls, i64 first, i64 rows, i64 row_
       }
       tensor = tensor.slice(0, argument.kind == TiledArgument::Kind::rows ? first : 0, rows);
     }
-    call.op->run(values.data());
+    for (Value& value : values) {
+      Tensor* t = std::get_if<Tensor>(&value);
+      if (parts == 1 || !t || t->dims < 3) continue;
+      require(t->shape[1] % parts == 0, "a tensor's heads do not divide into the group's parts");
+      *t = t->slice(1, t->shape[1] / parts * part, t->shape[1] / parts);
+    }
+    op->run(values.data());
   }
 }
 
@@ -45,14 +54,12 @@ i64 tiles_with_products(i64 rows) {
 }
 
 // With no weights to read, a tile need only be worth handing to another thread.
-i64 tiles_without_products(const std::vector<TiledCall>& calls, i64 rows) {
+i64 tiles_without_products(const TiledCalls& calls, i64 rows) {
   i64 elements = 0;
-  for (const TiledCall& call : calls) {
-    for (const TiledArgument& argument : call.arguments) {
-      if (argument.kind == TiledArgument::Kind::whole) continue;
-      const Tensor& tensor = std::get<Tensor>(argument.value);
-      elements += tensor.rows() * tensor.cols() / 2;  // As it is read, and as it is written.
-    }
+  for (const TiledArgument& argument : calls.arguments) {
+    if (argument.kind == TiledArgument::Kind::whole) continue;
+    const Tensor& tensor = std::get<Tensor>(argument.value);
+    elements += tensor.rows() * tensor.cols() / 2;  // As it is read, and as it is written.
   }
   const i64 enough = std::max(4 * i64(thread_count()), ceil_div(rows, kMostRows));
   return std::max<i64>(1, std::min({rows, enough, elements / kGrain}));
@@ -60,15 +67,19 @@ i64 tiles_without_products(const std::vector<TiledCall>& calls, i64 rows) {
 
 }  // namespace
 
-void run_in_tiles(const std::vector<TiledCall>& calls, i64 rows, i64 row_bytes) {
-  const bool has_products = std::any_of(calls.begin(), calls.end(), [](const TiledCall& call) {
-    return std::string_view(call.op->name) == "linear";
-  });
+void run_in_tiles(const TiledCalls& calls, i64 rows, i64 row_bytes, i64 head_parts) {
+  const bool has_products =
+      std::any_of(calls.operators.begin(), calls.operators.end(),
+                  [](const Operator* op) { return std::string_view(op->name) == "linear"; });
   const i64 tiles = has_products ? tiles_with_products(rows) : tiles_without_products(calls, rows);
   const i64 unit = has_products ? kUnit : 1;
-  parallel_for(tiles, [&](i64 tile) {
+  // Where the rows would leave most threads idle, as one token does.
+  const i64 parts =
+      4 * tiles <= thread_count() && tiles * head_parts <= thread_count() ? head_parts : 1;
+  parallel_for(tiles * parts, [&](i64 task) {
+    const i64 tile = task % tiles;
     const auto start = [&](i64 i) { return std::min(rows, round_up(rows * i / tiles, unit)); };
-    run_tile(calls, start(tile), start(tile + 1) - start(tile), row_bytes);
+    run_tile(calls, start(tile), start(tile + 1) - start(tile), row_bytes, task / tiles, parts);
   });
 }
 

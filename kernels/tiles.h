@@ -20,12 +20,14 @@ struct TiledArgument {
   i64 start;  // For scratch: that memory starts this many bytes in, for each row of the tile.
 };
 
-struct TiledCall {
-  const Operator* op;
-  std::vector<TiledArgument> arguments;
+struct TiledCalls {
+  std::vector<const Operator*> operators;
+  std::vector<TiledArgument> arguments;  // Those of each in turn.
 };
 
-// `row_bytes` is the scratch memory that one row needs.
-void run_in_tiles(const std::vector<TiledCall>& calls, i64 rows, i64 row_bytes);
+// `row_bytes` is the scratch memory that one row needs. If `head_parts` is over 1, the calls treat
+// each head alone too, and the second dimension of each tensor that has more than two is its heads,
+// which can be cut into that many equal parts.
+void run_in_tiles(const TiledCalls& calls, i64 rows, i64 row_bytes, i64 head_parts);
 
 }  // namespace hw

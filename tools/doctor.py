@@ -49,8 +49,9 @@ def _machine() -> Iterator[tuple[str, str]]:
 
 def _slow_paths() -> list[str]:
     from hw_plugin.config import slow_paths
-    from hw_plugin.native import machine
+    from hw_plugin.native import library, machine
 
+    library.configure(threads=1)
     found = machine.slow_paths()
     for pid, messages in slow_paths.of_running_engines().items():
         found += [f"Process {pid}: {message}" for message in messages if message not in found]

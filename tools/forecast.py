@@ -64,11 +64,14 @@ def _weights(model: ModelConfig) -> Iterator[Weight]:
     from vllm.transformers_utils.config import get_safetensors_params_metadata
 
     if model.quantization == GGUF:
+        from hw_plugin.quantization.gguf import codebooks
         from hw_plugin.quantization.gguf.container import File
 
-        for name, tensor in File(Path(model.hf_config.quantization_config["file"])).tensors.items():
+        tensors = File(Path(model.hf_config.quantization_config["file"])).tensors
+        expands = codebooks.should_expand(tensors.values())
+        for name, tensor in tensors.items():
             shape = [*map(int, tensor.shape)][::-1]
-            yield Weight(name, shape, math.prod(shape), int(tensor.n_bytes))
+            yield Weight(name, shape, math.prod(shape), codebooks.held_bytes(tensor, expands))
         return
     headers = get_safetensors_params_metadata(model.model, revision=model.revision)
     for name, found in headers.items():

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
+from hw_plugin.graph import tail
 from hw_plugin.graph.fusion import fuse
 from hw_plugin.graph.memory import Arena
 from hw_plugin.graph.recorder import record
@@ -104,13 +105,17 @@ class ModuleGraphs:
             if extrapolate(first, second, len(tokens) - 1) == samples[max_tokens][0]:
                 grouped = WITH_PRODUCTS if self._in_tiles else LIGHT
                 first, second = tile(first, second, samples[max_tokens][0], grouped)
-                self.general = Graph(first, second, tokens, self._arena)
+                self.general = Graph(
+                    first, second, tokens, self._arena, tail=tail.find(first, second)
+                )
         if prefill_tokens and not self.find(prefill_tokens):
             self._add_exact(prefill_tokens, *samples[prefill_tokens][:2])
 
     def _add_exact(self, tokens: int, trace: Trace, again: Trace) -> None:
         if trace != again:
             raise Uncapturable("two passes over the same batch do different things")
+        if not self._in_tiles:
+            trace, again = tile(trace, again, trace, LIGHT)
         self.exact[tokens] = Graph(trace, again, range(tokens, tokens + 1), self._arena)
 
     def capture(self, tokens: int, call: Call) -> None:
@@ -133,10 +138,10 @@ class ModuleGraphs:
             return self.general
         return self.exact.get(tokens)
 
-    def replay(self, graph: Graph, tokens: int, call: Call) -> Any:
+    def replay(self, graph: Graph, tokens: int, call: Call, wanted: Tensor | None) -> Any:
         if uses_second_arena.get():
             if graph not in self._twins:
                 self._twins[graph] = graph.on(self._second_arena)
             graph = self._twins[graph]
         inputs = [x if x.stride(-1) == 1 else x.contiguous() for x in call.tensors]
-        return unflatten(self._returned, graph.replay(tokens, inputs + self.metadata()))
+        return unflatten(self._returned, graph.replay(tokens, inputs + self.metadata(), wanted))

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from hw_plugin.graph import memory
 from hw_plugin.graph.eager import run_on_torch
+from hw_plugin.graph.tail import Tail, spread
 from hw_plugin.graph.tiling import Columns, Rows, Scratch, Tiled
 from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, View, extrapolate, rebuild
 from hw_plugin.native import library
@@ -54,8 +55,9 @@ class Graph:
         tokens: range,
         arena: memory.Arena,
         pause: Callable[[], None] | None = None,
+        tail: Tail | None = None,
     ) -> None:
-        self.tokens = tokens
+        self.tokens, self._tail = tokens, tail
         # A constant that each pass builds anew has another address in each trace. This gives the
         # second trace the first one's constants, so that no address changes with the token count.
         second = extrapolate(first, second, 1)
@@ -69,7 +71,8 @@ class Graph:
         self._offsets, size = memory.plan(extrapolate(first, second, len(tokens) - 1))
         self._storage = arena.at_least(size)
         self._binders: list[Callable[[int], Segment]] = []
-        pairs = zip(first.steps, second.steps, strict=True)
+        split = tail.start if tail else len(first.steps)
+        pairs = zip(first.steps[:split], second.steps[:split], strict=True)
         for native, group in itertools.groupby(pairs, lambda pair: not isinstance(pair[0], Break)):
             if not native:
                 self._binders += (self._break(*pair) for pair in group)
@@ -80,11 +83,13 @@ class Graph:
                     if _may_be_long(one):
                         self._binders.append(lambda _: lambda inputs: pause())
                     self._binders.append(self._program([one], [other]))
+        if tail:
+            self._binders.append(self._program(first.steps[split:], second.steps[split:]))
         self._bound: tuple[int, list[Segment], Sequence[Tensor]] | None = None
 
     def on(self, arena: memory.Arena) -> "Graph":
         """The same graph with temporaries of its own, which can run between this one's breaks."""
-        return Graph(self._first, self._second, self.tokens, arena)
+        return Graph(self._first, self._second, self.tokens, arena, tail=self._tail)
 
     def _realise(self, value: Any) -> Any:
         if isinstance(value, Opaque):
@@ -116,7 +121,13 @@ class Graph:
     def _words(self, steps: Sequence[Kernel | Tiled]) -> Iterator[int]:
         for step in steps:
             if isinstance(step, Tiled):
-                yield from (library.TILED, step.rows, step.row_bytes, len(step.kernels))
+                yield from (
+                    library.TILED,
+                    step.rows,
+                    step.row_bytes,
+                    step.head_parts,
+                    len(step.kernels),
+                )
                 yield from self._words(step.kernels)
                 continue
             yield from (library.operator_id(step.name), len(step.arguments))
@@ -151,12 +162,31 @@ class Graph:
 
         return bind
 
-    def replay(self, tokens: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _finish_only(
+        self, wanted: Tensor, tokens: int, tail: Tail, inputs: Sequence[Tensor]
+    ) -> None:
+        for buffer, pitch in tail.pitches.items():
+            rows = self._realise(View(buffer, torch.uint8, 0, (tokens, pitch), (pitch, 1)))
+            rows[: len(wanted)] = rows[wanted]
+        self._binders[-1](len(wanted) - self.tokens.start)(tail.inputs_for(wanted, inputs))
+
+    def replay(
+        self, tokens: int, inputs: Sequence[Tensor], wanted: Tensor | None = None
+    ) -> list[Tensor]:
+        """With `wanted`, only those rows of the results count, and the others may be zeros.
+
+        They are in order, and are the last one or more of each request.
+        """
         if self._bound is None or self._bound[0] != tokens:
             distance = self.tokens.index(tokens)
             result = extrapolate(self._first.results, self._second.results, distance)
             self._bound = tokens, [bind(distance) for bind in self._binders], self._realise(result)
         _, segments, results = self._bound
+        if self._tail and wanted is not None:
+            for segment in segments[:-1]:
+                segment(inputs)
+            self._finish_only(wanted, tokens, self._tail, inputs)
+            return [spread(result, wanted) for result in results]
         for segment in segments:
             segment(inputs)
         return [result.clone() for result in results]  # The next replay reuses the arena.

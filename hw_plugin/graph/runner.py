@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 
@@ -49,6 +49,8 @@ class GraphRunner:
         self._forwards = {module: module.forward for module in compiled or [model]}
         self._dummy_tokens = 0  # Those of the dummy run that is being traced, if one is.
         self._graphs: dict[nn.Module, ModuleGraphs] = {}
+        # The rows of the next call's results that will be read, if not all will.
+        self.wanted_rows: Tensor | None = None
         self.steps: Counter[str] = Counter()
         for module in self._forwards:
             extend(module, _Replayed).replay_or_run = functools.partial(self._forward, module)
@@ -121,7 +123,9 @@ class GraphRunner:
         reason = error if isinstance(error, Uncapturable) else f"tracing it raised {error!r}"
         slow_paths.note(f"{self._name} runs eagerly, with no graph: {reason}.")
 
-    def _choose(self, graphs: ModuleGraphs, arguments: object) -> Callable[[], Any] | None:
+    def _choose(
+        self, graphs: ModuleGraphs, arguments: object, wanted: Tensor | None
+    ) -> Callable[[], Any] | None:
         """What replays this call, if a graph can."""
         try:
             if get_forward_context().skip_compiled:
@@ -136,16 +140,17 @@ class GraphRunner:
             self._give_up(error)
             return None
         graph = graphs.find(tokens)
-        return functools.partial(graphs.replay, graph, tokens, call) if graph else None
+        return functools.partial(graphs.replay, graph, tokens, call, wanted) if graph else None
 
     def _forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        wanted, self.wanted_rows = self.wanted_rows, None
         if self._dummy_tokens:
             new = ModuleGraphs(self._forwards[module], self._in_tiles)
             graphs = self._graphs.setdefault(module, new)
             return graphs.sample(self._dummy_tokens, Call(*flatten((args, kwargs))))
         if module in self._graphs:
             usual = get_forward_context().attn_metadata
-            if usual and (replay := self._choose(self._graphs[module], (args, kwargs))):
+            if usual and (replay := self._choose(self._graphs[module], (args, kwargs), wanted)):
                 self.steps["replayed"] += 1
                 return replay()
         self.steps["eager"] += 1

@@ -6,7 +6,8 @@ core's cache, and the threads meet once. A row has the same bits however the row
 
 A decoder's weights are too large to read once for each tile. Its groups hold only the light kernels
 between the products, such as the norms, the rotary embeddings and the write to the KV cache that
-come before attention. The threads then meet once for all of them, and not after each.
+come before attention. The threads then meet once for all of them, and not after each. For
+one token, the threads share such a group out by heads.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from hw_plugin.graph import memory
 from hw_plugin.graph.trace import Kernel, Trace, View, temporaries
 
 # The kernels that treat each row alone, and which of their arguments have those rows.
-_ROW_ARGUMENTS = {
+ROW_ARGUMENTS = {
     "linear": (0, 1),
     "norm": (0, 1, 2, 3),
     "activation": (0, 1, 2),
@@ -33,7 +34,7 @@ _COLUMN_ARGUMENT = {"rotary": 2, "write_kv": 3}
 
 # The kernels that a group may hold.
 WITH_PRODUCTS = frozenset({"linear", "norm", "activation", "arithmetic", "copy"})
-LIGHT = frozenset(_ROW_ARGUMENTS) - {"linear"}
+LIGHT = frozenset(ROW_ARGUMENTS) - {"linear"}
 
 # The most rows in a step of a tower, which can pause only between steps. Ranks must have the same
 # steps, so this cannot follow the number of threads.
@@ -63,21 +64,22 @@ class Tiled(NamedTuple):
     rows: int
     row_bytes: int  # Of scratch memory.
     kernels: tuple[Kernel, ...]
+    head_parts: int = 1  # Into how many its heads may be cut, where its rows are too few.
 
 
 def _row_views(kernel: Kernel) -> list[Any]:
-    given = (kernel.arguments[index] for index in _ROW_ARGUMENTS[kernel.name])
+    given = (kernel.arguments[index] for index in ROW_ARGUMENTS[kernel.name])
     return [argument for argument in given if argument is not None]
 
 
 def _other_arguments(kernel: Kernel) -> list[Any]:
     return [
-        a for index, a in enumerate(kernel.arguments) if index not in _ROW_ARGUMENTS[kernel.name]
+        a for index, a in enumerate(kernel.arguments) if index not in ROW_ARGUMENTS[kernel.name]
     ]
 
 
 def _with_rows(kernel: Kernel, change: Callable[[Any], Any]) -> Kernel:
-    rows = _ROW_ARGUMENTS[kernel.name]
+    rows = ROW_ARGUMENTS[kernel.name]
     return Kernel(
         kernel.name, tuple(change(a) if i in rows else a for i, a in enumerate(kernel.arguments))
     )
@@ -89,11 +91,11 @@ def _outputs(kernels: Sequence[Any]) -> list[View]:
     return [view for k in kernels for view in k.arguments[: counts.get(k.name, 1)] if view]
 
 
-def _pitch(view: View) -> int:
+def pitch(view: View) -> int:
     return view.stride[0] * view.dtype.itemsize
 
 
-def _keeps_to_its_row(view: View) -> bool:
+def keeps_to_its_row(view: View) -> bool:
     inner = zip(view.shape[1:], view.stride[1:], strict=True)
     return view.offset + sum((size - 1) * stride for size, stride in inner) < view.stride[0]
 
@@ -113,13 +115,13 @@ def _can_tile(steps: Sequence[Any], names: frozenset[str]) -> bool:
         len({view.shape[0] for view in views}) == 1
         and all(isinstance(view.buffer, int) for view in outputs)
         and written.isdisjoint(temporaries(whole))
-        and all(map(_keeps_to_its_row, changing))
-        and len({(view.buffer, _pitch(view)) for view in changing}) == len(written)
+        and all(map(keeps_to_its_row, changing))
+        and len({(view.buffer, pitch(view)) for view in changing}) == len(written)
     )
 
 
 def _pitches(steps: Sequence[Any]) -> list[int]:
-    return [_pitch(view) for step in steps for view in _row_views(step)]
+    return [pitch(view) for step in steps for view in _row_views(step)]
 
 
 def _groups(small: Trace, large: Trace, names: frozenset[str]) -> Iterator[slice]:
@@ -139,9 +141,32 @@ def _groups(small: Trace, large: Trace, names: frozenset[str]) -> Iterator[slice
         start = max(stop, start + 1)
 
 
+def _head_parts(kernels: Sequence[Kernel]) -> int:
+    """1, unless the kernels treat each head alone, as those before attention do."""
+    written = {view.buffer: view for view in _outputs(kernels)}
+    heads: list[int] = []
+    for kernel in kernels:
+        # Every head has the same angles.
+        views = _row_views(kernel)[: 2 if kernel.name == "rotate_halves" else None]
+        if any(len(view.shape) != 3 for view in views):
+            return 1
+        heads += (view.shape[1] for view in views)
+    agree = all(
+        _place(written.get(buffer, view)) == _place(view)
+        for kernel in kernels
+        for view in _row_views(kernel)
+        for buffer in temporaries(view)
+    )
+    return math.gcd(*heads) if agree else 1
+
+
+def _place(view: View) -> tuple[object, ...]:
+    return view.dtype, view.offset, view.shape, view.stride[1:]
+
+
 def _tiled(kernels: Sequence[Any], private: set[int]) -> Tiled:
     views = [[view for view in _row_views(k) if {*temporaries(view)} & private] for k in kernels]
-    pitches = {view.buffer: _pitch(view) for own in views for view in own}
+    pitches = {view.buffer: pitch(view) for own in views for view in own}
     starts, row_bytes = memory.share(views, pitches)
 
     def cut(view: Any) -> Any:
@@ -157,7 +182,8 @@ def _tiled(kernels: Sequence[Any], private: set[int]) -> Tiled:
             arguments[index] = Columns(arguments[index])
         return Kernel(kernel.name, tuple(arguments))
 
-    return Tiled(_row_views(kernels[0])[0].shape[0], row_bytes, tuple(map(rewrite, kernels)))
+    rows = _row_views(kernels[0])[0].shape[0]
+    return Tiled(rows, row_bytes, tuple(map(rewrite, kernels)), _head_parts(kernels))
 
 
 def tile(
@@ -207,7 +233,7 @@ def _some_rows(group: Tiled, start: int, stop: int) -> Tiled:
         return argument._replace(view=view._replace(offset=offset, shape=shape))
 
     kernels = (Kernel(k.name, tuple(map(cut, k.arguments))) for k in group.kernels)
-    return Tiled(stop - start, group.row_bytes, tuple(kernels))
+    return group._replace(rows=stop - start, kernels=tuple(kernels))
 
 
 def _in_pieces(step: Any) -> list[Any]:

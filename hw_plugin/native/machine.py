@@ -72,6 +72,12 @@ def slow_paths() -> list[str]:
         for isa, verdict in library.verdicts().items()
         if verdict.fault
     ]
+    library.call("decodes_on_tiles", on_tiles := torch.zeros(1, dtype=torch.int64))
+    if on_tiles:
+        found.append(
+            "This processor's AMX does not sum in the documented order, so it has to take single "
+            "requests too. HW_PLUGIN_ISA=avx512_bf16 decodes faster, and reads prompts more slowly."
+        )
     if remote := host.forbidden_nodes() & set(map(host.node_of, os.sched_getaffinity(0))):
         found.append(
             f"The cores of NUMA node {cpu_lists.join(remote)} may not use their own memory. "

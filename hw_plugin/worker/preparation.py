@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from torch import Tensor, nn
 from vllm.v1.worker.cpu.model_states.interface import ModelState
 
 from hw_plugin.config.model import halves_weights
@@ -92,6 +94,23 @@ class _WithTokenTypes(ModelState):
         return {"token_type_ids": zeros} | super().prepare_inputs(input_batch, req_states)  # type: ignore[safe-super]
 
 
+def _gives_logits_alone(runner: Runner, compiled: Sequence[nn.Module]) -> bool:
+    """Whether what the graph returns goes nowhere but to the LM head, token by token."""
+    config = runner.vllm_config
+    layers = set(config.compilation_config.static_forward_context.values())
+    speculation = config.speculative_config
+    return (
+        len(compiled) == 1
+        and layers.intersection(runner.model.modules()) - runner.towers()
+        <= {*compiled[0].modules()}
+        and runner.is_last_pp_rank
+        and not runner.is_pooling_model
+        and not config.parallel_config.use_ubatching
+        # The other drafters read the hidden states.
+        and (speculation is None or speculation.method in ("ngram", "draft_model"))
+    )
+
+
 class Graphs(WorkerFeature):
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
@@ -105,6 +124,15 @@ class Graphs(WorkerFeature):
         else:
             limits = runner.max_num_reqs, runner.max_num_tokens
             runner.graphs = GraphRunner(model, compiled, *limits, in_tiles=runner.is_pooling_model)
+        self._gives_logits_alone = _gives_logits_alone(runner, compiled)
+
+    def inputs_ready(self, batch: InputBatch, tables: Sequence[Tensor], slots: Tensor) -> None:
+        if (graphs := self.runner.graphs) and self._gives_logits_alone:
+            rows, scoring = batch.logits_indices, cast(Any, self.runner.prompt_logprobs_worker)
+            spares = len(rows) < batch.num_tokens and not any(
+                map(scoring.is_wanted_for, batch.req_ids)
+            )
+            graphs.wanted_rows = rows if spares else None
 
     def weights_changed(self, from_checkpoint: bool) -> None:
         self.runner.capture_model()

@@ -57,6 +57,10 @@ class PiecewisePromptLogprobs:
         self._worker, self._attempt = worker, attempt
         self.add_request, self.remove_request = worker.add_request, worker.remove_request
 
+    def is_wanted_for(self, request: str) -> bool:
+        worker = self._worker
+        return request in worker.in_progress_prompt_logprobs or request in worker.token_id_scores
+
     def _each_piece(
         self,
         batch: InputBatch,

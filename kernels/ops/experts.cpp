@@ -41,9 +41,11 @@ struct SortedChoices {
 };
 
 // `expert_map` maps an id to a local expert, or to -1 on another rank.
-SortedChoices sort_by_expert(const Ints& ids, const MaybeTensor& expert_map, i64 experts) {
-  SortedChoices sorted;
-  std::vector<i64> next(experts);
+const SortedChoices& sort_by_expert(const Ints& ids, const MaybeTensor& expert_map, i64 experts) {
+  // Allocating these each time would take longer than sorting one token's choices.
+  static SortedChoices sorted;
+  static std::vector<i64> next;
+  sorted.row_of_choice.clear(), sorted.runs.clear(), next.assign(experts, 0);
   for (i64 t = 0; t < ids.size(); ++t) {
     for (i64 i = 0; i < ids.cols(); ++i) {
       const i64 expert = expert_map ? Ints(*expert_map, "expert_map")(ids(t, i)) : ids(t, i);
@@ -159,7 +161,7 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Te
                       float(offset),
                       float(sharpness),
                       limit_after != 0};
-  const SortedChoices sorted = sort_by_expert(Ints(ids, "ids", 2), expert_map, ups.shape[0]);
+  const SortedChoices& sorted = sort_by_expert(Ints(ids, "ids", 2), expert_map, ups.shape[0]);
   const i64 rows = sorted.token_of_row.size(), runs = sorted.runs.size();
 
   // The down projection's, and then the gate's and the up projection's.
@@ -209,7 +211,8 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Te
     });
   } else {
     const Tensor gates = all_gates.get(DType::f32, rows, wide);
-    std::vector<i64> costs{0};
+    static std::vector<i64> costs;
+    costs.assign(1, 0);
     for (const Run& run : sorted.runs) costs.push_back(costs.back() + run.cost());
     const auto pass = [&](i64 outputs, const auto& product) {
       // Each task prepares its rows anew, so it should have several columns to use them on.

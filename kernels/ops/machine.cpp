@@ -37,5 +37,12 @@ void multiply_add(const Tensor& out, const Tensor& like, i64 rounds) {
 }
 HW_OPERATOR(multiply_add);
 
+// out[0] = whether few rows of bfloat16 have to go through AMX, which is slow for them.
+void decodes_on_tiles(const Tensor& out) {
+  const auto match = products().vectors_match_tiles;
+  Ints(out, "out").set(0, match && !match());
+}
+HW_OPERATOR(decodes_on_tiles);
+
 }  // namespace
 }  // namespace hw

@@ -53,8 +53,9 @@ void route(const Tensor& weights, const Tensor& ids, const Tensor& logits, const
   kernels().convert(scores, logits);
   const Ints out(ids, "ids", 2);
   parallel_rows(tokens, 16 * all, [&](i64 first, i64 last) {
-    std::vector<i64> order;
-    std::vector<float> merit(all);
+    thread_local std::vector<i64> order;
+    thread_local std::vector<float> merit;
+    merit.resize(all);
     for (i64 t = first; t < last; ++t) {
       float* score = scores.at<float>(t);
       std::copy_n(score, all, merit.begin());

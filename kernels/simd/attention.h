@@ -66,15 +66,15 @@ struct Plan {
 };
 
 // Each memory node holds some of the KV heads, and the tasks on those come together.
-inline Plan plan_tasks(const Batch& b) {
-  Plan plan;
+inline const Plan& plan_tasks(const Batch& b) {
+  static Plan plan;  // Allocating it each time would take longer than making it.
+  plan.tasks.clear(), plan.shared.clear(), plan.results = 0;
   const i64 threads = thread_count(), blocks = count_decode_blocks(b), most_rows = rows_per_task(b);
   // About four decode tasks a thread, so that one long request still uses them all.
   const i64 most_blocks = ceil_div(blocks, 4 * threads);
   // With fewer blocks than threads, the query heads that share a block are shared out too.
   const i64 most_heads = ceil_div(b.group, std::max<i64>(1, threads / blocks));
   const i64 heads = b.cache.shape[1], nodes = node_count();
-  plan.tasks.reserve(b.requests() * heads + 4 * threads);
   for (i64 node = 0; node < nodes; ++node) {
     for (i64 r = 0; r < b.requests(); ++r) {
       if (b.queries(r) == 0) continue;
@@ -107,7 +107,7 @@ void prefill_or_redo(const Batch& b, const Task& task) {
 template <class T>
 void run_as(const Attention& arguments) {
   Batch b(arguments);
-  const Plan plan = plan_tasks(b);
+  const Plan& plan = plan_tasks(b);
   const std::vector<Task>&tasks = plan.tasks, &shared = plan.shared;
   b.results = shared_scratch(plan.results);
   parallel_for(tasks.size(), [&](i64 i) {

@@ -26,9 +26,6 @@ constexpr int kStreams = std::min(4, kRegisters / 2 / kVectorsPerPanel);
 // Zen 4 reads a fifth slower when it is asked for more than about 24 cache lines at a time.
 inline i64 read_ahead() { return is_zen4() ? 256 : 1024; }
 
-// Reading fewer bytes of weights than this takes less time than handing them to another thread.
-constexpr i64 kRangeBytes = 16 << 10;
-
 // A task's rows and columns. Its part of x (for one pass) and its sums fit a 512 KB L2.
 constexpr i64 kTaskRows = 192, kTaskCols = 128;
 
@@ -197,18 +194,15 @@ class Product : Operands {
     }
   }
 
-  // Each thread has a range of the panels, which it reads as up to kStreams stretches. Its task i
-  // takes panel i of each stretch, so task i + 1 continues every stream.
   template <int Rows>
   void stream() const {
-    const i64 bytes = panels_ * whole_.packed.stride[0] * size_of(whole_.packed.type);
-    const i64 ranges = std::min<i64>({thread_count(), panels_, ceil_div(bytes, kRangeBytes)});
-    const i64 tasks = ceil_div(ceil_quotient(panels_, ranges), kStreams);
-    // In fixed point, because a task is so short that dividing would show in its time.
-    const i64 range_panels = (panels_ << 32) / ranges + 1;
-    parallel_for(ranges * tasks, [&](i64 task) {
-      const i64 range = quotient(task, tasks), last = range_panels * (range + 1) >> 32;
-      const i64 first = (range_panels * range >> 32) + task - range * tasks;
+    const i64 panel_bytes = whole_.packed.stride[0] * size_of(whole_.packed.type);
+    const Streams plan(panels_, panel_bytes, thread_count(), kStreams);
+    const i64 tasks = plan.tasks;
+    about_to_stream({uintptr_t(whole_.packed.data), panels_, panel_bytes, kStreams});
+    parallel_for(plan.ranges * tasks, [&](i64 task) {
+      const i64 range = quotient(task, tasks), last = plan.first_panel(range + 1);
+      const i64 first = plan.first_panel(range) + task - range * tasks;
       alignas(64) float sums[Rows * kStreams * kPanel];
       typename Weights::Cursor cursors[kStreams];
       i64 streams = 0;

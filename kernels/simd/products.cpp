@@ -63,10 +63,16 @@ constexpr Format kFormats[] = {
     integer_tile::format<ternary::Compact>("tq1_0_compact"),
 };
 
+#if defined(HW_AMX)
+constexpr auto kVectorsMatchTiles = matrix::vectors_match_tiles;
+#else
+constexpr auto kVectorsMatchTiles = nullptr;
+#endif
+
 }  // namespace
 
 extern const Products product_table;
 const Products product_table = {kFormats, std::size(kFormats), peak::multiply_add,
-                                attention::run_paired};
+                                attention::run_paired, kVectorsMatchTiles};
 
 }  // namespace hw::HW_ISA

@@ -90,8 +90,52 @@ inline void sum(const Tensor& out, const Tensor* parts, i64 count) {
   });
 }
 
+// What a kernel of its own would have stored for `v`, in a tensor of type T.
+template <class T>
+HW_INLINE V as_stored(V v) {
+  if constexpr (std::is_same_v<T, BF16> && !kHasDot) {
+    const U nearest_even = (U(v) + 0x7fff + (U(v) >> 16 & 1)) & 0xffff0000;
+    return v == v ? V(nearest_even) : V(splat_bits(0x7fc00000));
+  }
+  T stored[kLanes];
+  store(stored, v);
+  asm("" : "+m"(stored));  // Or a float32 product would be fused into the sum that follows.
+  return load(stored);
+}
+
+// The usual norm, in two passes and with the bits of the general one. When one token is decoded,
+// every other thread waits for it.
+template <class T>
+void rms_norm_of_one_type(const Norm& n, i64 row) {
+  const auto start = [&](const Tensor& t) { return reinterpret_cast<T*>(t.row(row)); };
+  const T *x = start(n.x), *weight = n.weight->at<T>(0);
+  T *out = start(n.out), *total = n.residual ? start(*n.residual_out) : nullptr;
+  const T* residual = total ? start(*n.residual) : nullptr;
+  const i64 count = n.x.cols();
+  V squares{};
+  for (i64 i = 0; i < count; i += kLanes) {
+    prefetch(uintptr_t(weight + i)), prefetch(uintptr_t(out + i));
+    if (total) store(total + i, load(x + i) + load(residual + i));
+    const V v = load((total ? total : x) + i);
+    squares = fused(squares, v, v);
+  }
+  const float scale = 1 / std::sqrt(sum_of(squares) / count + n.epsilon);
+  if (total) x = total;
+  for (i64 i = 0; i < count; i += kLanes) store(out + i, load(x + i) * scale * load(weight + i));
+}
+
 inline void norm(const Norm& n) {
   const i64 count = n.x.cols();
+  const auto alike = [&](const MaybeTensor& t) { return !t || t->type == n.x.type; };
+  if (n.weight && !n.bias && !n.center && count % kLanes == 0 && alike(n.out) && alike(n.weight) &&
+      alike(n.residual) && alike(n.residual_out)) {
+    return parallel_rows(n.x.rows(), count, [&](i64 first, i64 last) {
+      with_type(n.x.type, [&](auto* tag) {
+        for (i64 r = first; r < last; ++r)
+          rms_norm_of_one_type<std::remove_pointer_t<decltype(tag)>>(n, r);
+      });
+    });
+  }
   each_row(n.x, [&](i64 row, float* x, float* spare) {
     read(x, n.x, row);
     if (n.residual) {
@@ -107,7 +151,7 @@ inline void norm(const Norm& n) {
       std::fill(x + count, x + round_up(count, kLanes), 0.0f);
     }
     V squares{};
-    for (i64 i = 0; i < count; i += kLanes) squares += load(x + i) * load(x + i);
+    for (i64 i = 0; i < count; i += kLanes) squares = fused(squares, load(x + i), load(x + i));
     const float scale = 1 / std::sqrt(sum_of(squares) / count + n.epsilon);
     update(x, count, [scale](V v) { return v * scale; });
     if (n.weight) combine(x, spare, *n.weight, 0, Arithmetic::multiply);
@@ -153,15 +197,6 @@ inline void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, 
   });
 }
 
-// What a kernel of its own would have stored for x * factor, in a tensor of type T.
-template <class T>
-HW_INLINE V stored_product(V x, V factor) {
-  T product[kLanes];
-  store(product, x * factor);
-  asm("" : "+m"(product));  // Or a float32 product would be fused into the sum that follows.
-  return load(product);
-}
-
 // It has the bits of the six operators that it replaces, so that replay equals an eager pass.
 inline void rotate_halves(const Tensor& out, const Tensor& x, const Tensor& cos,
                           const Tensor& sin) {
@@ -179,7 +214,7 @@ inline void rotate_halves(const Tensor& out, const Tensor& x, const Tensor& cos,
           for (i64 i = 0, n = half; n > 0; i += kLanes, n -= kLanes) {
             const V a = load(from + i, n), b = load(from + half + i, n);
             const auto times = [&](V v, i64 at) {
-              return stored_product<T>(v, load(angles + at + i, n));
+              return as_stored<T>(v * load(angles + at + i, n));
             };
             store(to + i, times(a, 0) - times(b, padded), n);
             store(to + half + i, times(b, half) + times(a, padded + half), n);

@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
 import requests
 import torch
@@ -99,7 +101,7 @@ def test_on_two_ranks_which_cut_through_blocks(converted, name):
 
 
 @full
-def test_a_split_file_with_fused_matrices_and_a_type_that_is_restored(converted, capfd):
+def test_a_split_file_with_fused_matrices(converted):
     model = converted["llama"]
     fused, whole = model.root / "fused.gguf", model.root / "whole.gguf"
     llama_cpp.convert((model.folder, fused, "--outtype", "f32", "--fuse-qkv"))
@@ -110,7 +112,41 @@ def test_a_split_file_with_fused_matrices_and_a_type_that_is_restored(converted,
     subprocess.run(split, check=True, capture_output=True)
     with start("llama", next(model.root.glob("part-00002-*"))) as llm:
         check(llm, "llama", model.floats_of(whole))
-    assert "Slow path: GGUF's type IQ3_S is restored to 8 bits" in "".join(capfd.readouterr())
+
+
+def even_importance(file, out):
+    """The matrix that llama-quantize asks for, with every input as important as the next."""
+    matrices = [t for t in gguf.GGUFReader(file).tensors if len(t.shape) > 1]
+    with out.open("wb") as written:
+        written.write(struct.pack("i", len(matrices)))
+        for tensor in matrices:
+            count, name = int(tensor.n_elements // tensor.shape[1]), tensor.name.encode()
+            entry = len(name), name, 1, count, *[1.0] * count
+            written.write(struct.pack(f"=i{len(name)}sii{count}f", *entry))
+    return out
+
+
+@full
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text"])
+def test_the_smallest_types_compact_and_expanded(converted, name, monkeypatch):
+    model, results = converted[name], []
+    source, file = model.root / "f32.gguf", model.root / "smallest.gguf"
+    types = "ffn_gate_exps=iq1_s ffn_up_exps=iq2_xxs ffn_down_exps=iq3_s ffn_gate_shexp=iq1_m "
+    types += "ffn_up_shexp=iq2_xs attn_gate=iq2_s ssm_out=iq3_xxs attn_output=tq1_0 attn_q=tq2_0"
+    options = [word for pair in types.split() for word in ("--tensor-type", pair)]
+    importance = even_importance(source, model.root / "even.dat")
+    llama_cpp.quantize(source, file, "Q4_K_M", "--imatrix", importance, *options)
+    plain = model.floats_of(file)
+    for mode in ("auto", "off"):
+        monkeypatch.setenv("HW_PLUGIN_EXPAND_IQ", mode)
+        monkeypatch.setenv("HW_PLUGIN_THREADS", "2")
+        with start(name, file) as llm:
+            used = on_runner(llm, test_families.formats_in_use)
+            assert sum(format.endswith("compact") for format in used) == (mode == "off") * 8
+            assert "int8" not in used
+            check(llm, name, plain)
+            results.append([*map(bits, llm.generate(random_prompts([3, 40]), scored(8)))])
+    assert results[0] == results[1]
 
 
 @full

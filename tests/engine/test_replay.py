@@ -161,3 +161,23 @@ def test_dynamic_rotary_scaling_follows_each_tokens_own_position(tmp_path):
         prompts = random_prompts([100, 9, 38, 20])
         run = lambda given: llm.generate(given, params, use_tqdm=False)  # noqa: E731
         assert_parity(llm, check(llm, run, prompts, replays=False)[1::2])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+def test_the_last_layer_finishes_only_the_tokens_that_are_read(tmp_path, family):
+    def watch(runner):
+        runner.finished = seen = []
+        runner.model.register_forward_hook(lambda _, args, out: seen.append(int(out.any(1).sum())))
+
+    prompts = random_prompts([9, 30])
+    with tiny.start(tiny.save(tmp_path, family)) as llm:
+        on_runner(llm, watch)
+        results = []
+        for scoring in (None, 1):
+            results.append(llm.generate(prompts, scored(1, prompt_logprobs=scoring)))
+            forget(llm)
+        finished = on_runner(llm, lambda runner: runner.finished)
+    assert sum(finished) == 2 + 39  # The prompts may start a step apart.
+    assert [x.outputs[0].logprobs for x in results[0]] == [
+        x.outputs[0].logprobs for x in results[1]
+    ]

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from hw_plugin.native import ops
+from hw_plugin.native import library, ops
 from hw_plugin.native.ops import Activation
 from tests.kernels.values import stack
 
@@ -134,3 +134,9 @@ def test_a_later_token_that_is_not_finite_changes_no_earlier_one(rng, dtype, bad
     assert torch.equal(after[:130], before[:130])
     assert not after[130:].isfinite().any()
     assert torch.equal(context.attend(slice(128, 131))[:2], before[128:130])
+
+
+def test_few_rows_stay_off_the_tile_unit_where_it_sums_as_documented(request):
+    library.call("decodes_on_tiles", on_tiles := torch.ones(1, dtype=torch.int64))
+    # A real processor is free to differ, and the tests above check its bits either way.
+    assert not on_tiles or request.node.callspec.params["remote"].endswith("-amx")

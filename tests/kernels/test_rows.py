@@ -145,3 +145,13 @@ def test_bad_calls_raise():
     }.items():
         with pytest.raises(KernelError, match=message):
             bad()
+
+
+def test_the_usual_norm_has_the_bits_of_the_general_one(rng, dtype):
+    x, residual = (strided(rng, 5, 160, dtype=dtype, scale=4) for _ in range(2))
+    weight = strided(rng, 160, dtype=dtype)
+    usual = ops.add_rms_norm(x, residual, weight, 1e-5)
+    assert torch.equal(usual[1], (x.float() + residual.float()).to(dtype))
+    general = torch.empty_like(usual[0])  # A bias rules the usual one out.
+    call("norm", general, None, usual[1], None, weight, torch.zeros(160), 1e-5, False)
+    assert torch.equal(usual[0], general)

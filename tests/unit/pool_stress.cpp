@@ -25,6 +25,9 @@ int main(int, char** argv) {
     const i64 slow = random() % (8 * count + 1), failing = job % 13 ? -1 : random() % (count + 1);
     std::vector<int> runs(2 * count);
     bool failed = false;
+    // Weights that come round again, at addresses where there is no memory.
+    const i64 weight = job % 7;
+    about_to_stream({uintptr_t(weight + 1) << 20, 1 + weight * weight * 50, 96 << weight, 4});
     try {
       parallel_for(count, [&](i64 task) {
         if (task == slow) std::this_thread::sleep_for(std::chrono::microseconds(600));

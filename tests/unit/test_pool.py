@@ -17,7 +17,10 @@ from tools.bench.simulation import NANOSECONDS, TASKS_IN_JOB, schedule
 @functools.cache
 def stress_program(sanitizer):
     program = ROOT / "build" / f"pool_stress-{sanitizer}"
-    sources = Path(__file__).with_name("pool_stress.cpp"), ROOT / "kernels/pool.cpp"
+    sources = (
+        Path(__file__).with_name("pool_stress.cpp"),
+        *(ROOT / f"kernels/{name}.cpp" for name in ("pool", "streams")),
+    )
     flags = "-std=c++17", "-O1", "-g", "-pthread", f"-fsanitize={sanitizer}", f"-I{ROOT}/kernels"
     subprocess.run(["g++", *flags, *sources, "-o", program], check=True)
     return program

@@ -153,10 +153,25 @@ def test_the_light_kernels_before_attention_share_one_barrier(threads):
     (group,) = (step for step in traces[0].steps if isinstance(step, Tiled))
     assert [kernel.name for kernel in group.kernels] == [*["norm", "rotary"] * 2, "write_kv"]
     graph = Graph(*traces, range(2, 601), Arena())
+    one = tile(*[record(layer, inputs(1))] * 3, LIGHT)
+    assert group.head_parts == one[0].steps[-1].head_parts == 2
+    alone = Graph(*one, range(1, 2), Arena())
     library.configure(threads=threads)
-    for given in map(inputs, (2, 17, 600, 131)):
+    for given in map(inputs, (1, 2, 17, 600, 131)):
         cache.zero_()
         expected = [*layer(*given), cache.clone()]
         cache.zero_()
-        found = [*graph.replay(len(given[0]), given), cache]
+        found = [*(graph if len(given[0]) > 1 else alone).replay(len(given[0]), given), cache]
         torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@torch.inference_mode()
+def test_heads_that_read_one_another_are_not_cut_apart():
+    def function(x):
+        heads = x.view(-1, 4, 2) * 2
+        return heads[:, :2] + heads[:, 2:], heads.view(-1, 2, 4) + 1
+
+    library.configure(threads=64)
+    for index in range(2):
+        (group,) = check(lambda x, index=index: function(x)[index].flatten(1).cumsum(0))
+        assert group.head_parts == 1

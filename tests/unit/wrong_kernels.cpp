@@ -47,7 +47,7 @@ const Format* faulty_formats() {
 
 extern const Products product_table;
 const Products product_table = {faulty_formats(), portable::product_table.format_count,
-                                portable::product_table.multiply_add, faulty_attention};
+                                portable::product_table.multiply_add, faulty_attention, nullptr};
 
 }  // namespace plain_amx
 }  // namespace hw

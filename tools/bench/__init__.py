@@ -116,6 +116,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise Refusal("vllm-cpu reads no GGUF file. Give the model's name, and the file as --gguf.")
     if (arguments.simulate or arguments.shapes) and arguments.suite != "scaling":
         raise Refusal("--simulate and --shapes are for --suite scaling.")
+    if arguments.vllm_cpu and arguments.quantization:
+        raise Refusal(
+            "vllm-cpu lacks our --quantization. Give both a checkpoint that is quantized."
+        )
     from hw_plugin.native import library, threads
 
     from . import harness

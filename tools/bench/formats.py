@@ -15,7 +15,7 @@ from hw_plugin.native.formats import Format, Packed
 from hw_plugin.native.machine import Limits, seconds
 from hw_plugin.quantization.gguf import codebooks
 
-from .harness import OURS, Result, turns
+from .harness import OURS, Result, Run, turns
 
 # A square layer of Llama-3-8B, and Qwen3-30B-A3B's experts.
 _WIDTH = 4096
@@ -30,9 +30,10 @@ Layers = tuple[int, Sequence[Callable[[], object]]]
 def _matrix(format: Format, outputs: int, inputs: int) -> Packed:
     if not format.name.startswith("compressed"):
         shape, dtype = format.spec(outputs, inputs)
-        # These bytes mean modest values in every format. An index may be any byte.
-        bytes = (0, 256) if format.name.endswith("compact") else (0x28, 0x3C)
-        data = torch.randint(*bytes, [math.prod(shape) * dtype.itemsize], dtype=torch.uint8)
+        # These bytes mean modest values in nearly every format. An index may be any byte.
+        bounds = (0, 256) if format.name.endswith("compact") else (0x28, 0x3C)
+        bounds = (120, 128) if format.name == "mxfp4" else bounds  # Its scales are bare exponents.
+        data = torch.randint(*bounds, [math.prod(shape) * dtype.itemsize], dtype=torch.uint8)
         return Packed(data.view(dtype).view(shape), format)
     values = (torch.randn(outputs, inputs) / 50).bfloat16()
     format = compression.fitted_format(values)
@@ -85,6 +86,6 @@ def measure(result: Result, limits: Limits, rounds: int) -> None:
     kinds = {"dense": _dense, "experts": _experts}
     for format, kind in tqdm([*itertools.product(formats.table(), kinds)], unit="format"):
         ours = partial(_bytes_a_second, *kinds[kind](format, memory))
-        sides = {OURS: ours, "limit": limits.read_rate}
+        sides: dict[str, Run] = {OURS: ours, "limit": limits.read_rate}
         for label, name, run in turns(rounds, {f"{format.name}, {kind}": sides}):
             result.add(label, "GB/s", name, run() / 1e9)

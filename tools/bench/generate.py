@@ -15,7 +15,7 @@ from . import vllm_cpu, workloads
 from .harness import OURS, Result
 from .llama_cpp import LlamaCpp
 from .offline import Offline
-from .workloads import Peer, Workload
+from .workloads import WARM_UP, Peer, Workload
 
 _machine = cache(Limits)
 
@@ -64,6 +64,10 @@ def _with_variable(arguments: argparse.Namespace, name: str, value: str) -> Offl
     return Offline(arguments.model, arguments.dtype, quantization=arguments.quantization)
 
 
+def _works(arguments: argparse.Namespace) -> list[Workload]:
+    return [*workloads.chosen(arguments.rows, arguments.depth)]
+
+
 def _peers(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Peer]:
     peers: dict[str, Peer] = {}
     if arguments.llama_cpp or (arguments.gguf and not arguments.ik_llama_cpp):
@@ -79,13 +83,16 @@ def _peers(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Peer]:
             "dtype": arguments.dtype,
             "enable_prefix_caching": False,
         }
+        options["max_model_len"] = 1 + max(
+            w.prompt + w.decode for w in (*_works(arguments), WARM_UP)
+        )
         peers["vllm-cpu"] = stack.enter_context(vllm_cpu.running(arguments.vllm_cpu, **options))
     return peers
 
 
 def _race(arguments: argparse.Namespace, peers: dict[str, Peer]) -> Result:
     ours = Offline(arguments.model, arguments.dtype, quantization=arguments.quantization)
-    works = {work.label: work for work in workloads.chosen(arguments.rows, arguments.depth)}
+    works = {work.label: work for work in _works(arguments)}
     for work in works.values():
         ours.check(work)
     result, rows = Result(peers=[*peers]), {}

@@ -1,4 +1,4 @@
-"""Measures llama.cpp or its fork, through its llama-batched-bench, llama-server or llama-perplexity."""
+"""Measures llama.cpp or its fork: their llama-batched-bench, llama-server or llama-perplexity."""
 
 import re
 import shutil

@@ -3,13 +3,16 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes.util import find_library
 from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 from hw_plugin import Refusal
 from hw_plugin.host import Host, layout
@@ -17,6 +20,12 @@ from hw_plugin.host import Host, layout
 from . import timing
 from .offline import measured
 from .workloads import WARM_UP, Peer, Workload
+
+
+def _end_group_after(process: subprocess.Popen[bytes]) -> None:
+    process.wait()
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 @contextmanager
@@ -31,27 +40,29 @@ def running(python: Path, **engine_options: object) -> Iterator[Peer]:
     environment["LD_PRELOAD"] = ":".join(map(str, filter(None, libraries)))
     environment.setdefault("VLLM_CPU_KVCACHE_SPACE", "4")  # It would take nearly all the memory.
     command = [found, "-P", timing.__file__, json.dumps(engine_options)]
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(
-            command,
-            env=environment,
-            text=True,
-            bufsize=1,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-        ) as process,
-    ):
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+        process = subprocess.Popen(command, env=environment, bufsize=0, process_group=0, **pipes)
+        # Its engine would outlive it, and keep the pipe open.
+        watcher = threading.Thread(target=_end_group_after, args=[process], daemon=True)
+        watcher.start()
 
         def rate(work: Workload) -> float:
             assert process.stdin and process.stdout
-            print(json.dumps(astuple(work)[1:]), file=process.stdin)
+            with suppress(BrokenPipeError):
+                process.stdin.write(f"{json.dumps(astuple(work)[1:])}\n".encode())
             for line in process.stdout:
-                if line.startswith(timing.ANSWER):
-                    return measured(json.loads(line.removeprefix(timing.ANSWER)), work)
+                if line.startswith(answer := timing.ANSWER.encode()):
+                    return measured(json.loads(line.removeprefix(answer)), work)
+                log.write(line.decode(errors="replace"))
             log.seek(0)
-            raise Refusal(f"vllm-cpu gave no result. Its last words:\n{log.read()[-800:]}")
+            raise Refusal(f"vllm-cpu gave no result. Its last words:\n{log.read()[-4000:]}")
 
-        rate(WARM_UP)
-        yield rate
+        with process:
+            try:
+                rate(WARM_UP)
+                yield rate
+            finally:
+                # Closing its input would not do, because our engine's process has a copy.
+                process.terminate()
+                watcher.join()

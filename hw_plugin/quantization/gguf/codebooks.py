@@ -6,13 +6,14 @@ kernels/simd/formats/codebooks.h and ternary.h describe the formats.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import gguf
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config_or_none
 
 from hw_plugin.config import settings, slow_paths
 from hw_plugin.host import Host
@@ -174,11 +175,15 @@ TYPES = {name: name.lower() for name in (*_ENTRIES, "TQ2_0")} | {
 }
 
 
+def _format(name: str, expand: bool) -> str:
+    return TYPES[name] if expand or name == "TQ2_0" else f"{name.lower()}_compact"
+
+
 def reader(name: str, expand: bool) -> tuple[str, Callable[[Tensor], Codes]]:
     """Our format, and what takes [blocks, bytes] apart."""
+    format = _format(name, expand)
     if name == "TQ2_0":
-        return TYPES[name], _tq2_0
-    format = TYPES[name] if expand else f"{name.lower()}_compact"
+        return format, _tq2_0
     if name == "TQ1_0":
         return format, _tq1_0 if expand else _tq1_0_compact
     if not expand:
@@ -186,28 +191,33 @@ def reader(name: str, expand: bool) -> tuple[str, Callable[[Tensor], Codes]]:
     return format, functools.partial(_expanded if expand else _compact, name)
 
 
-def expanding_pays(size: int, memory: int, threads: int) -> bool:
-    """`size` is that of the expanded model. Half of the memory is left for the KV cache."""
-    return threads <= _MOST_THREADS_TO_EXPAND and 2 * size <= memory
+# Once for a model, so that reloading it cannot change its formats.
+@functools.cache
+def _expanding_pays(size: int) -> bool:
+    """`size` is that of all the expanded weights on this host."""
+    host = Host()
+    if host.threads() > _MOST_THREADS_TO_EXPAND:
+        return False
+    needed = 2 * size  # The other half is for the KV cache.
+    if not (fits := needed <= host.memory().free):
+        slow_paths.note(
+            "The file's IQ and TQ weights stay compact, which decodes more slowly on few cores. "
+            f"They are expanded where {needed / 2**30:.1f} GiB are free."
+        )
+    return fits
 
 
-def should_expand(tensors: Iterable[gguf.ReaderTensor]) -> bool:
+def held_bytes(tensor: gguf.ReaderTensor, expand: bool) -> int:
+    if tensor.tensor_type.name not in TYPES:
+        return int(tensor.n_bytes)
+    format = formats.named(_format(tensor.tensor_type.name, expand))
+    return format.panel_bytes(int(tensor.n_elements)) // format.panel_outputs
+
+
+def should_expand(tensors: Collection[gguf.ReaderTensor]) -> bool:
     if (mode := settings.expand_iq()) != "auto":
         return mode == "on"
-    stored = size = 0
-    for tensor in tensors:
-        stored += tensor.n_bytes
-        if name := TYPES.get(tensor.tensor_type.name):
-            format = formats.named(name)
-            size += format.panel_bytes(tensor.n_elements) // format.panel_outputs
-        else:
-            size += tensor.n_bytes
-    host = Host()
-    if expanding_pays(size, host.memory().free, host.threads()):
-        return True
-    if size > stored and expanding_pays(0, 0, host.threads()):
-        slow_paths.note(
-            f"The file's IQ and TQ weights stay compact, which decodes more slowly on few cores. "
-            f"They are expanded where {2 * size / 2**30:.1f} GiB are free, or with HW_PLUGIN_EXPAND_IQ=on."
-        )
-    return False
+    config = get_current_vllm_config_or_none()
+    copies = max(1, config.parallel_config.data_parallel_size_local) if config else 1
+    compact, size = (sum(held_bytes(each, expand) for each in tensors) for expand in (False, True))
+    return size > compact and _expanding_pays(copies * size)

@@ -122,11 +122,15 @@ class Weights {
 
   template <int Rows, int Panels, class... Arguments>
   void stream(Arguments... arguments) const {
-    if constexpr (kHasAmx) {
-      stream_through_buffers<Rows, Panels, 4 * matrix::kPairSteps>(arguments...);
-    } else {
-      stream_in_registers<Rows, Panels>(arguments...);
-    }
+#if defined(HW_AMX)
+    if (!matrix::vectors_match_tiles())
+      return stream_through_buffers<Rows, Panels, 4 * matrix::kPairSteps>(arguments...);
+    // Short turns keep the memory busy. Setting the mode for each would take too long.
+    [[maybe_unused]] const matrix::FlushToZero flushing;
+    stream_through_buffers<Rows, Panels, matrix::kPairSteps>(arguments...);
+#else
+    stream_in_registers<Rows, Panels>(arguments...);
+#endif
   }
 
   const i64 steps, header_bytes;

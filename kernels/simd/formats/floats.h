@@ -47,10 +47,9 @@ struct Tile {
   static void tile(float* sums, i64 sums_stride, bool resume, const float* x,
                    const char* const* panels, i64 steps, Prefetch prefetching) {
 #if defined(HW_AMX)
-    // AMX sums in an order of its own, so a row has the same bits only if it is always used.
     if constexpr (kDot) {
-      matrix::multiply_halves<1, Panels>(Rows, sums, sums_stride, resume, x, kRowWords, panels,
-                                         steps, prefetching);
+      matrix::multiply_few_rows<Rows, Panels>(sums, sums_stride, resume, x, kRowWords, panels,
+                                              steps, prefetching);
     } else
 #endif
       register_tile<Rows, Panels>(sums, sums_stride, resume, x, panels, steps, prefetching);

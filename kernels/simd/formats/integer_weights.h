@@ -51,8 +51,9 @@ void stream(float* sums, i64 sums_stride, const float* x, const char* const* pan
   for (i64 step = first; step < first + count; ++step, x += TileOf<F>::kWordsPerStep) {
     for (i64 s = 0; s < streams; ++s) {
       const auto fetch = [&](int quad) __attribute__((always_inline)) {
+        const int begin = kLines * quad / kQuads, end = kLines * (quad + 1) / kQuads;
         HW_UNROLL
-        for (int i = kLines * quad / kQuads; i < kLines * (quad + 1) / kQuads; ++i)
+        for (int i = begin; i < end; ++i)
           prefetch(lines[s * kLines + i] + step * F::kMeanGroupBytes);
       };
       F weights{{panels[s], size_t(step)}};

@@ -27,6 +27,7 @@ double peak(i64 rounds);
 }  // namespace hw::HW_ISA::matrix
 
 #if defined(HW_AMX)
+#include "simd/formats/amx_order.h"
 #include "simd/formats/amx_tiles.h"
 #elif defined(HW_MMLA)
 #include "simd/formats/mmla_tiles.h"
