@@ -12,6 +12,7 @@ import sys
 from unittest import mock
 
 import psutil
+import setproctitle
 from vllm.utils.network_utils import get_open_port
 
 from hw_plugin_tools.bench import server
@@ -24,6 +25,8 @@ def _main(arguments, env, log, folder):
     from hw_plugin.startup import command, environment
 
     os.chdir(folder)
+    # It finds a process's title through the first variable, which is about to go.
+    setproctitle.getproctitle()
     os.environ.clear()
     os.environ.update(env)
     for stream in (1, 2):
