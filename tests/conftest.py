@@ -24,6 +24,13 @@ def _environment():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _modules_environment():
+    """The same for what a module's own fixtures set, which is before any test starts."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     support.seen.clear()
