@@ -62,14 +62,14 @@ struct Norm {
   bool center;  // Layer norm, as against RMS norm.
 };
 
-// What follows the codes of each key and each value in an 8-bit cache. See simd/quantized_kv.h.
-constexpr i64 kKvScaleBytes = 2;
+// What follows a token's codes in an 8-bit cache. See simd/attention/quantized_kv.h.
+constexpr i64 kKvTrailerBytes = 20;
 
 struct Attention {
   Tensor out, query;  // [tokens, heads, value size] and [tokens, heads, key size]
   // [blocks, KV heads, block size, width]. A token holds its key and then its value. If the width
   // is just the key size, as in latent attention, the value is the start of the key. A cache of
-  // bytes is quantized.
+  // bytes is quantized. If that is latent, it holds the rest of the key first, and then the value.
   Tensor cache;
   Tensor query_starts;
   // Each request's number of keys. Or, with no block table, where its keys start in block 0.
@@ -205,7 +205,7 @@ struct Draw {
 
 struct Kernels {
   void (*attention)(const Attention&);
-  void (*quantize_kv)(char* to, const char* from, DType, i64 size);
+  void (*quantize_kv)(char* to, const Tensor& key, const Tensor& value, i64 row);
   void (*norm)(const Norm&);
   void (*rotary)(const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& table,
                  const MaybeTensor& axes, bool neox);
@@ -273,7 +273,7 @@ struct Products {
   const Format* formats;
   i64 format_count;
   double (*multiply_add)(DType type, i64 rounds);  // Returns the FLOPs that it did.
-  bool (*paired_attention)(const Attention&);      // If it returns false, use Kernels::attention.
+  bool (*dotted_attention)(const Attention&);      // If it returns false, use Kernels::attention.
   bool (*vectors_match_tiles)();                   // Null but on AMX. See simd/formats/amx_order.h.
 };
 

@@ -40,6 +40,9 @@ void fill_records(char* at, const char* end, const Coding& coding) {
 // A weight of `outputs` by `inputs`, made of `kinds` random panels in turn, and rows of x for it.
 class Product {
  public:
+  // Sums in another order differ by a thousandth of this, and one wrong input by many times it.
+  static constexpr float kTolerance = 1e-3f;
+
   Product(const Isa& packer, i64 tag, i64 rows, i64 outputs, i64 inputs, i64 kinds) : tag_(tag) {
     const Format& format = packer.products->formats[tag];
     ScratchMatrix plain;
@@ -80,13 +83,17 @@ class Product {
 // One request, whose last tokens attend to all of them.
 class Attending {
  public:
-  Attending(i64 tokens, i64 size) : tokens_(tokens), size_(size) {
+  // Weights that are rounded to bfloat16 move a result by up to half of this.
+  static constexpr float kTolerance = 0x1p-8f;
+
+  Attending(i64 tokens, i64 size, bool eight_bits = false) : tokens_(tokens), size_(size) {
     const i64 width = 2 * size;
     cache_ = {random_bfloat16(keys_, tokens, width).data,
               DType::bf16,
               4,
               {1, 1, tokens, width},
               {0, 0, width, 1}};
+    if (eight_bits) quantize();
     query_ = random_bfloat16(queries_, tokens, kHeads * size);
     out_ = outputs_.get(DType::f32, tokens, kHeads * size);
   }
@@ -113,14 +120,24 @@ class Attending {
                          0,
                          true,
                          {}};
-    if (!isa.products->paired_attention(call)) isa.table->attention(call);
+    if (!isa.products->dotted_attention(call)) isa.table->attention(call);
     return last(out_);
   }
 
  private:
+  void quantize() {
+    const i64 width = 2 * size_ + kKvTrailerBytes;
+    const Tensor codes = codes_.get(DType::u8, tokens_, width);
+    const Tensor key{cache_.data, DType::bf16, 2, {tokens_, size_}, {2 * size_, 1}};
+    Tensor value = key;
+    value.data += size_ * size_of(key.type);
+    for (i64 t = 0; t < tokens_; ++t) kernels().quantize_kv(codes.row(t), key, value, t);
+    cache_ = {codes.data, DType::u8, 4, {1, 1, tokens_, width}, {0, 0, codes.stride[0], 1}};
+  }
+
   static constexpr i64 kHeads = 3;
   const i64 tokens_, size_;
-  ScratchMatrix keys_, queries_, outputs_;
+  ScratchMatrix keys_, codes_, queries_, outputs_;
   Tensor cache_, query_, out_;
 };
 
@@ -138,8 +155,7 @@ void check(const std::string& name, const Case& test, i64 rows, const Isa& candi
   float largest = 0;
   for (const float value : expected) largest = std::max(largest, std::abs(value));
   for (size_t i = 0; i < found.size(); ++i) {
-    // Sums in another order differ by a thousandth of this, and one wrong input by many times it.
-    if (!(std::abs(found[i] - expected[i]) <= largest * 1e-3f))
+    if (!(std::abs(found[i] - expected[i]) <= largest * Case::kTolerance))
       throw std::runtime_error(name + " gives other results");
   }
   for (const i64 count : {1, 3, 9}) {
@@ -179,8 +195,10 @@ void check_results(const Isa& candidate, const Isa& baseline) {
           Product(baseline, tag, kRows, kOutputs, kInputs, ceil_div(kOutputs, kPanel)), kRows,
           candidate, baseline);
   }
-  for (const i64 size : {64, 72})
+  for (const i64 size : {64, 72}) {
     check("attention", Attending(150, size), kRows, candidate, baseline);
+    check("8-bit attention", Attending(150, size, true), kRows, candidate, baseline);
+  }
 }
 
 void compare_speeds(const Isa& candidate, const Isa& baseline, double speedups[kTimedKernels]) {

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hw_plugin import Refusal
 from hw_plugin.config import settings
-from hw_plugin.config.model import dtype_of, halves_weights, has_eight_bits
+from hw_plugin.config.model import TRAILER_BYTES, dtype_of, halves_weights, has_eight_bits
 from hw_plugin.host import Host, Memory, claims, layout
 from hw_plugin.native import library, machine, threads
 from hw_plugin.quantization import GGUF
@@ -31,6 +31,10 @@ _QUANTIZED_BYTES = {"hw_int8": 1.06, "hw_int4": 0.61}
 # The shares of the machine's limits that `hw-plugin bench` typically finds, and what a step
 # spends besides on attention, barriers and Python.
 _BANDWIDTH_SHARE, _ARITHMETIC_SHARE, _STEP_SECONDS = 0.8, 0.6, 0.003
+# Likewise for attention, of the arithmetic peak.
+_PREFILL_ATTENTION_SHARE, _DECODE_ATTENTION_SHARE = 0.8, 0.5
+# About the first request of a coding agent.
+_LONG_PROMPT = 16384
 
 
 class Weight(NamedTuple):
@@ -104,21 +108,33 @@ def _share_used(weight: Weight, model: ModelConfig, has_head: bool) -> float:
     return 0 if is_table and (has_head or model.runner_type != "generate") else 1
 
 
+def _windows(model: ModelConfig) -> list[float]:
+    """The most keys that a query sees, in each layer of attention."""
+    kinds = getattr(model.hf_text_config, "layer_types", None)
+    return [
+        model.get_sliding_window() or 0 if "sliding" in kind else math.inf
+        for kind in kinds or ["attention"] * model.model_arch_config.total_num_hidden_layers
+        if "attention" in kind and "linear" not in kind and model.attn_type != "attention_free"
+    ]
+
+
+def _token_bytes(config: VllmConfig) -> int:
+    """In one layer's cache."""
+    model, arch = config.model_config, config.model_config.model_arch_config
+    heads, width = (1, 1) if model.use_mla else (arch.total_num_kv_heads, 2)
+    width *= arch.head_size
+    return heads * (
+        width + TRAILER_BYTES if has_eight_bits(config) else width * dtype_of(model).itemsize
+    )
+
+
 def _cache_bytes(config: VllmConfig, length: int) -> int:
     """Of one request of this length, on one rank."""
-    model, arch = config.model_config, config.model_config.model_arch_config
-    if model.attn_type in ("encoder_only", "attention_free"):
+    if config.model_config.attn_type == "encoder_only":
         return 0
-    width = arch.head_size * (1 if model.use_mla else 2 * arch.total_num_kv_heads)
-    kinds = getattr(model.hf_text_config, "layer_types", None)
-    window = (model.get_sliding_window() or 0) + config.scheduler_config.max_num_batched_tokens
-    tokens = sum(
-        min(window, length) if "sliding" in kind else length
-        for kind in kinds or ["attention"] * arch.total_num_hidden_layers
-        if "attention" in kind and "linear" not in kind
-    )
-    each = 1 if has_eight_bits(config) else dtype_of(model).itemsize
-    return tokens * width * each // config.parallel_config.world_size
+    step = config.scheduler_config.max_num_batched_tokens
+    tokens = int(sum(min(window + step, length) for window in _windows(config.model_config)))
+    return tokens * _token_bytes(config) // config.parallel_config.world_size
 
 
 def _memory(config: VllmConfig, weights: float) -> Iterator[tuple[str, str]]:
@@ -143,16 +159,34 @@ def _memory(config: VllmConfig, weights: float) -> Iterator[tuple[str, str]]:
     yield "", f"up to {size(kv_cache.step_bytes(config) * workers)} more in the largest step"
 
 
-def _speed(model: ModelConfig, values: float, read: float) -> str:
+def _roughly(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,g}"
+
+
+def _speed(config: VllmConfig, values: float, read: float) -> Iterator[tuple[str, str]]:
     """`values` and `read` are the weights that one token uses, and their bytes."""
+    model, arch = config.model_config, config.model_config.model_arch_config
     threads.start(layout.plan(Host()))
     limits = machine.Limits()
-    prefill = _ARITHMETIC_SHARE * limits.arithmetic_peak(machine.operand_type(model)) / (2 * values)
-    text = f"about {float(f'{prefill:.2g}'):,g} tokens a second of prompt"
+    prefill = 2 * values / (_ARITHMETIC_SHARE * limits.arithmetic_peak(machine.operand_type(model)))
+    text = f"about {_roughly(1 / prefill)} tokens a second of prompt"
     if model.runner_type != "generate":
-        return text
-    decode = 1 / (read / (_BANDWIDTH_SHARE * limits.read_rate()) + _STEP_SECONDS)
-    return f"{text}, and {float(f'{decode:.2g}'):,g} of one answer"
+        yield "speed", text
+        return
+    read_rate = _BANDWIDTH_SHARE * limits.read_rate()
+    decode = read / read_rate + _STEP_SECONDS
+    yield "speed", f"{text}, and {_roughly(1 / decode)} of one answer"
+
+    length = min(_LONG_PROMPT, model.max_model_len)
+    seen = [min(window, length) for window in _windows(model)]
+    peak = limits.arithmetic_peak(dtype_of(model))
+    per_key = 4 * arch.total_num_attention_heads * arch.head_size / peak
+    pairs = sum(keys * (length - keys / 2) for keys in seen)
+    wait = length * prefill + pairs * per_key / _PREFILL_ATTENTION_SHARE
+    decode += sum(seen) * max(_token_bytes(config) / read_rate, per_key / _DECODE_ATTENTION_SHARE)
+    time = f"{_roughly(wait)} s" if wait < 100 else f"{_roughly(wait / 60)} minutes"
+    then = f"{_roughly(1 / decode)} tokens a second after it"
+    yield "", f"about {time} for a prompt of {length:,} tokens, and {then}"
 
 
 def of(config: VllmConfig) -> tuple[int, list[tuple[str, str]]]:
@@ -166,4 +200,4 @@ def of(config: VllmConfig) -> tuple[int, list[tuple[str, str]]]:
     lines = list(_memory(config, held))
     values = sum(weight.values * share for weight, share in used)
     read = sum(_held(weight, model) * share for weight, share in used)
-    return int(held), [*lines, ("speed", _speed(model, values, read))]
+    return int(held), [*lines, *_speed(config, values, read)]

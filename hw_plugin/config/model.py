@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 
 # Set on the checkpoint's configuration, because that travels to the workers.
 FLOAT16_WEIGHTS = "hw_plugin_float16_weights"
-# These values of --kv-cache-dtype all give the format in kernels/simd/quantized_kv.h: int8, with a
-# scale for each key and value of a head. A CPU converts that faster than fp8, and it is more exact.
+# These values of --kv-cache-dtype all give the format in kernels/simd/attention/quantized_kv.h:
+# int8, with a trailer of scales for each token of a head. A CPU multiplies that, and not fp8.
 EIGHT_BITS = "int8_per_token_head", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_per_token_head"
-SCALE_BYTES = 2
+TRAILER_BYTES = 20
 
 
 def dtype_of(model: ModelConfig) -> torch.dtype:

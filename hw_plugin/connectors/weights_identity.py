@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from blake3 import blake3
 from huggingface_hub import try_to_load_from_cache
 
-from hw_plugin.config.model import halves_weights, has_eight_bits
+from hw_plugin.config.model import TRAILER_BYTES, halves_weights, has_eight_bits
 from hw_plugin.quantization import GGUF, readers
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def digest(config: VllmConfig) -> str:
         "random_weights": config.load_config.load_format == "dummy",
         "hf_overrides": getattr(model.hf_overrides, "__qualname__", model.hf_overrides),
         "float16_weights": halves_weights(model),
-        # Otherwise the cache's own type tells this.
-        "activations": has_eight_bits(config) and model.dtype,
+        # Otherwise the cache's own type tells the activations' type, and the layout of a token.
+        "activations": has_eight_bits(config) and (model.dtype, TRAILER_BYTES),
     }
     return hashlib.sha256(repr(factors).encode()).hexdigest()[:32]

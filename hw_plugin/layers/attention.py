@@ -22,7 +22,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from hw_plugin import Refusal
-from hw_plugin.config.model import SCALE_BYTES
+from hw_plugin.config.model import TRAILER_BYTES
 from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES
 
@@ -199,7 +199,7 @@ class HwAttentionBackend(AttentionBackend):
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         if spec.dtype.itemsize > 1:
             return spec
-        width = spec.head_size + spec.head_size_v + 2 * SCALE_BYTES
+        width = spec.head_size + spec.head_size_v + TRAILER_BYTES
         return replace(spec, dtype=torch.uint8, state_content_bytes=width)
 
     @classmethod

@@ -43,11 +43,6 @@ def _model_rules(config: VllmConfig) -> Iterator[Rule]:
         f"a KV cache in {cache_dtype} for a model in {model.dtype}",
         "Drop --kv-cache-dtype, or set it to fp8 or int8_per_token_head",
     )
-    yield (
-        cache_dtype in EIGHT_BITS and model.use_mla,
-        "an 8-bit KV cache with latent attention",
-        "Drop --kv-cache-dtype: a latent cache is already compressed",
-    )
     yield dtype_rule(cast(torch.dtype, model.dtype))
 
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn, cast
 
+import torch
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
@@ -72,7 +73,10 @@ class _Absorbed(MLAAttention):
         by_layer = cast(dict[str, HwAttentionMetadata], get_forward_context().attn_metadata)
         starts, lengths, block_table, slots = by_layer[self.layer_name].tensors()[:4]
         cache, rank = self.kv_cache.unsqueeze(1), self.kv_lora_rank
-        ops.write_kv(cache, kv_c_normed.unsqueeze(1), k_pe, slots)
+        halves = kv_c_normed.unsqueeze(1), k_pe
+        # In 8 bits the rotary part stands as the key, because only a key can have outliers.
+        key, value = halves[::-1] if cache.dtype == torch.uint8 else halves
+        ops.write_kv(cache, key, value, slots)
         into, out_of = self.absorbed
         query = q.new_empty((*q.shape[:2], self.head_size))
         ops.linear_by_head(query[..., :rank], q[..., : self.qk_nope_head_dim], into.packed)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from vllm.model_executor.layers.attention import Attention
 
-from hw_plugin.config.model import SCALE_BYTES
+from hw_plugin.config.model import TRAILER_BYTES
 from hw_plugin.host import Host
 from hw_plugin.layers import experts, linear
 from hw_plugin.layers.recurrent import RecurrentLayer
@@ -62,7 +62,7 @@ def _attention_cost(layer: Any) -> AttentionCost:
     stored = layer.head_size if is_latent else layer.head_size + value
     dtype = layer.kv_cache.dtype if is_latent else layer.kv_cache_torch_dtype
     if dtype.itemsize == 1:
-        stored += 2 * SCALE_BYTES
+        stored += TRAILER_BYTES
     return {
         "flops": 2 * layer.num_heads * (layer.head_size + value),
         "bytes": layer.num_kv_heads * stored * dtype.itemsize,

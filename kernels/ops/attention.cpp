@@ -9,11 +9,11 @@
 namespace hw {
 namespace {
 
-// Returns what a key or a value takes there beyond its size.
+// Returns what a token takes there beyond its key and value.
 i64 check_cache(const Tensor& cache, i64 blocks, i64 heads, i64 width) {
-  const i64 extra = cache.type == DType::u8 ? kKvScaleBytes : 0;
+  const i64 extra = cache.type == DType::u8 ? kKvTrailerBytes : 0;
   extra ? check_dense_rows(cache, "cache") : check_floats(cache, "cache");
-  check_shape(cache, "cache", {blocks, heads, kAny, width + 2 * extra});
+  check_shape(cache, "cache", {blocks, heads, kAny, width + extra});
   return extra;
 }
 
@@ -39,14 +39,11 @@ void write_kv(const Tensor& cache, const Tensor& key, const Tensor& value, const
       const i64 offset = slot / block_size * cache.stride[0] + slot % block_size * cache.stride[2];
       for (i64 h = 0; h < heads; ++h) {
         char* to = cache.data + (offset + h * cache.stride[1]) * element;
-        for (const Tensor* half : {&key, &value}) {
-          const char* from = half->row(t * heads + h);
-          if (extra) {
-            kernels().quantize_kv(to, from, half->type, half->cols());
-          } else {
-            std::memcpy(to, from, half->cols() * element);
-          }
-          to += bytes + extra;
+        if (extra) {
+          kernels().quantize_kv(to, key, value, t * heads + h);
+        } else {
+          std::memcpy(to, key.row(t * heads + h), bytes);
+          std::memcpy(to + bytes, value.row(t * heads + h), value.cols() * element);
         }
       }
     }
@@ -68,7 +65,8 @@ void check_tensors(const Attention& a) {
   const i64 heads = a.query.shape[1], size = a.query.shape[2];
   require(std::min(size, a.out.cols()) >= 1 && std::max(size, a.out.cols()) <= kMaxHeadSize,
           "the head size must be from 1 to 576");
-  const bool latent = a.cache.cols() == size && a.out.cols() < size;
+  const i64 trailer = a.cache.type == DType::u8 ? kKvTrailerBytes : 0;
+  const bool latent = a.cache.cols() == size + trailer && a.out.cols() < size;
   check_cache(a.cache, a.block_table ? kAny : 1, kAny, latent ? size : size + a.out.cols());
   require(heads > 0 && a.cache.shape[1] > 0 && heads % a.cache.shape[1] == 0,
           "the query heads must be a multiple of the KV heads");
@@ -98,7 +96,7 @@ void attend(const Attention& a) {
     if (a.block_table) check_blocks(a, r);
     if (a.visible) check_visible(a, r);
   }
-  if (!products().paired_attention(a)) kernels().attention(a);
+  if (!products().dotted_attention(a)) kernels().attention(a);
 }
 
 // If causal, a request's queries are its last tokens, and are already in the cache.

@@ -56,10 +56,14 @@ HW_INLINE void multiply_pairs() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(Sums), "n"(Left), "n"(Right));
 }
 
-// The same on four bytes in each word: signed in Left, and unsigned in Right.
-template <int Sums, int Left, int Right>
+// The same on four bytes in each word: signed in Left, and in Right only if Signed.
+template <int Sums, int Left, int Right, bool Signed = false>
 HW_INLINE void multiply_bytes() {
-  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(Sums), "n"(Left), "n"(Right));
+  if constexpr (Signed) {
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(Sums), "n"(Left), "n"(Right));
+  } else {
+    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(Sums), "n"(Left), "n"(Right));
+  }
 }
 
 #else
@@ -132,14 +136,16 @@ HW_NOINLINE void multiply_pairs() {
   });
 }
 
-template <int Sums, int Left, int Right>
+template <int Sums, int Left, int Right, bool Signed = false>
 HW_NOINLINE void multiply_bytes() {
   registers.multiply(Sums, Left, Right, [](uint32_t* sums, auto* left, auto* right, int depth) {
     for (int col = 0; col < kWords; col += kLanes) {
       U total = load_bits<U>(sums + col);
       for (int k = 0; k < depth; ++k) {
-        for (int bit = 0; bit < 32; bit += 8)
-          total += uint32_t(int8_t(left[k] >> bit)) * (load_bits<U>(right[k] + col) >> bit & 0xff);
+        for (int bit = 0; bit < 32; bit += 8) {
+          const U byte = load_bits<U>(right[k] + col) >> bit & 0xff;
+          total += uint32_t(int8_t(left[k] >> bit)) * (Signed ? (byte ^ 128) - 128 : byte);
+        }
       }
       std::memcpy(sums + col, &total, sizeof total);
     }

@@ -1,17 +1,23 @@
 // Cuts a batch of any mix of requests into tasks for the two attention kernels. How it is cut
-// affects only the speed: attention_common.h fixes the order of every sum.
+// affects only the speed: attention/batch.h fixes the order of every sum.
 #pragma once
 
 #include <vector>
 
-#include "simd/attention_decode.h"
-#include "simd/attention_prefill.h"
+#include "simd/attention/decode.h"
+#include "simd/attention/prefill.h"
 
 namespace hw::HW_ISA::attention {
 
-// A request goes to the decode kernel if it has one token, or would leave half a strip empty.
+// A request goes to the decode kernel if it has one token, or would leave half a strip empty. So do
+// drafts in a long context, where the prefill kernel would not repay its copy of every block, or
+// would leave threads idle, since it does not share out the keys.
 inline bool decodes(const Batch& b, i64 request) {
-  return b.queries(request) == 1 || b.queries(request) * b.group < kLanes;
+  const i64 rows = b.queries(request) * b.group;
+  if (b.queries(request) == 1 || rows < kLanes) return true;
+  if (b.length(request) < 4 * kBlock) return false;
+  if (b.threads > b.requests() * b.cache.shape[1]) return rows <= 2 * prefill::kStrip;
+  return !kHasAmx && rows <= prefill::kStrip * 3 / 4;
 }
 
 // The blocks of keys that the decode kernel has to read.
@@ -37,8 +43,9 @@ inline i64 rows_per_task(const Batch& b) {
 
 struct Plan {
   std::vector<Task> tasks;
-  std::vector<Task> shared;  // The keys of each of these are cut into several of `tasks`.
-  i64 results = 0;           // The floats that their blocks' results need.
+  // Each row of the tasks whose keys are cut into several of `tasks`.
+  std::vector<std::pair<Task, i64>> shared;
+  i64 results = 0;  // The floats that their blocks' results need.
 
   void add_prefill(const Batch& b, i64 request, i64 kv_head, i64 step) {
     const i64 rows = b.queries(request) * b.group, count = ceil_div(rows, step);
@@ -54,7 +61,7 @@ struct Plan {
     if (pieces == 1) return tasks.push_back(whole);
     const i64 result_floats = whole.rows * decode::result_stride(b);
     whole.result = results;
-    shared.push_back(whole);
+    for (i64 row = 0; row < whole.rows; ++row) shared.emplace_back(whole, row);
     for (i64 i = 0; i < pieces; ++i) {
       const i64 first = blocks * i / pieces, last = blocks * (i + 1) / pieces;
       tasks.push_back({whole.request, whole.kv_head, whole.first_row, whole.rows,
@@ -94,46 +101,47 @@ inline const Plan& plan_tasks(const Batch& b) {
 
 // A NaN or an infinity in a value that a query must not see still reaches that query's sums in
 // the prefill kernel, as its product with a weight of zero. The decode kernel never reads it.
-template <class T>
+template <class Prefill, class Decode>
 void prefill_or_redo(const Batch& b, const Task& task) {
-  if (prefill::attend<T>(b, task)) return;
+  if (prefill::attend<Prefill>(b, task)) return;
   for (i64 row = task.first_row; row < task.first_row + task.rows;) {
     const i64 rows = std::min(b.group - row % b.group, task.first_row + task.rows - row);
-    decode::attend<T>(b, b.task(task.request, task.kv_head, row, rows), nullptr);
+    decode::attend<Decode>(b, b.task(task.request, task.kv_head, row, rows), nullptr);
     row += rows;
   }
 }
 
-template <class T>
+template <class Prefill, class Decode = Prefill>
 void run_as(const Attention& arguments) {
   Batch b(arguments);
   const Plan& plan = plan_tasks(b);
-  const std::vector<Task>&tasks = plan.tasks, &shared = plan.shared;
+  const std::vector<Task>& tasks = plan.tasks;
+  const auto& shared = plan.shared;
   b.results = shared_scratch(plan.results);
   parallel_for(tasks.size(), [&](i64 i) {
-    if (!decodes(b, tasks[i].request)) return prefill_or_redo<T>(b, tasks[i]);
-    decode::attend<T>(b, tasks[i], i + 1 < i64(tasks.size()) ? &tasks[i + 1] : nullptr);
+    if (!decodes(b, tasks[i].request)) return prefill_or_redo<Prefill, Decode>(b, tasks[i]);
+    decode::attend<Decode>(b, tasks[i], i + 1 < i64(tasks.size()) ? &tasks[i + 1] : nullptr);
   });
   parallel_rows(shared.size(), plan.results / std::max<i64>(shared.size(), 1),
                 [&](i64 first, i64 last) {
-                  for (i64 i = first; i < last; ++i) decode::merge(b, shared[i]);
+                  for (i64 i = first; i < last; ++i)
+                    decode::merge(b, shared[i].first, shared[i].second);
                 });
 }
 
 inline void run(const Attention& a) {
-  if (a.cache.type == DType::u8) return run_as<Code>(a);
-  with_type(a.cache.type, [&](auto* tag) { run_as<std::remove_pointer_t<decltype(tag)>>(a); });
+  with_type(a.cache.type,
+            [&](auto* tag) { run_as<Floats<std::remove_pointer_t<decltype(tag)>>>(a); });
 }
 
-// Returns false, having done nothing, unless the bfloat16 dot product can score these keys. That
-// depends on nothing in the batch, so a layer always takes the same path.
-inline bool run_paired(const Attention& a) {
+// Returns false, having done nothing, unless a dot product can multiply this cache. That depends on
+// nothing in the batch, so a layer always takes the same path.
+inline bool run_dotted(const Attention& a) {
+  if (a.cache.type == DType::u8) return run_as<PrefillCodes, DecodeCodes>(a), true;
   if constexpr (kHasDot) {
     // The decode kernel reads 16 bytes of a key at a time.
-    if (a.cache.type == DType::bf16 && a.query.type == DType::bf16 && a.query.shape[2] % 8 == 0) {
-      run_as<Paired>(a);
-      return true;
-    }
+    if (a.cache.type == DType::bf16 && a.query.type == DType::bf16 && a.query.shape[2] % 8 == 0)
+      return run_as<Pairs>(a), true;
   }
   return false;
 }

@@ -1,4 +1,4 @@
-// The vector layer's integer half: the dot product of the four bytes in each lane.
+// The vector layer's integer half: the dot products of the bytes or the shorts in each lane.
 #pragma once
 
 #include "simd/vec.h"
@@ -9,6 +9,7 @@ typedef int32_t I __attribute__((vector_size(kLanes * 4)));
 typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 typedef int8_t Chars __attribute__((vector_size(kLanes * 4)));
 typedef uint8_t Quarters __attribute__((vector_size(kLanes)));
+typedef uint32_t U4 __attribute__((vector_size(16)));
 
 HW_INLINE V to_floats(I i) { return __builtin_convertvector(i, V); }
 
@@ -20,6 +21,18 @@ HW_INLINE I load_bytes(const char* from) {
   return I(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_bits<int64_t>(from))));
 #else
   return __builtin_convertvector(load_bits<Quarters>(from), I);
+#endif
+}
+
+// Two signed bytes for each lane.
+HW_INLINE Shorts load_signed_bytes(const void* from) {
+#if defined(HW_AVX512)
+  return Shorts(_mm512_maskz_cvtepi8_epi16(0xffffffff, load_bits<__m256i>(from)));
+#elif defined(HW_AVX2)
+  return Shorts(_mm256_cvtepi8_epi16(load_bits<__m128i>(from)));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kLanes * 2)));
+  return __builtin_convertvector(load_bits<Bytes>(from), Shorts);
 #endif
 }
 
@@ -78,6 +91,55 @@ HW_INLINE U interleave_bytes(Chars a, Chars b, std::index_sequence<Byte...>) {
 #else
   return U(__builtin_shuffle(a, b, Chars{source(Byte)...}));
 #endif
+}
+
+template <int Half, size_t... Short>
+HW_INLINE U interleave_shorts(Shorts a, Shorts b, std::index_sequence<Short...>) {
+  constexpr auto source = [](size_t i) {
+    return int16_t(i / 8 * 8 + Half * 4 + i % 8 / 2 + i % 2 * 2 * kLanes);
+  };
+#if defined(__clang__)
+  return U(__builtin_shufflevector(a, b, source(Short)...));
+#else
+  return U(__builtin_shuffle(a, b, Shorts{source(Short)...}));
+#endif
+}
+
+// The same for shorts, and both halves.
+HW_INLINE void interleave_shorts(U* halves, Shorts a, Shorts b) {
+  halves[0] = interleave_shorts<0>(a, b, std::make_index_sequence<2 * kLanes>{});
+  halves[1] = interleave_shorts<1>(a, b, std::make_index_sequence<2 * kLanes>{});
+}
+
+// The first short of every lane, and then the second of every lane.
+HW_INLINE U separate_shorts(U words) {
+#if defined(HW_AVX2)
+  const __m256i order = _mm256_setr_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302,
+                                           0x0d0c090805040100, 0x0f0e0b0a07060302);
+  return U(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(__m256i(words), order), 0xd8));
+#else
+  const Halves halves[2] = {truncate(words & 0xffff), truncate(words >> 16)};
+  return load_bits<U>(halves);
+#endif
+}
+
+// Adds the products of the two signed shorts in each lane. A sum may wrap on its way.
+HW_INLINE U dot_shorts(U sum, U a, U b) {
+#if defined(HW_AVX512) && defined(HW_VNNI)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(HW_AVX2) && defined(HW_VNNI)
+  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#elif defined(HW_AVX2) || defined(HW_AVX512)
+  U pairs;
+  asm volatile("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(a), "v"(b));
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(pairs));
+#elif defined(HW_NEON)
+  const int32x4_t low = vmull_s16(vget_low_s16(int16x8_t(a)), vget_low_s16(int16x8_t(b)));
+  sum += U(vpaddq_s32(low, vmull_high_s16(int16x8_t(a), int16x8_t(b))));
+#else
+  sum += U(I(a << 16) >> 16) * U(I(b << 16) >> 16) + U(I(a) >> 16) * U(I(b) >> 16);
+#endif
+  return sum;
 }
 
 // Lanes 0 and 1 change places, and so on.

@@ -73,6 +73,6 @@ constexpr auto kVectorsMatchTiles = nullptr;
 
 extern const Products product_table;
 const Products product_table = {kFormats, std::size(kFormats), peak::multiply_add,
-                                attention::run_paired, kVectorsMatchTiles};
+                                attention::run_dotted, kVectorsMatchTiles};
 
 }  // namespace hw::HW_ISA

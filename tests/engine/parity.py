@@ -60,10 +60,11 @@ def graph_breaks(llm):
 
 @functools.lru_cache(1)
 def _reference(model):
-    # Only the eager implementation applies soft caps.
+    # Only the eager implementation applies soft caps, but it holds every score at once.
+    attention = "sdpa" if model == SMOL else "eager"
     has_tower = hasattr(hf.AutoConfig.from_pretrained(model), "vision_config")
     kind = hf.AutoModelForImageTextToText if has_tower else hf.AutoModelForCausalLM
-    return kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+    return kind.from_pretrained(model, dtype=torch.float32, attn_implementation=attention).eval()
 
 
 def _image_inputs(model, prompt, tokens):
@@ -89,7 +90,7 @@ def reference_logprobs(model, tokens, last=0, prompt=()):
 
 
 def assert_parity(llm, outputs, dequantized=None, prompts=None):
-    """Of the chosen tokens, and of the prompts' where they were asked for.
+    """Of the chosen tokens, and of the prompts' where they were asked for. Returns the mean.
 
     `prompts` are needed only for their images.
     """
@@ -113,6 +114,7 @@ def assert_parity(llm, outputs, dequantized=None, prompts=None):
     assert mean <= mean_limit
     assert worst <= worst_limit
     support.matched(getattr(llm, "llm_engine", llm).vllm_config)
+    return mean
 
 
 def bits(output):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,7 +11,7 @@ import pytest
 
 from hw_plugin.native import formats, machine
 from hw_plugin_tools import cli
-from hw_plugin_tools.bench import chart, harness, workloads
+from hw_plugin_tools.bench import attention, chart, harness, workloads
 from hw_plugin_tools.bench import formats as bench_formats
 from tests.engine.parity import SMOL
 
@@ -56,6 +57,36 @@ def test_each_row_is_held_against_its_own_best_peer():
 def test_rows_at_chosen_depths():
     found = [(work.label, work.prompt) for work in workloads.chosen(["prefill", "decode"], [4096])]
     assert found == [("prefill of 4,096", 4096), ("decode, 1 request at 4,096", 4096)]
+
+
+@pytest.mark.parametrize("names", [("prefill", "decode"), ("decode", "prefill")])
+def test_a_prefill_and_the_decode_after_it_share_a_run_in_each_round(names):
+    works, runs = [*workloads.chosen([*names, "decode16"], [100])], []
+
+    def peer(work):
+        runs.append(work.requests)
+        return workloads.Rates(-len(runs), len(runs))
+
+    rate = workloads.sharing_runs(peer, works)
+    signs = [1 if work.decode else -1 for work in works]
+    assert [rate(w) * s for w, s in zip(works * 2, signs * 2, strict=True)] == [1, 1, 2, 3, 3, 4]
+    assert runs == [1, 16, 1, 16]
+
+
+@pytest.mark.full
+def test_several_depths_give_a_chart_of_rate_against_depth(tmp_path):
+    command = [Path(sys.executable).with_name("hw-plugin"), "bench", SMOL, "--rounds", "1"]
+    options = "--rows prefill decode --depth 64 256 --kv-cache-dtype FP8"
+    assert b"prefill of 256" in subprocess.check_output([*command, *options.split()], cwd=tmp_path)
+    words = {*ElementTree.parse(tmp_path / "hw-plugin-bench.svg").getroot().itertext()}
+    assert {"prefill", "decode, 1 request", "tokens of prompt", "256"} <= words
+
+
+@pytest.mark.full
+def test_attention_is_timed_in_each_cache():
+    result = attention.measure(Namespace(dtype="auto", depth=[500], rounds=1))
+    assert {label.split(", ")[1] for label in result.rows} >= {"16-bit", "8-bit"}
+    assert all(row.ratios("limit")[0] > 0 for row in result.rows.values())
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -38,6 +39,16 @@ def test_real_models(model, options):
         check_texts(llm)
         if not options.get("enforce_eager"):
             assert graph_breaks(llm) == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cache", ["auto", "int8_per_token_head"])
+def test_a_real_model_at_8000_tokens(cache):
+    with engine(SMOL, kv_cache_dtype=cache) as llm:
+        tokens = llm.get_tokenizer().encode("\n".join(topics.values())[:60000])[:8000]
+        assert len(tokens) == 8000
+        params = scored(100, temperature=1, seed=0)
+        assert_parity(llm, llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False))
 
 
 @pytest.mark.full

@@ -1,29 +1,35 @@
 """The 8-bit KV cache, in an engine."""
 
+import random
+
 import pytest
 from vllm.config import KVTransferConfig
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.utils.network_utils import get_open_port
 
 from hw_plugin.config.model import EIGHT_BITS
 from tests.engine import test_families as families
 from tests.engine import test_lmcache as lmcache
 from tests.engine import test_speculation as speculation
+from tests.engine import tiny
 from tests.engine.http import eventually
-from tests.engine.parity import bits, on_runner, scored
+from tests.engine.parity import assert_parity, bits, engine, on_runner, random_prompts, scored
 
 full = pytest.mark.full
 
 
 def kv_item_sizes(runner):
     layers = runner.compilation_config.static_forward_context.values()
-    return {layer.kv_cache.itemsize for layer in layers if isinstance(layer, Attention)}
+    return {
+        layer.kv_cache.itemsize for layer in layers if isinstance(layer, Attention | MLAAttention)
+    }
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
         ("llama", "fp8"),
+        ("deepseek_v3", "fp8"),
         *(
             pytest.param(*case, marks=full)
             for case in zip(
@@ -40,6 +46,23 @@ def test_a_family(tmp_path, name, dtype):
     with families.start(name, folder, kv_cache_dtype=dtype) as llm:
         assert on_runner(llm, kv_item_sizes) == {1}
         families.check(llm, name, folder)
+
+
+@pytest.mark.parametrize("bias", [200, pytest.param(50, marks=full), pytest.param(0, marks=full)])
+def test_keys_with_channels_as_large_as_qwen2s(tmp_path, bias):
+    rng = random.Random(0)
+
+    def add_biases(name, weight):
+        for head in weight.view(-1, 128) if name.endswith("k_proj.bias") else ():
+            head[rng.sample(range(128), 3)] = bias
+        return weight
+
+    tiny.save(tmp_path, "qwen2", head_dim=128)
+    families.rewrite(tmp_path, add_biases)
+    options = {"dtype": "float32", "kv_cache_dtype": "int8_per_token_head"}
+    with engine(tmp_path, skip_tokenizer_init=True, **options) as llm:
+        outputs = llm.generate(random_prompts([130, 90]), scored(20, prompt_logprobs=0))
+        assert assert_parity(llm, outputs, dequantized=tmp_path) < 0.03
 
 
 @full

@@ -79,6 +79,7 @@ def test_the_doctor_forecasts_a_model():
     assert "with 513 MiB of weights" in doctor.stdout
     assert "up to 720 MiB more of KV cache: 2 x 8,192 tokens" in doctor.stdout
     assert re.search(r"about [\d,.]+ tokens a second of prompt, and [\d,.]+ of one", doctor.stdout)
+    assert re.search(r"about [\d.]+ (s|minutes) for a prompt of [\d,]+ tokens", doctor.stdout)
 
 
 OTHERS_HIJACK = """

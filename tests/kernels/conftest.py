@@ -41,7 +41,7 @@ EMULATED = {
 ISA_ROWS = re.findall(
     r"^ISA\((\w+), \w+, (\w+),", (builds.ROOT / "kernels/isas.def").read_text(), re.M
 )
-# These differ from another build only in their matrix products, attention's scores among them.
+# These differ from another build only in their matrix products, attention's among them.
 DERIVED = [name for name, base in ISA_ROWS if name != base]
 
 
@@ -50,10 +50,9 @@ def pytest_generate_tests(metafunc):
     for build in BUILDS:
         kind, isa = build.split("-")
         products = metafunc.module.__name__.endswith(
-            ("linear", "quantized", "compressed", "invariance")
+            ("linear", "quantized", "compressed", "invariance", "attention")
         )
-        scores = metafunc.module.__name__.endswith("attention") and isa.endswith(("bf16", "amx"))
-        if products or scores or build == "wide-avx512_bf16" or isa not in DERIVED:
+        if products or build == "wide-avx512_bf16" or isa not in DERIVED:
             marks = [pytest.mark.emulated] * (kind in EMULATED)
             if build in SLOW:
                 marks = [pytest.mark.full]

@@ -1,9 +1,11 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from hw_plugin.config.model import TRAILER_BYTES
 from hw_plugin.native import ops
 from hw_plugin.native.library import KernelError
 from tests.kernels.values import assert_close, strided
@@ -24,12 +26,45 @@ def reference(q, k, v, scale, window=None, soft_cap=None, slopes=None, sinks=Non
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
 
 
-def dequantized(held):
+def masked(*parts, mask, scale):
+    parts = (part.double().transpose(0, 1) for part in parts)
+    return sdpa(*parts, mask, scale=scale, enable_gqa=True).transpose(0, 1)
+
+
+def dequantized(held, key_size):
     """The key and the value of each token and head of an 8-bit cache."""
-    return [
-        half[..., :-2].view(torch.int8).double() * half[..., -2:].contiguous().view(torch.bfloat16)
-        for half in held.chunk(2, -1)
-    ]
+    codes = held[..., :-TRAILER_BYTES].view(torch.int8).double()
+    trailer = held[..., -TRAILER_BYTES:].clone(memory_format=torch.contiguous_format)
+    scales, outliers = trailer.view(torch.bfloat16), trailer.view(torch.int16)[..., 2:].long()
+    codes.scatter_add_(-1, outliers & 1023, (outliers >> 10).double() * 256)
+    return codes[..., :key_size] * scales[..., :1], codes[..., key_size:] * scales[..., 1:2]
+
+
+def with_outliers(rng, key):
+    """In most of the tokens."""
+    channels = rng.sample(range(key.shape[-1]), min(key.shape[-1], rng.randint(1, 8)))
+    key[..., channels] *= 1 + 9 * (torch.rand(len(key), 1, 1) < 0.8).to(key.dtype)
+    return key
+
+
+@pytest.fixture(autouse=True)
+def _note_the_build(request):
+    global DOT_PRODUCT
+    DOT_PRODUCT = request.node.callspec.params["remote"].endswith(("bf16", "amx"))
+
+
+def assert_attended(out, attend, query, key, value, eight_bits=False):
+    """Allows for the rounding of the operands, as far as each path rounds them, and no further."""
+    expected = attend(query, key, value)
+    if eight_bits:
+        # Queries and weights have 15 bits. Their errors add up at random, over channels and keys.
+        scores = query.abs().max() / 15000 * key.norm(dim=-1).max() * key.shape[-1] ** -0.5
+        slack = scores * attend(query, key, value.abs()) + 2**-13 * value.abs().max()
+    elif DOT_PRODUCT and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0:
+        slack = 2**-8 * attend(query, key, value.abs())  # Each weight is a bfloat16.
+    else:
+        return assert_close(out, expected, 1e-5)
+    assert_close(out, out.double().clamp(expected - slack, expected + slack), 1e-5)
 
 
 def check(rng, dtype, requests, size, group, kv_heads=2, eight_bits=False, **options):
@@ -39,24 +74,26 @@ def check(rng, dtype, requests, size, group, kv_heads=2, eight_bits=False, **opt
     blocks = iter(rng.sample(range(sum(counts) + 1), sum(counts)))
     cache = torch.full((sum(counts) + 1, kv_heads, block_size, 2 * size), torch.nan, dtype=dtype)
     if eight_bits:
-        cache = torch.full((*cache.shape[:3], 2 * size + 4), 255, dtype=torch.uint8)
+        cache = torch.full((*cache.shape[:3], 2 * size + TRAILER_BYTES), 255, dtype=torch.uint8)
     table = torch.full((len(requests), max(counts) + 1), -5, dtype=torch.int32)
     starts = [0, *itertools.accumulate(queries for queries, _ in requests)]
     query = strided(rng, starts[-1], kv_heads * group, size, dtype=dtype)
-    options["scale"], expected = size**-0.5, []
+    options["scale"], held = size**-0.5, []
     for index, (queries, length) in enumerate(requests):
         table[index, : counts[index]] = torch.tensor([*itertools.islice(blocks, counts[index])])
         positions = torch.arange(length)
         slots = table[index, positions // block_size] * block_size + positions % block_size
         k, v = (strided(rng, length, kv_heads, size, dtype=dtype) for _ in range(2))
-        ops.write_kv(cache, k, v, slots)
+        ops.write_kv(cache, with_outliers(rng, k) if eight_bits else k, v, slots)
         if eight_bits:
-            k, v = dequantized(cache[slots // block_size, :, slots % block_size])
-        expected.append(reference(query[starts[index] :][:queries], k, v, **options))
+            k, v = dequantized(cache[slots // block_size, :, slots % block_size], size)
+        held.append((slice(starts[index], starts[index] + queries), k, v))
     out = torch.full(query.shape, torch.nan, dtype=dtype)
     lengths = torch.tensor([length for _, length in requests], dtype=torch.int32)
     ops.attention(out, query, cache, torch.tensor(starts).int(), lengths, table, **options)
-    assert_close(out, torch.cat(expected), 1e-5)
+    for rows, k, v in held:
+        if len(out[rows]):
+            assert_attended(out[rows], partial(reference, **options), query[rows], k, v, eight_bits)
 
 
 def mixed(rng, longest=120):
@@ -89,6 +126,7 @@ def test_mixed_batches_with_every_mix_of_options(rng, dtype):
 
 def test_long_requests_are_split_and_merged(rng, dtype):
     check(rng, dtype, [(1, 1500)], 16, 3, sinks=torch.randn(6))
+    check(rng, dtype, [(4, 700)], 16, 4, kv_heads=1, eight_bits=True)
     check(rng, dtype, [(150, 400), (0, 9), (1, 700)], 8, 1, window=250)
 
 
@@ -103,13 +141,58 @@ def test_eight_bits_are_within_half_a_step_and_keep_what_is_not_finite(rng, dtyp
     k, v = (strided(rng, 40, 2, 21, dtype=dtype) for _ in range(2))
     k *= torch.logspace(-4, 3, 40)[:, None, None].to(dtype)
     v[0], v[1, 0, 20], v[1, 1, 3] = 0, torch.nan, -torch.inf
-    cache = torch.empty(1, 2, 40, 46, dtype=torch.uint8)
+    cache = torch.empty(1, 2, 40, 42 + TRAILER_BYTES, dtype=torch.uint8)
     ops.write_kv(cache, k, v, torch.arange(40))
-    for given, held in zip((k, v), dequantized(cache[0].transpose(0, 1)), strict=True):
+    for given, held in zip((k, v), dequantized(cache[0].transpose(0, 1), 21), strict=True):
         finite = given.isfinite().all(-1)
         assert held[~finite].isnan().all()
         step = given.double().abs().amax(-1, True) / 127 * (1 + 2**-7)
         assert ((held - given).abs() <= step / 2)[finite].all()
+
+
+@pytest.mark.parametrize("size", [64, 576])
+def test_a_keys_outliers_do_not_coarsen_its_other_channels(rng, dtype, size):
+    key = torch.rand(60, 1, size) * 2 - 1
+    for row, largest in zip(key[:, 0], torch.logspace(0.6, 3, 60), strict=True):
+        channels = rng.sample(range(size), rng.randint(1, 8))
+        row[channels] = (torch.rand(len(channels)) * 2 - 1) * largest
+        row[channels[0]] = rng.choice([-1, 1]) * largest
+    key, cache = key.to(dtype), torch.empty(1, 1, 60, size + 1 + TRAILER_BYTES, dtype=torch.uint8)
+    ops.write_kv(cache, key, key[..., :1], torch.arange(60))
+    step = (key.double().abs().amax(-1, True) / 8063).clamp(min=1 / 127) * (1 + 2**-7)
+    assert ((dequantized(cache[0].transpose(0, 1), size)[0] - key).abs() <= step / 2).all()
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_the_largest_integers_do_not_overflow(queries):
+    key, value = torch.ones(96, 1, 576), torch.ones(96, 1, 576)
+    key[..., :8], key[1::2], value[1::2] = 63.4, -1, -1
+    cache = torch.empty(1, 1, 96, 2 * 576 + TRAILER_BYTES, dtype=torch.uint8)
+    ops.write_kv(cache, key, value, torch.arange(96))
+    assert (one_request(torch.ones(queries, 1, 576), cache, 576) - 1).abs().max() < 0.01
+    ops.write_kv(cache, key, value.abs(), torch.arange(96))
+    assert (one_request(torch.zeros(queries, 1, 576), cache, 576) - 1).abs().max() < 0.01
+
+
+def test_a_damaged_token_spoils_no_earlier_one(rng):
+    cache = torch.empty(1, 1, 60, 48 + TRAILER_BYTES, dtype=torch.uint8)
+    ops.write_kv(cache, *torch.randn(2, 60, 1, 24), torch.arange(60))
+    query = torch.randn(60, 2, 24)
+    before = one_request(query, cache, 24)
+    cache[0, 0, 50:].random_(256)
+    assert torch.equal(one_request(query, cache, 24)[:50], before[:50])
+    one_request(query[-1:], cache, 24)  # The sanitizers watch where its outliers lead.
+
+
+@pytest.mark.parametrize(("rank", "rotary"), [(512, 64), (21, 12)])
+def test_an_8_bit_latent_cache(rng, dtype, rank, rotary):
+    query, latent = strided(rng, 9, 5, rank + rotary, dtype=dtype), torch.randn(100, 1, rank)
+    cache = torch.empty(1, 1, 100, rank + rotary + TRAILER_BYTES, dtype=torch.uint8)
+    ops.write_kv(cache, with_outliers(rng, torch.randn(100, 1, rotary)), latent, torch.arange(100))
+    rope, latent = dequantized(cache[0].transpose(0, 1), rotary)
+    out, key = one_request(query, cache, rank), torch.cat([latent, rope], -1)
+    assert_attended(out, partial(reference, scale=0.1), query, key, latent, eight_bits=True)
+    assert torch.equal(one_request(query[-1:], cache, rank), out[-1:])
 
 
 def one_request(query, cache, value_size, **options):
@@ -129,7 +212,7 @@ def test_values_of_another_size_than_keys(rng, dtype, size, value_size, latent):
     cache = key.new_empty(1, 1, 100, sum(half.shape[-1] for half in halves))
     ops.write_kv(cache, *halves, torch.arange(100))
     out = one_request(query, cache, value_size)
-    assert_close(out, reference(query, key, value, 0.1), 1e-5)
+    assert_attended(out, partial(reference, scale=0.1), query, key, value)
     assert torch.equal(one_request(query[-1:], cache, value_size), out[-1:])
 
 
@@ -143,11 +226,9 @@ def test_the_tokens_of_an_image_see_one_another(rng, dtype, queries):
         strided(rng, 1, 1, 200, 16, dtype=dtype),
     )
     mask = (place < visible[:, None]) & (place > place[:, None] - 50)
-    parts = query.transpose(0, 1), *cache[0].chunk(2, -1)
-    expected = sdpa(*(x.double() for x in parts), mask[-queries:], scale=0.1).transpose(0, 1)
-    assert_close(
-        one_request(query, cache, 8, window=50, visible=visible[-queries:]), expected, 1e-5
-    )
+    out = one_request(query, cache, 8, window=50, visible=visible[-queries:])
+    attend = partial(masked, mask=mask[-queries:], scale=0.1)
+    assert_attended(out, attend, query, *cache[0].transpose(0, 1).chunk(2, -1))
     with pytest.raises(KernelError, match="visible must rise"):
         one_request(query, cache, 8, visible=visible[-queries:] + 1)
 
@@ -163,14 +244,12 @@ def test_packed_sequences_attend_both_ways(rng, dtype):
         keys = [rng.randint(1, 150) for _ in queries] if crossed else queries
         q = strided(rng, sum(queries), 2 * group, size, dtype=dtype)
         k, v = (strided(rng, sum(keys), 2, size, dtype=dtype) for _ in range(2))
-        expected = []
-        for parts in zip(q.split(queries), k.split(keys), v.split(keys), strict=True):
-            place = torch.arange(len(parts[0]))
-            mask = (place - place[:, None]).abs() < window if window else None
-            parts = [part.double().transpose(0, 1) for part in parts]
-            expected.append(sdpa(*parts, mask, scale=0.3, enable_gqa=True).transpose(0, 1))
         starts = (torch.tensor([0, *itertools.accumulate(n)]) for n in (queries, keys))
-        assert_close(ops.packed_attention(q, k, v, *starts, 0.3, window), torch.cat(expected), 1e-5)
+        outs = ops.packed_attention(q, k, v, *starts, 0.3, window).split(queries)
+        for out, *parts in zip(outs, q.split(queries), k.split(keys), v.split(keys), strict=True):
+            place = torch.arange(len(out))
+            mask = (place - place[:, None]).abs() < window if window else None
+            assert_attended(out, partial(masked, mask=mask, scale=0.3), *parts)
 
 
 @pytest.mark.parametrize(

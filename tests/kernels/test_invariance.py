@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from hw_plugin.config.model import TRAILER_BYTES
 from hw_plugin.native import library, ops
 from hw_plugin.native.ops import Activation
 from tests.kernels.values import stack
@@ -85,7 +86,9 @@ class Context:
         self.cache = torch.randn(2 * length // 16 + 2, 1, 16, 2 * self.size).to(dtype)
         if eight_bits:
             halves = self.cache.view(-1, 1, 2 * self.size).chunk(2, -1)
-            self.cache = torch.empty(*self.cache.shape[:3], 2 * self.size + 4, dtype=torch.uint8)
+            halves[0][::2, :, 3] *= 9  # An outlier.
+            width = 2 * self.size + TRAILER_BYTES
+            self.cache = torch.empty(*self.cache.shape[:3], width, dtype=torch.uint8)
             ops.write_kv(self.cache, *halves, torch.arange(len(halves[0])))
         self.table = torch.arange(len(self.cache), dtype=torch.int32).view(2, -1)
         self.query = (torch.randn(length, group, self.size) * 3).to(dtype)
@@ -109,6 +112,7 @@ class Context:
         {"window": 110, "sinks": ...},
         {"soft_cap": 2.0, "slopes": ...},
         {"eight_bits": True},
+        {"eight_bits": True, "size": 72, "window": 110},
         {"size": 64},
     ],
     ids=lambda options: "-".join(options) or "plain",

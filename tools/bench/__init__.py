@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hw_plugin import Refusal
 from hw_plugin.config import settings
+from hw_plugin.config.model import EIGHT_BITS
 from hw_plugin.host import Host, layout
 from hw_plugin.quantization import ONLINE
 from hw_plugin.quantization.gguf import locate
@@ -24,6 +25,7 @@ from .workloads import DEFAULT_WORKLOADS, WORKLOADS
 SUITES = {
     "generate": "tokens a second through vllm.LLM (the default)",
     "kernels": "the matrix products alone, on the model's layer shapes and in every format",
+    "attention": "attention alone, at --depth, in a 16-bit and an 8-bit cache",
     "scaling": "speed on 1 to all threads, or with --simulate on more than there are",
     "speculate": "decoding with n-grams, and with a --draft model, against no speculation",
     "start": "from `vllm serve` to its first token, and its idle memory, against a --baseline",
@@ -71,6 +73,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--quantization", type=str.lower, choices=ONLINE)
     add(
+        "--kv-cache-dtype",
+        type=str.lower,
+        choices=("auto", *EIGHT_BITS),
+        default="auto",
+        help="for `generate`; the peers get a cache of the same width",
+    )
+    add(
         "--llama-cpp",
         type=Path,
         metavar="BINARY",
@@ -110,8 +119,10 @@ def run(arguments: argparse.Namespace) -> int:
     given = arguments.against or arguments.ik_llama_cpp or arguments.vllm_cpu
     if given and arguments.suite != "generate":
         raise Refusal("--against, --ik-llama-cpp and --vllm-cpu are for --suite generate.")
-    if arguments.depth and arguments.suite not in ("generate", "scaling"):
-        raise Refusal("--depth is for --suite generate and --suite scaling.")
+    if arguments.kv_cache_dtype != "auto" and arguments.suite != "generate":
+        raise Refusal("--kv-cache-dtype is for --suite generate.")
+    if arguments.depth and arguments.suite not in ("generate", "attention", "scaling"):
+        raise Refusal("--depth is for --suite generate, attention and scaling.")
     if arguments.vllm_cpu and locate.is_gguf(arguments.model):
         raise Refusal("vllm-cpu reads no GGUF file. Give the model's name, and the file as --gguf.")
     if (arguments.simulate or arguments.shapes) and arguments.suite != "scaling":

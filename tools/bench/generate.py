@@ -9,6 +9,7 @@ from typing import Any
 
 import hijacks
 from hw_plugin import Refusal
+from hw_plugin.config.model import EIGHT_BITS
 from hw_plugin.native.machine import Limits, operand_type
 
 from . import vllm_cpu, workloads
@@ -18,6 +19,8 @@ from .offline import Offline
 from .workloads import WARM_UP, Peer, Workload
 
 _machine = cache(Limits)
+# That run takes a prompt in one step, which for a longer one would be unlike any real step.
+_LONGEST_LOOKED_INTO = 4096
 
 
 def limit(ours: Offline, work: Workload, hfu: Any, result: Result) -> float:
@@ -33,6 +36,8 @@ def limit(ours: Offline, work: Workload, hfu: Any, result: Result) -> float:
 def look_inside(ours: Offline, work: Workload, result: Result) -> Any:
     """One more run, with prefill and decode kept apart, as the engine's own utilities see it."""
     engine = ours.utilities
+    if work.prompt > _LONGEST_LOOKED_INTO:
+        return engine.get_hfu_info(work.requests, work.prompt, work.decode + 1)
     engine.init_metric(use_unchunk_sched=True, min_prefill_batch=work.requests)
     ours.rate(work)
     hfu = engine.get_hfu_info(work.requests, work.prompt, work.decode + 1)
@@ -58,10 +63,15 @@ def need_utilities() -> None:
         raise Refusal(f"This suite needs the engine utilities. Set {utilities.toggle}=1.")
 
 
+def _ours(arguments: argparse.Namespace) -> Offline:
+    options = {"quantization": arguments.quantization, "kv_cache_dtype": arguments.kv_cache_dtype}
+    return Offline(arguments.model, arguments.dtype, **options)
+
+
 def _with_variable(arguments: argparse.Namespace, name: str, value: str) -> Offline:
     # A forked engine would keep the hijacks and settings that this process has already read.
     os.environ.update({name: value, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"})
-    return Offline(arguments.model, arguments.dtype, quantization=arguments.quantization)
+    return _ours(arguments)
 
 
 def _works(arguments: argparse.Namespace) -> list[Workload]:
@@ -70,17 +80,21 @@ def _works(arguments: argparse.Namespace) -> list[Workload]:
 
 def _peers(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Peer]:
     peers: dict[str, Peer] = {}
+    eight_bits = arguments.kv_cache_dtype in EIGHT_BITS
+    flags = ("-ctk", "q8_0", "-ctv", "q8_0") if eight_bits else ()
     if arguments.llama_cpp or (arguments.gguf and not arguments.ik_llama_cpp):
-        peers["llama.cpp"] = LlamaCpp(arguments.llama_cpp, arguments.gguf).rate
+        original = LlamaCpp(arguments.llama_cpp, arguments.gguf)
+        peers["llama.cpp"] = lambda work: original.rates(work, *flags)
     if arguments.ik_llama_cpp:
         fork = LlamaCpp(arguments.ik_llama_cpp, arguments.gguf, flag="--ik-llama-cpp")
         # Whether repacking the weights pays depends on the row, the model and the processor.
-        peers["ik_llama.cpp"] = fork.rate
-        peers["ik_llama.cpp -rtr"] = lambda work: fork.rate(work, "-rtr")
+        peers["ik_llama.cpp"] = lambda work: fork.rates(work, *flags)
+        peers["ik_llama.cpp -rtr"] = lambda work: fork.rates(work, *flags, "-rtr")
     if arguments.vllm_cpu:
         options = {
             "model": arguments.model,
             "dtype": arguments.dtype,
+            "kv_cache_dtype": "fp8" if eight_bits else "auto",
             "enable_prefix_caching": False,
         }
         options["max_model_len"] = 1 + max(
@@ -91,25 +105,29 @@ def _peers(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Peer]:
 
 
 def _race(arguments: argparse.Namespace, peers: dict[str, Peer]) -> Result:
-    ours = Offline(arguments.model, arguments.dtype, quantization=arguments.quantization)
+    ours = _ours(arguments)
     works = {work.label: work for work in _works(arguments)}
     for work in works.values():
         ours.check(work)
     result, rows = Result(peers=[*peers]), {}
-    other = arguments.against and _with_variable(arguments, *arguments.against)
+    engines: dict[str, Peer] = {OURS: ours.rates}
+    if arguments.against:
+        engines["=".join(arguments.against)] = _with_variable(arguments, *arguments.against).rates
+    sides = {
+        name: workloads.sharing_runs(peer, [*works.values()])
+        for name, peer in (engines | peers).items()
+    }
     for label, work in works.items():
         hfu = look_inside(ours, work, result)
-        rows[label] = {
-            OURS: partial(ours.rate, work),
-            "limit": partial(limit, ours, work, hfu, result),
-        }
-        if other:
-            rows[label]["=".join(arguments.against)] = partial(other.rate, work)
+        runs = {name: partial(sides[name], work) for name in (engines if work.sampled else sides)}
+        rows[label] = {OURS: runs[OURS], "limit": partial(limit, ours, work, hfu, result)} | runs
         if work.sampled:
             rows[label]["greedy"] = partial(ours.rate, replace(work, sampled=False))
-        else:
-            rows[label] |= {name: partial(peer, work) for name, peer in peers.items()}
-    return result.race(arguments.rounds, "tok/s", rows)
+    result.race(arguments.rounds, "tok/s", rows)
+    if len({*(arguments.depth or ())}) > 1:
+        for label, work in works.items():
+            result.rows[label].point = work.curve(), work.prompt
+    return result
 
 
 def measure(arguments: argparse.Namespace) -> Result:

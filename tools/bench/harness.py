@@ -18,6 +18,7 @@ class Row:
     # One value a round, for us and for each thing that we are compared with.
     series: dict[str, list[float]] = field(default_factory=dict)
     scale: str | None = None  # Rows that name the same one are drawn to the same scale.
+    point: tuple[str, int] | None = None  # The curve that it lies on, and its depth there.
 
     def ratios(self, other: str) -> list[float]:
         """Round by round, because the machine's own speed drifts between them."""

@@ -16,7 +16,7 @@ from hw_plugin import Refusal
 from hw_plugin.host import Host
 
 from .server import Server, running
-from .workloads import Workload
+from .workloads import Rates, Workload
 
 
 class LlamaCpp:
@@ -60,8 +60,7 @@ class LlamaCpp:
             raise Refusal(f"{self._command[0]} gave no result. Its last words:\n{last_words}")
         return float(found[1])
 
-    def rate(self, work: Workload, *flags: str) -> float:
-        """Tokens a second."""
+    def rates(self, work: Workload, *flags: str) -> Rates:
         # It runs every combination, and the first is cold. So a small one goes first.
         if work.requests > 1:
             prompts, requests = f"{work.prompt}", f"1,{work.requests}"
@@ -75,7 +74,8 @@ class LlamaCpp:
         rows = re.findall(r"^\|((?: *[\d.]+ \|){10})$", done.stdout + done.stderr, re.MULTILINE)
         if done.returncode or len(rows) != 2:
             raise Refusal(f"{command[0]} gave no result. Its last words:\n{done.stderr[-800:]}")
-        return float(rows[-1].split("|")[7 if work.decode else 5])
+        cells = rows[-1].split("|")
+        return Rates(float(cells[5]), float(cells[7]))
 
 
 def decode(server: Server, prompt: list[int], most: int) -> tuple[int, float]:

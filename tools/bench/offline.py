@@ -1,5 +1,6 @@
 """Our engine, for the suites that time workloads on it."""
 
+from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any, cast
 
@@ -8,7 +9,7 @@ from vllm import LLM
 from hw_plugin import Refusal
 
 from . import timing
-from .workloads import WARM_UP, Workload
+from .workloads import WARM_UP, Rates, Workload
 
 
 class Offline:
@@ -23,12 +24,15 @@ class Offline:
         if work.prompt + work.decode >= limit:
             raise Refusal(f"The row '{work.label}' is longer than the model's {limit} tokens.")
 
+    def rates(self, work: Workload) -> Rates:
+        return measured(timing.rates(self.llm, *astuple(work)[1:]), work)
+
     def rate(self, work: Workload) -> float:
         """Tokens a second."""
-        return measured(timing.rate(self.llm, *astuple(work)[1:]), work)
+        return self.rates(work).of(work)
 
 
-def measured(rate: float | None, work: Workload) -> float:
-    if rate is None:
+def measured(rates: Sequence[float] | None, work: Workload) -> Rates:
+    if rates is None:
         raise Refusal(f"The KV cache is too small to run '{work.label}' all at once.")
-    return rate
+    return Rates(*rates)

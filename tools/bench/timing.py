@@ -1,7 +1,7 @@
 """Times a workload through vllm.LLM's engine, with all of vLLM's overhead.
 
 It imports nothing of ours, so that another install of vLLM can run it as a program. That takes the
-arguments of `LLM` as JSON, reads a workload from each line, and answers with its rate.
+arguments of `LLM` as JSON, reads a workload from each line, and answers with its rates.
 """
 
 from __future__ import annotations
@@ -15,8 +15,10 @@ from typing import Any
 ANSWER = "tokens a second:"
 
 
-def rate(llm: Any, requests: int, prompt: int, decode: int, sampled: bool) -> float | None:
-    """Tokens a second, or None if the requests never all decoded at once."""
+def rates(
+    llm: Any, requests: int, prompt: int, decode: int, sampled: bool
+) -> tuple[float, float] | None:
+    """Tokens a second in prefill and in decode, or None if the requests never all ran at once."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -39,8 +41,11 @@ def rate(llm: Any, requests: int, prompt: int, decode: int, sampled: bool) -> fl
         if none_had_ended and all(counts.values()):
             marks.append((sum(counts.values()), time.perf_counter()))
     if not decode:
-        return requests * prompt / (time.perf_counter() - start)
-    return (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1]) if len(marks) > 1 else None
+        return requests * prompt / (time.perf_counter() - start), 0
+    if len(marks) < 2:
+        return None
+    (first, began), (last, ended) = marks[0], marks[-1]
+    return requests * prompt / (began - start), (last - first) / (ended - began)
 
 
 if __name__ == "__main__":
@@ -48,4 +53,4 @@ if __name__ == "__main__":
 
     served = LLM(**json.loads(sys.argv[1]))
     for line in sys.stdin:
-        print(ANSWER, json.dumps(rate(served, *json.loads(line))), flush=True)
+        print(ANSWER, json.dumps(rates(served, *json.loads(line))), flush=True)

@@ -19,7 +19,7 @@ from hw_plugin.host import Host, layout
 
 from . import timing
 from .offline import measured
-from .workloads import WARM_UP, Peer, Workload
+from .workloads import WARM_UP, Peer, Rates, Workload
 
 
 def _end_group_after(process: subprocess.Popen[bytes]) -> None:
@@ -47,7 +47,7 @@ def running(python: Path, **engine_options: object) -> Iterator[Peer]:
         watcher = threading.Thread(target=_end_group_after, args=[process], daemon=True)
         watcher.start()
 
-        def rate(work: Workload) -> float:
+        def rates(work: Workload) -> Rates:
             assert process.stdin and process.stdout
             with suppress(BrokenPipeError):
                 process.stdin.write(f"{json.dumps(astuple(work)[1:])}\n".encode())
@@ -60,8 +60,8 @@ def running(python: Path, **engine_options: object) -> Iterator[Peer]:
 
         with process:
             try:
-                rate(WARM_UP)
-                yield rate
+                rates(WARM_UP)
+                yield rates
             finally:
                 # Closing its input would not do, because our engine's process has a copy.
                 process.terminate()

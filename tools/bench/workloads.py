@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -12,9 +13,23 @@ class Workload:
     decode: int  # Tokens timed after each prompt. With 0, the prompt itself is timed.
     sampled: bool = False  # Temperature 0.8 and top-p 0.95, as against greedy.
 
+    def curve(self) -> str:
+        """Its name at any depth."""
+        requests = f"{self.requests} request{'s' * (self.requests > 1)}"
+        return f"{'top-p' if self.sampled else 'decode'}, {requests}" if self.decode else "prefill"
 
-# Gives a workload's tokens a second.
-Peer = Callable[[Workload], float]
+
+class Rates(NamedTuple):
+    """Tokens a second."""
+
+    prefill: float
+    decode: float
+
+    def of(self, work: Workload) -> float:
+        return self.decode if work.decode else self.prefill
+
+
+Peer = Callable[[Workload], Rates]
 
 _ONE = Workload("decode, 1 request", 1, 128, 128)
 _MANY = Workload("decode, 16 requests", 16, 128, 64)
@@ -38,8 +53,22 @@ def chosen(names: Sequence[str], depths: Sequence[int] | None) -> Iterator[Workl
         if not depths:
             yield work
         for depth in depths or ():
-            requests = f"{work.requests} request{'s' * (work.requests > 1)}"
-            decode = f"{'top-p' if work.sampled else 'decode'}, {requests} at {depth:,}"
-            yield replace(
-                work, label=decode if work.decode else f"prefill of {depth:,}", prompt=depth
-            )
+            label = f"{work.curve()} {'at' if work.decode else 'of'} {depth:,}"
+            yield replace(work, label=label, prompt=depth)
+
+
+def sharing_runs(peer: Peer, works: Sequence[Workload]) -> Callable[[Workload], float]:
+    """A long prompt takes minutes, so its prefill and the decode after it come from one run."""
+    decodes = {w.prompt: w for w in works if w.decode and w.requests == 1 and not w.sampled}
+    prefills = {w.prompt: w for w in works if not w.decode}
+    unread: dict[Workload, float] = {}
+
+    def rate(work: Workload) -> float:
+        pair = prefills.get(work.prompt), decodes.get(work.prompt)
+        if not (pair[0] and pair[1] and work in pair):
+            return peer(work).of(work)
+        if work not in unread:
+            unread[pair[0]], unread[pair[1]] = peer(pair[1])
+        return unread.pop(work)
+
+    return rate

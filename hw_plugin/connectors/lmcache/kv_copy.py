@@ -18,7 +18,7 @@ from lmcache.inprocess.v1.gpu_connector.gpu_connectors import (
 from lmcache.v1.memory_management import MemoryFormat
 from torch import Tensor
 
-from hw_plugin.config.model import SCALE_BYTES, has_eight_bits
+from hw_plugin.config.model import TRAILER_BYTES, has_eight_bits
 from hw_plugin.connectors.lmcache import feature
 from hw_plugin.native import ops
 
@@ -33,10 +33,10 @@ _CHECKSUM_BYTES = 8
 
 
 def make_room_for_scales(metadata: LMCacheMetadata, config: VllmConfig) -> None:
-    """LMCache takes each scale of the 8-bit cache for two more numbers of its key or value."""
+    """LMCache takes a token of the 8-bit cache for a key and a value of half its bytes each."""
     if has_eight_bits(config):
         *outer, size = metadata.kv_shape
-        metadata.kv_shape, metadata.kv_dtype = (*outer, size + SCALE_BYTES), torch.uint8
+        metadata.kv_shape, metadata.kv_dtype = (*outer, size + TRAILER_BYTES // 2), torch.uint8
 
 
 def make_room_for_checksums(metadata: LMCacheMetadata) -> None:
