@@ -127,6 +127,7 @@ void attend_block(const Batch& b, const Task& task, i64 row, const Queries& quer
 template <class A>
 class TaskQueries {
  public:
+  // With room for whatever channel a damaged outlier names.
   static i64 floats(const Batch& b, i64 rows) {
     return rows * (b.query_words<A>() + 2) +
            kQuantized<A> * (rows * b.parts[0].size + kChannelNumbers) * 4;
