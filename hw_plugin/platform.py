@@ -12,6 +12,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from hw_plugin.config import releases
 from hw_plugin.config.features import refuse
 from hw_plugin.connectors.lmcache import feature as lmcache
+from hw_plugin.connectors.prompt_cache import feature as prompt_cache
 from hw_plugin.host import Host, placement
 from hw_plugin.layers.feature import check_attention, dtype_rule
 from hw_plugin.native import library, runner_ops
@@ -74,6 +75,7 @@ class HwPlatform(Platform):
         releases.keep_layerwise_reload()
         # Our results are always batch-invariant, and vLLM would answer this with CUDA kernels.
         os.environ.pop("VLLM_BATCH_INVARIANT", None)
+        prompt_cache.configure(vllm_config)
         model_defaults.apply(vllm_config)
         gpu_flags.drop(vllm_config)
         # Here, so that the user hears our cause and remedy before vLLM's own checks speak.

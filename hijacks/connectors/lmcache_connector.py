@@ -90,11 +90,12 @@ def init_connector(proceed: Proceed) -> None:
 
 @hijack.around("vllm.v1.engine.core:EngineCore.add_lora", signature="(self, lora_request)")
 def add_lora(proceed: Proceed, core: EngineCore, *, lora_request: LoRARequest) -> bool:
-    from hw_plugin.connectors.lmcache import feature, keys
+    from hw_plugin.connectors import adapter_identity
+    from hw_plugin.connectors.lmcache import feature
 
     if not feature.LMCACHE.in_use(core.vllm_config):
         return proceed()
-    with keys.loading(lora_request):
+    with adapter_identity.loading(lora_request):
         return proceed()
 
 

@@ -11,6 +11,7 @@ from vllm.v1.engine.core_client import AsyncMPClient, DPAsyncMPClient, DPLBAsync
 
 from hw_plugin.api import rank_routing
 from hw_plugin.config.subclassing import extend
+from hw_plugin.connectors.feature import has_peers
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -34,7 +35,7 @@ class ProxyRoutedClient(DPLBAsyncMPClient):
 
 def for_instance(client: AsyncMPClient, config: VllmConfig) -> AsyncMPClient:
     """An instance with a KV connector stands behind a prefill/decode proxy."""
-    if isinstance(client, DPLBAsyncMPClient) and config.kv_transfer_config:
+    if isinstance(client, DPLBAsyncMPClient) and has_peers(config):
         extend(client, ProxyRoutedClient)
     return client
 

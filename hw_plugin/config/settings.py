@@ -22,6 +22,8 @@ NAMES = (
     "HW_PLUGIN_PREFILL_SECONDS",
     "HW_PLUGIN_PROFILE_DIR",
     "HW_PLUGIN_MMPROJ",
+    "HW_PLUGIN_PROMPT_CACHE",
+    "HW_PLUGIN_PROMPT_CACHE_GIB",
 )
 MAX_THREADS = 1024
 # These two are vLLM's own.
@@ -140,6 +142,23 @@ def mmproj() -> Path | bool:
     return Path(os.path.expanduser(os.environ["HW_PLUGIN_MMPROJ"].strip())).absolute()
 
 
+def prompt_cache() -> Path | None:
+    if (value := _read("HW_PLUGIN_PROMPT_CACHE")) in _ON:
+        raise _invalid("HW_PLUGIN_PROMPT_CACHE", "a folder, such as ~/.cache/prompts")
+    if value in ("", *_OFF):
+        return None
+    return Path(os.path.expanduser(os.environ["HW_PLUGIN_PROMPT_CACHE"].strip())).absolute()
+
+
+def prompt_cache_bytes() -> int | None:
+    if not (value := _read("HW_PLUGIN_PROMPT_CACHE_GIB")):
+        return None
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+) *(?:g|gb|gib)?", value)
+    if not (found and (size := int(float(found[1]) * 2**30))):
+        raise _invalid("HW_PLUGIN_PROMPT_CACHE_GIB", "a number of GiB above 0, such as 20")
+    return size
+
+
 def nearest(name: str, names: Iterable[str], cutoff: float = 0) -> str | None:
     return next(iter(difflib.get_close_matches(name, list(names), n=1, cutoff=cutoff)), None)
 
@@ -153,6 +172,8 @@ def check() -> None:
     pack_bf16()
     expand_iq()
     prefill_seconds()
+    prompt_cache()
+    prompt_cache_bytes()
     switch("HW_PLUGIN_HIJACKS", True)
     suffixes = [name.removeprefix("HW_PLUGIN") for name in NAMES[1:]]
     for name in os.environ:

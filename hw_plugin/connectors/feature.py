@@ -12,18 +12,24 @@ if TYPE_CHECKING:
 
 NIXL_CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 LMCACHE_CONNECTOR = "LMCacheConnectorV1"
+OFFLOADING_CONNECTOR = "OffloadingConnector"
 
 
 def kv_connector(config: VllmConfig) -> str | None:
     return config.kv_transfer_config.kv_connector if config.kv_transfer_config else None
 
 
+def has_peers(config: VllmConfig) -> bool:
+    """Whether there is a connector other than the prompt cache, which only uses files."""
+    return bool(config.kv_transfer_config) and kv_connector(config) != OFFLOADING_CONNECTOR
+
+
 def _rules(config: VllmConfig) -> Iterator[Rule]:
     name = kv_connector(config)
     if name == "LMCacheMPConnector":
         yield True, f"{name}, which does not import on this vLLM", f"Use {LMCACHE_CONNECTOR}"
-    elif name not in (*NIXL_CONNECTORS, LMCACHE_CONNECTOR):
-        remedy = f"Use {', '.join(NIXL_CONNECTORS)} or {LMCACHE_CONNECTOR}"
+    elif name not in (*NIXL_CONNECTORS, LMCACHE_CONNECTOR, OFFLOADING_CONNECTOR):
+        remedy = f"Use {', '.join(NIXL_CONNECTORS)}, {LMCACHE_CONNECTOR} or HW_PLUGIN_PROMPT_CACHE"
         yield True, f"the KV connector {name}", remedy
 
 

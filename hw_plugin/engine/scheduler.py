@@ -9,6 +9,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from hw_plugin.config import slow_paths
 from hw_plugin.connectors.encoder.failures import EncoderFailures
+from hw_plugin.connectors.prompt_cache.policy import SpoiltEntries
 from hw_plugin.engine import failures
 from hw_plugin.features.containment.policy import FailedRequests, LostAdapters
 from hw_plugin.features.multi_step.policy import SeveralPasses
@@ -40,6 +41,7 @@ POLICIES: tuple[type[Policy], ...] = (
     FailedRequests,
     LostAdapters,
     # These only watch.
+    SpoiltEntries,
     StepLog,
     Utilisation,
 )

@@ -14,6 +14,7 @@ from hw_plugin.connectors.encoder.feature import EC_CONNECTORS, ENCODER_ONLY
 from hw_plugin.connectors.feature import KV_CONNECTORS
 from hw_plugin.connectors.lmcache.feature import LMCACHE
 from hw_plugin.connectors.nixl.feature import NIXL
+from hw_plugin.connectors.prompt_cache.feature import PROMPT_CACHE
 from hw_plugin.features.speculation.feature import SPECULATION
 from hw_plugin.layers.feature import (
     EXPERTS,
@@ -35,7 +36,7 @@ FEATURES = (
     *(PROMPT_EMBEDS, LOGITS_PROCESSORS),
     *(MODELS, EXPERTS, RECURRENT, LATENT_ATTENTION, LORA),
     *(QUANTIZATION, PLATFORM, RANKS, OVERLAP, SPECULATION),
-    *(KV_CONNECTORS, NIXL, LMCACHE, EC_CONNECTORS, ENCODER_ONLY),
+    *(KV_CONNECTORS, NIXL, LMCACHE, PROMPT_CACHE, EC_CONNECTORS, ENCODER_ONLY),
 )
 
 

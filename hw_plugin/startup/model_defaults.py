@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from hw_plugin.config.model import has_eight_bits, is_recurrent
+from hw_plugin.connectors.feature import has_peers
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -24,6 +26,15 @@ def _keep_states_exact(config: VllmConfig) -> None:
             "A narrower type for the recurrent state is ignored: it is always kept in float32."
         )
     cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype = "auto", "float32"
+
+
+def _keep_a_state_where_prompts_end(config: VllmConfig) -> None:
+    """Or the next turn would compute again the last block, which is hundreds of tokens long."""
+    model, cache = config.model_config, config.cache_config
+    # vLLM cannot do so beside a window, and it is untried with drafts and with other connectors.
+    applies = model.is_hybrid and cache.enable_prefix_caching and not model.get_sliding_window()
+    if applies and not (cache.prefix_match_unit or config.speculative_config or has_peers(config)):
+        cache.prefix_match_unit = math.gcd(cache.block_size, cache.mamba_block_size or 0, 32)
 
 
 def _implied_settings(text: Any) -> dict[str, object]:
@@ -64,6 +75,7 @@ def apply(config: VllmConfig) -> None:
         )
     if is_recurrent(model):
         _keep_states_exact(config)
+        _keep_a_state_where_prompts_end(config)
     if model.is_mm_prefix_lm and model.is_multimodal_model:
         # An image's tokens see one another, so they must all be in one step.
         config.scheduler_config.disable_chunked_mm_input = True

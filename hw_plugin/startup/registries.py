@@ -6,6 +6,7 @@ from types import ModuleType
 import wrapt
 
 from hw_plugin.connectors.encoder.options import CONNECTOR
+from hw_plugin.connectors.prompt_cache.feature import SPEC
 
 _MODELS = {
     "JambaForCausalLM": "hw_plugin.models.jamba:JambaForCausalLM",
@@ -18,6 +19,10 @@ def _add_store(module: ModuleType) -> None:
     module.ECConnectorFactory.register_connector(
         CONNECTOR, "hw_plugin.connectors.encoder.store_connector", CONNECTOR
     )
+
+
+def _add_prompt_cache(module: ModuleType) -> None:
+    module.OffloadingSpecFactory.register_spec(SPEC, "hw_plugin.connectors.prompt_cache.spec", SPEC)
 
 
 def _add_quantization(module: ModuleType) -> None:
@@ -35,5 +40,6 @@ def _add_models(module: ModuleType) -> None:
 def register() -> None:
     # Plugins load while vLLM is still importing itself.
     wrapt.register_post_import_hook(_add_store, "vllm.distributed.ec_transfer.ec_connector.factory")
+    wrapt.register_post_import_hook(_add_prompt_cache, "vllm.v1.kv_offload.factory")
     wrapt.register_post_import_hook(_add_models, "vllm.model_executor.models.registry")
     wrapt.register_post_import_hook(_add_quantization, "vllm.model_executor.layers.quantization")

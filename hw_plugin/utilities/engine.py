@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, cast
 
+from hw_plugin.connectors.feature import has_peers
 from hw_plugin.step.policy import running_policy
 from hw_plugin.utilities import cost
 from hw_plugin.utilities.calls import at_most
@@ -82,9 +83,8 @@ def init_metric(core: EngineCore, use_unchunk_sched: bool, min_prefill_batch: in
 
 
 def response_remote_alloc_once(core: EngineCore) -> Transfers:
-    has_connector = core.scheduler.get_kv_connector() is not None
     turns: list[tuple[list[str], list[str]]] = (
-        core.collective_rpc("response_remote_alloc_once") if has_connector else []
+        core.collective_rpc("response_remote_alloc_once") if has_peers(core.vllm_config) else []
     )
     return {
         "finished_sending": sorted({id_ for sent, _ in turns for id_ in sent}),

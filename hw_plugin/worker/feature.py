@@ -19,7 +19,6 @@ def _unimplemented(config: VllmConfig) -> Iterator[Rule]:
     model = config.model_config
     for hit, name, flag in (
         (model and model.quantization_config, "--quantization-config", "that flag"),
-        (config.cache_config.kv_offloading_size, "KV offloading", "--kv-offloading-size"),
         (config.weight_transfer_config, "weight transfer", "--weight-transfer-config"),
         (config.watermark_config, "watermarking", "--watermark-config"),
     ):

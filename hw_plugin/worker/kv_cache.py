@@ -13,6 +13,7 @@ from vllm import envs
 
 from hw_plugin import Refusal
 from hw_plugin.config.model import dtype_of
+from hw_plugin.connectors.prompt_cache.feature import offloaded_bytes
 from hw_plugin.host import Memory
 from hw_plugin.native import pages
 from hw_plugin.worker import prompt_logprobs
@@ -56,6 +57,10 @@ def _asked_for(config: VllmConfig) -> tuple[int, str] | None:
 
 def origin(config: VllmConfig) -> str:
     """What has decided the size, for the log."""
+    return _own_origin(config) + ", and offloading adds to it" * bool(offloaded_bytes(config))
+
+
+def _own_origin(config: VllmConfig) -> str:
     if asked := _asked_for(config):
         return f"set by {asked[1]}"
     if config.cache_config.gpu_memory_utilization is not None:
@@ -73,6 +78,19 @@ def size(
 ) -> int:
     """In bytes. `per_request` gives what one request of a length needs."""
     room = memory.free - step_bytes(config)
+    more = offloaded_bytes(config) // config.parallel_config.world_size
+    if more > max(room, 0):
+        raise Refusal(
+            f"Offloading asks for {more / GIB:.2f} GiB of memory, and only "
+            f"{max(room, 0) / GIB:.2f} GiB is free. Lower --kv-offloading-size, or set "
+            "HW_PLUGIN_PROMPT_CACHE to use a disk."
+        )
+    return more + _own_size(config, per_request, per_block, memory.total, room - more)
+
+
+def _own_size(
+    config: VllmConfig, per_request: Callable[[int], int], per_block: int, total: int, room: int
+) -> int:
     if asked := _asked_for(config):
         wanted, option = asked
         if wanted <= 0:
@@ -91,7 +109,7 @@ def size(
     # Guides for GPUs give 0.9 whatever the model, so this only lowers the size.
     if (share := config.cache_config.gpu_memory_utilization) is not None:
         used = psutil.Process().memory_info().rss + step_bytes(config)
-        if (allowed := int(share * memory.total) - used) < room:
+        if (allowed := int(share * total) - used) < room:
             room, remedy = allowed, "or raise --gpu-memory-utilization"
     if least <= room:
         return max(least, min(most, usual, room))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from hw_plugin.config import features, settings
 from hw_plugin.config.model import dtype_of, halves_weights
+from hw_plugin.connectors.prompt_cache import feature as prompt_cache
 from hw_plugin.native import library, threads
 from hw_plugin.utilities.worker import get_memory_usage
 from hw_plugin.worker import kv_cache
@@ -44,4 +45,7 @@ def of(worker: Worker, runner: Runner, layout: Layout) -> str:
         "KV cache": _cache(worker, cache),
         "steps": f"{steps}; {'replayed' if graphs and graphs.all() else 'eager'}",
     }
+    if saved := prompt_cache.options(worker.vllm_config):
+        cap = size(saved["max_bytes"]) if saved["max_bytes"] else "half of the disk's room"
+        lines["prompts"] = f"kept in {saved['root_dir']}, up to {cap}"
     return "\n".join(["vllm-hw-plugin has chosen:", *(f"  {k:<9} {v}" for k, v in lines.items())])

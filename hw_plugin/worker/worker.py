@@ -21,6 +21,8 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from hw_plugin.config import slow_paths
 from hw_plugin.config.features import refuse
 from hw_plugin.config.model import is_recurrent
+from hw_plugin.connectors.feature import has_peers
+from hw_plugin.connectors.prompt_cache.identity import Identity
 from hw_plugin.features.slicing.encoder_runner import SlicedEncoding
 from hw_plugin.host import Host, Memory, claims, layout, placement
 from hw_plugin.layers import activation, embedding, experts, rotary
@@ -159,6 +161,11 @@ class HwWorker(Worker):
                 encoder.begin(*new)
             return seconds > 0 and encoder.encode_for(seconds)
 
+    def prompt_cache_identity(self) -> str:
+        identity = self.model_runner.feature(Identity)
+        assert identity
+        return identity.current()
+
     def _answer(self, output: Any) -> Any:
         """There is none yet if sampling is to follow."""
         return output and self.model_runner.end_step(output)
@@ -171,8 +178,8 @@ class HwWorker(Worker):
         super().shutdown()
 
     def _discardable_cache(self) -> list[torch.Tensor]:
-        """A KV connector has registered the cache's pages, and may write to them at any time."""
-        is_shared = self.vllm_config.kv_transfer_config is not None
+        """NIXL or LMCache has registered the cache's pages, and may write to them at any time."""
+        is_shared = has_peers(self.vllm_config)
         return self._cache_pages.allocated if self._cache_pages and not is_shared else []
 
     def discard(self, tags: tuple[str, ...]) -> None:

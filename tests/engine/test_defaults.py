@@ -86,3 +86,8 @@ def test_a_context_that_does_not_fit_is_shortened(tmp_path, capfd):
         assert 1000 < length < psutil.virtual_memory().total >> 19
         assert_parity(llm, llm.generate(random_prompts([9]), scored(4)))
     assert re.search(rf"context +{length:,} tokens", "".join(capfd.readouterr()))
+
+
+def test_cached_tokens_are_reported_unless_the_user_says_no():
+    assert parsed().enable_prompt_tokens_details
+    assert not parsed("--no-enable-prompt-tokens-details").enable_prompt_tokens_details

@@ -35,6 +35,7 @@ ELSEWHERE = {
     "ec_connector": "test_encoder_runner.py::test_without_the_hijack_a_lost_entry_kills_the_engine",
     "encoder_slices": "test_slices.py::test_without_the_hijack_one_step_encodes_the_image",
     "lost_adapters": "test_lora.py::test_an_evicted_adapter_whose_files_have_gone",
+    "prompt_cache": "test_prompt_cache.py::test_refusals",
     "transcripts": "test_transcripts.py::test_without_the_hijack_sentences_are_lost",
     "nixl_idle": "test_disaggregation_without_hijacks.py::test_a_thread_spins_and_blocks_leak",
 }
@@ -361,3 +362,7 @@ def test_without_unreachable_hub(monkeypatch):
     list_repo_files.cache_clear()
     assert list_repo_files(SMOL) == []
     list_repo_files.cache_clear()
+
+
+def test_without_cached_tokens():
+    assert not test_defaults.parsed().enable_prompt_tokens_details

@@ -30,11 +30,13 @@ SUITES = {
     "speculate": "decoding with n-grams, and with a --draft model, against no speculation",
     "start": "from `vllm serve` to its first token, and its idle memory, against a --baseline",
     "long_prompt": "a stream's worst gap beside a long prompt, and that prompt's time",
+    "prompt_cache": "a prompt restored after a restart, and the cost of saving it",
     "image": "an image's time to its first token, against llama.cpp, and a stream's gaps meanwhile",
     "embed": "embedding or reranking, against ONNX Runtime and OpenVINO, and through vllm serve",
     "speech": "Whisper through vllm serve, against faster-whisper (needs espeak-ng)",
     "perplexity": "the perplexity of --text, under our quantizations or against a --gguf file",
 }
+_WITH_DEPTH = "generate", "attention", "scaling", "prompt_cache"
 
 
 def _positive(text: str) -> int:
@@ -121,8 +123,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise Refusal("--against, --ik-llama-cpp and --vllm-cpu are for --suite generate.")
     if arguments.kv_cache_dtype != "auto" and arguments.suite != "generate":
         raise Refusal("--kv-cache-dtype is for --suite generate.")
-    if arguments.depth and arguments.suite not in ("generate", "attention", "scaling"):
-        raise Refusal("--depth is for --suite generate, attention and scaling.")
+    if arguments.depth and arguments.suite not in _WITH_DEPTH:
+        raise Refusal(f"--depth is for these suites: {', '.join(_WITH_DEPTH)}.")
     if arguments.vllm_cpu and locate.is_gguf(arguments.model):
         raise Refusal("vllm-cpu reads no GGUF file. Give the model's name, and the file as --gguf.")
     if (arguments.simulate or arguments.shapes) and arguments.suite != "scaling":

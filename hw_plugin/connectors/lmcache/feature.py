@@ -77,7 +77,7 @@ def _rules(config: VllmConfig) -> Iterator[Rule]:
             (model.use_mla, "latent attention"),
             (len(sizes) > 1, "layers of several head sizes"),
         ):
-            yield hit, f"LMCache with {kind}", "Drop --kv-transfer-config: vLLM caches prefixes too"
+            yield hit, f"LMCache with {kind}", "Use HW_PLUGIN_PROMPT_CACHE instead"
     if transfer and not (missing or without_hijack[0]):
         # Here as well as in the worker, where LMCache would log the error and serve with no cache.
         check(_lmcache_config(config))

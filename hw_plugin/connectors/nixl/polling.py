@@ -9,8 +9,9 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
 
 from hw_plugin.config.subclassing import extend
+from hw_plugin.connectors.feature import has_peers
 from hw_plugin.connectors.nixl.push_watch import PushWatch
-from hw_plugin.step.lifecycle import WorkerFeature
+from hw_plugin.step.lifecycle import Runner, WorkerFeature
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -91,6 +92,10 @@ class PollingKVConnector(ActiveKVConnector):
 
 
 class TransferPolling(WorkerFeature):
+    @staticmethod
+    def applies(runner: Runner) -> object:
+        return has_peers(runner.vllm_config)
+
     def cache_ready(self) -> None:
         if isinstance(self.runner.kv_connector, ActiveKVConnector):
             extend(self.runner.kv_connector, PollingKVConnector).start_polling()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from vllm.forward_context import get_forward_context, override_forward_context
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.outputs import LogprobsLists
+from vllm.v1.worker.cpu.kv_connector import NO_OP_KV_CONNECTOR
 
 from hw_plugin.features.multi_step.policy import PlannedStep
 from hw_plugin.step.lifecycle import Runner, WorkerFeature
@@ -95,6 +96,8 @@ class LaterPasses(WorkerFeature):
         distinct = {tensor.data_ptr(): tensor for tensor in self._growing_tensors(batch)}
         growing = [batch.num_computed_tokens_np, *map(Tensor.numpy, distinct.values())]
         outputs = [sample()]
+        # The first pass has answered the scheduler for the connector.
+        connector, self.runner.kv_connector = self.runner.kv_connector, NO_OP_KV_CONNECTOR
         while len(outputs) < passes and not (
             self.runner.errors.of_this_step or self.runner.has_retried
         ):
@@ -106,5 +109,6 @@ class LaterPasses(WorkerFeature):
                 array += 1
             self.runner.execute_model_state = state._replace(hidden_states=self._forward(batch))
             outputs.append(sample())
+        self.runner.kv_connector = connector
         self.runner.report.passes = len(outputs)
         return _joined(outputs)

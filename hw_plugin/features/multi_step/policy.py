@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from vllm import envs
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from hw_plugin.connectors.feature import has_peers
 from hw_plugin.step.policy import Policy, Step
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def _needs_every_step(config: VllmConfig) -> bool:
     model, parallel = config.model_config, config.parallel_config
     return bool(
         config.speculative_config
-        or config.kv_transfer_config
+        or has_peers(config)
         or config.ec_transfer_config
         or parallel.pipeline_parallel_size > 1
         or parallel.use_ubatching  # A batch is cut in two only while its inputs are prepared.

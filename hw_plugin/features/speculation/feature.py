@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule, needs_hijack
 from hw_plugin.config.model import is_recurrent
+from hw_plugin.connectors.feature import has_peers
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
@@ -26,7 +27,7 @@ def _network_rules(config: VllmConfig, spec: SpeculativeConfig) -> Iterator[Rule
     model, draft = config.model_config, spec.draft_model_config
     parallel = config.parallel_config
     for hit, what in (
-        (config.kv_transfer_config, "with a KV connector"),
+        (has_peers(config), "with NIXL or LMCache"),
         (model.is_moe and parallel.data_parallel_size > 1, "on data-parallel experts"),
         (model.is_encoder_decoder, "on an encoder-decoder model"),
         (spec.method == "eagle3" and parallel.use_ubatching, "with two-batch overlap"),

@@ -1,0 +1,51 @@
+"""Which LoRA adapter a request has, for the keys of KV that outlives this engine."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hw_plugin.connectors import weights_identity
+
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
+
+
+@functools.lru_cache(4096)
+def _first_seen(number: int, path: str) -> list[tuple[object, str]]:
+    """The state of an adapter's files when this engine first met it, and their digest."""
+    return []
+
+
+def of(adapter: LoRARequest) -> str:
+    """By its files' contents, so that servers agree whatever they call it."""
+    from vllm.lora.utils import get_adapter_absolute_path
+
+    seen = _first_seen(adapter.lora_int_id, adapter.lora_path)
+    try:
+        files = sorted(Path(get_adapter_absolute_path(adapter.lora_path)).glob("adapter_*"))
+        state = [(file.stat().st_mtime_ns, file.stat().st_size) for file in files]
+        if not seen or adapter.load_inplace:
+            seen[:] = [(state, weights_identity.of_files(files))]
+        if files and seen[0][0] == state:
+            return seen[0][1]
+    except OSError:
+        pass
+    # The files have changed, and a worker may hold either version. So this request shares nothing.
+    return uuid.uuid4().hex[:16]
+
+
+@contextmanager
+def loading(adapter: LoRARequest) -> Iterator[None]:
+    """A server loads an adapter ahead of its first request, and its files may change in between."""
+    of(adapter)
+    try:
+        yield
+    except Exception:
+        if adapter.load_inplace:  # The workers keep the version that they had.
+            _first_seen(adapter.lora_int_id, adapter.lora_path)[:] = [(None, "")]
+        raise

@@ -1,0 +1,1 @@
+"""The prompt cache on disk, as a backend of vLLM's OffloadingConnector."""

@@ -1,0 +1,41 @@
+"""One file of the prompt cache: a header, and one block of each layer of a group."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from blake3 import blake3
+
+_MAGIC = b"hw-prompt-cache1"
+HEADER_BYTES = len(_MAGIC) + 32
+
+
+def _header(path: Path, parts: Sequence[memoryview]) -> bytes:
+    """The digest covers the entry's name, so that a file under another's name is refused too."""
+    digest = blake3(f"{path.parent.name}/{path.name}".encode())
+    for part in parts:
+        digest.update(part)
+    return _MAGIC + digest.digest()
+
+
+def write(descriptor: int, path: Path, content: memoryview) -> None:
+    """`path` is the name that the file will have."""
+    with open(descriptor, "wb") as file:
+        file.write(_header(path, [content]))
+        file.write(content)
+
+
+def read(path: Path, parts: Sequence[memoryview]) -> None:
+    """Fills `parts`, or raises OSError, after which they hold rubbish."""
+    size, header = HEADER_BYTES + sum(map(len, parts)), bytearray(HEADER_BYTES)
+    with path.open("rb", buffering=0) as file:
+        found = os.fstat(file.fileno())
+        # Whoever writes an entry decides what the model sees.
+        if found.st_uid != os.geteuid():
+            raise OSError("it belongs to another user")
+        if found.st_size != size or os.readv(file.fileno(), [header, *parts]) != size:
+            raise OSError(f"it has {found.st_size} bytes, and should have {size}")
+    if header != _header(path, parts):
+        raise OSError("its checksum is wrong")

@@ -1,0 +1,113 @@
+"""The prompt cache's folder: what its files are called, and which go when it is full.
+
+Every server that shares the folder counts its bytes in one file, under a lock on that file. The
+count can only be too high, and is put right whenever it would pass the cap.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
+
+MOST_BY_DEFAULT = 64 << 30
+# Making room lists every file, so it frees this share of the cap beyond what it needs.
+_HEADROOM = 0.1
+# By then a file that is still temporary has lost its server.
+_ABANDONED_SECONDS = 3600
+# Nothing else is ever counted or deleted, so the folder may hold a user's own files.
+_MODEL, _ENTRY = re.compile(r"[0-9a-f]{32}"), re.compile(r"[0-9a-f]+-\d+\.(kv|[0-9a-f]+\.tmp)")
+_COUNT = "hw-plugin-bytes"
+
+
+@dataclass(frozen=True)
+class Names:
+    """Where one engine's entries lie. `identities` has one for each of its ranks."""
+
+    root: Path
+    identities: Sequence[str] = ()
+
+    def folder(self) -> Path:
+        return self.root / blake3(" ".join(self.identities).encode()).hexdigest(16)
+
+    def entry(self, key: bytes, rank: int) -> Path:
+        return self.folder() / f"{key.hex()}-{rank}.kv"
+
+    def of_every_rank(self, key: bytes) -> list[Path]:
+        return [self.entry(key, rank) for rank in range(len(self.identities))]
+
+
+def temporary(entry: Path, job: str) -> Path:
+    return entry.with_suffix(f".{job}.tmp")
+
+
+class Folder:
+    def __init__(self, root: Path, cap: int | None) -> None:
+        self._root, self._cap = root, cap
+
+    def cap(self, used: int) -> int:
+        """The default leaves as much of the disk free as it takes, and shrinks as that fills."""
+        return self._cap or min(MOST_BY_DEFAULT, (used + shutil.disk_usage(self._root).free) // 2)
+
+    def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
+        for model in self._root.iterdir():
+            if _MODEL.fullmatch(model.name) and model.is_dir():
+                for file in model.iterdir():
+                    if _ENTRY.fullmatch(file.name):
+                        with suppress(FileNotFoundError):
+                            yield file, file.stat()
+
+    def _make_room(self, size: int) -> int:
+        """Deletes the least recently used entries. Returns the bytes that remain."""
+        files = sorted(self._files(), key=lambda file: file[1].st_mtime_ns)
+        used = sum(found.st_size for _, found in files)
+        cap = self.cap(used)
+        most = cap * (1 - _HEADROOM) - size if used + size > cap >= size else cap
+        for file, found in files:
+            is_abandoned = (
+                file.suffix == ".tmp" and time.time() - found.st_ctime > _ABANDONED_SECONDS
+            )
+            if used > most or is_abandoned:
+                file.unlink(missing_ok=True)
+                used -= found.st_size
+        for model in {file.parent for file, _ in files}:
+            with suppress(OSError):  # It is not empty.
+                model.rmdir()
+        return used
+
+    @contextmanager
+    def _count(self) -> Iterator[int]:
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor = os.open(self._root / _COUNT, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def create(self, path: Path, size: int) -> int:
+        """Returns the descriptor of a new file of that size, which it has made room for."""
+        with self._count() as count:
+            text = os.pread(count, 20, 0).strip()
+            used = int(text) if text.isdigit() else None
+            if used is None or used + size > self.cap(used):
+                used = self._make_room(size)
+            if size > self.cap(used):
+                raise OSError(f"an entry of {size:,} bytes is more than the cache may hold")
+            os.pwrite(count, f"{used + size:19}\n".encode(), 0)
+            path.parent.mkdir(0o700, exist_ok=True)
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            try:
+                os.ftruncate(descriptor, size)  # So that another server's count includes it.
+            except OSError:
+                os.close(descriptor)
+                raise
+            return descriptor

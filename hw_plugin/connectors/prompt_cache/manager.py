@@ -1,0 +1,122 @@
+"""The scheduler's side: which entries there are, and which of those written may stand.
+
+Workers write an entry under a temporary name. It gets its own only here, because only the scheduler
+hears from every rank whether the step that computed it went wrong.
+"""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from vllm.v1.kv_offload.base import (
+    LoadStoreSpec,
+    OffloadKey,
+    OffloadPolicy,
+    PrepareStoreOutput,
+    ReqContext,
+    RequestOffloadingContext,
+)
+from vllm.v1.kv_offload.fs.manager import FSOffloadingManager
+
+from hw_plugin.connectors.prompt_cache.folder import Names, temporary
+
+# By logger, what vLLM adds to the worker's line about a failed load, which has the cause.
+_ECHOES = {
+    "vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler": "KV offload load job",
+    "vllm.v1.core.sched.scheduler": "Recovered from KV load failure",
+}
+
+
+def _is_no_echo(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(_ECHOES[record.name])
+
+
+@dataclass
+class Entries(LoadStoreSpec):
+    """What the workers are to load or store."""
+
+    names: Names
+    keys: list[OffloadKey]
+    times: list[int]  # When each was last used, in nanoseconds.
+    job: str  # It tells this job's temporary files from those of any other.
+
+
+class Manager(FSOffloadingManager):
+    def __init__(self, root: Path) -> None:
+        super().__init__(file_mapper=cast(Any, self))
+        self.names = Names(root)
+        self._arrivals: dict[str, int] = {}
+        self._uncommitted: dict[OffloadKey, Entries] = {}
+        self._spoilt_jobs: set[str] = set()
+        for name in _ECHOES:
+            logging.getLogger(name).addFilter(_is_no_echo)
+
+    def get_file_name(self, key: OffloadKey) -> str:
+        return str(self.names.entry(key, 0))
+
+    def get_all_rank_file_names(self, key: OffloadKey) -> list[str]:
+        return [*map(str, self.names.of_every_rank(key))]
+
+    def _remember(self, key: OffloadKey) -> None:
+        """Another server may evict any entry, so each request asks the disk."""
+
+    def on_new_request(self, req_context: ReqContext) -> RequestOffloadingContext:
+        self._arrivals[req_context.req_id] = time.time_ns()
+        # A prefix that is found in memory is offered too, and so counts as used.
+        return RequestOffloadingContext(OffloadPolicy.REQUEST_LEVEL)
+
+    def on_request_finished(self, req_context: ReqContext) -> None:
+        self._arrivals.pop(req_context.req_id, None)
+        super().on_request_finished(req_context)
+
+    def _entries(self, keys: Collection[OffloadKey], request: ReqContext) -> Entries:
+        # An entry is useless without those before it, so later ones are made to look older.
+        arrival = self._arrivals.get(request.req_id, 0)
+        times = [arrival - (request.get_offload_key_position(key) or 0) for key in keys]
+        return Entries(self.names, [*keys], times, secrets.token_hex(8))
+
+    def prepare_load(self, keys: Collection[OffloadKey], req_context: ReqContext) -> Entries:
+        return self._entries(keys, req_context)
+
+    def prepare_store(
+        self, keys: Collection[OffloadKey], req_context: ReqContext, **options: Any
+    ) -> PrepareStoreOutput | None:
+        has_failed = req_context.req_id not in self._arrivals
+        output = super().prepare_store(() if has_failed else keys, req_context, **options)
+        assert output
+        output.store_spec = entries = self._entries(output.keys_to_store, req_context)
+        self._uncommitted |= dict.fromkeys(entries.keys, entries)
+        return output
+
+    def discard_unconfirmed(self, failed: Collection[str]) -> None:
+        """These requests have left wrong KV, which others of that step may have taken for a hit."""
+        self._spoilt_jobs |= {entries.job for entries in self._uncommitted.values()}
+        for request in failed:
+            self._arrivals.pop(request, None)
+
+    def complete_store(
+        self, keys: Collection[OffloadKey], req_context: ReqContext, **options: Any
+    ) -> None:
+        stands = False
+        for key in keys:
+            entries = self._uncommitted.pop(key)
+            stands = options.get("success", True) and entries.job not in self._spoilt_jobs
+            for entry in entries.names.of_every_rank(key):
+                # There is no such file if the entry was there before, or could not be written.
+                with suppress(OSError):
+                    written = temporary(entry, entries.job)
+                    written.rename(entry) if stands else written.unlink()
+        if not self._uncommitted:
+            self._spoilt_jobs.clear()
+        super().complete_store(keys, req_context, **options | {"success": stands})
+
+    def reset_cache(self) -> None:
+        self._uncommitted.clear()
+        super().reset_cache()

@@ -1,0 +1,93 @@
+"""The prompt cache's files, with no engine."""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from hw_plugin import Refusal
+from hw_plugin.config import settings
+from hw_plugin.connectors.prompt_cache import entry
+from hw_plugin.connectors.prompt_cache.folder import MOST_BY_DEFAULT, Folder, Names
+
+
+def save(folder, path, content, used=0):
+    entry.write(folder.create(path, entry.HEADER_BYTES + len(content)), path, memoryview(content))
+    os.utime(path, ns=(used, used))
+
+
+def test_any_changed_byte_length_or_name_is_refused(tmp_path):
+    content, names = random.Random(0).randbytes(40), Names(tmp_path, ["a"])
+    save(Folder(tmp_path, None), path := names.entry(b"key", 0), content)
+    parts, whole = [memoryview(bytearray(n)) for n in (10, 30)], path.read_bytes()
+    entry.read(path, parts)
+    assert b"".join(parts) == content
+    flipped = (whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(len(whole)))
+    for damaged in (*flipped, *(whole[:n] for n in range(len(whole))), whole + b"\0"):
+        path.write_bytes(damaged)
+        with pytest.raises(OSError, match=r"checksum|bytes"):
+            entry.read(path, parts)
+    (other := names.entry(b"other", 0)).write_bytes(whole)
+    with pytest.raises(OSError, match="checksum"):
+        entry.read(other, parts)
+
+
+def test_the_least_recently_used_go_first_and_a_users_files_never(tmp_path):
+    folder, names = Folder(tmp_path, 10_000), Names(tmp_path, ["a"])
+    times = random.Random(0).sample(range(1, 10), 9)
+    for used in times:
+        save(folder, names.entry(bytes([used]), 0), bytes(1000), used * 10**9)
+    own = [tmp_path / "00-0.kv", names.folder() / "notes.txt"]
+    for file in own:
+        file.write_bytes(bytes(20_000))
+        os.utime(file, (0, 0))
+    save(folder, names.entry(b"new", 0), bytes(1000))
+    assert [used for used in range(1, 10) if not names.entry(bytes([used]), 0).exists()] == [1, 2]
+    assert all(file.exists() for file in own)
+
+
+def test_servers_that_share_a_folder_share_its_cap(tmp_path):
+    def fill(number):
+        folder, names = Folder(tmp_path, 50_000), Names(tmp_path, [str(number)])
+        for key in range(100):
+            os.close(folder.create(names.entry(bytes([key]), 0), 1000))
+
+    for count in (None, b"rubbish"):
+        if count:
+            (tmp_path / "hw-plugin-bytes").write_bytes(count)
+        with ThreadPoolExecutor(4) as pool:
+            [*pool.map(fill, range(4, 8) if count else range(4))]
+        assert 40 <= len([*tmp_path.glob("*/*.kv")]) <= 50
+
+
+def test_an_entry_larger_than_the_cap_evicts_nothing(tmp_path):
+    folder, names = Folder(tmp_path, 2000), Names(tmp_path, ["a"])
+    save(folder, names.entry(b"small", 0), bytes(100))
+    with pytest.raises(OSError, match="more than the cache may hold"):
+        save(folder, names.entry(b"large", 0), bytes(2000))
+    assert names.entry(b"small", 0).exists()
+
+
+def test_the_default_cap_leaves_room_on_the_disk(tmp_path):
+    disk = os.statvfs(tmp_path)
+    assert Folder(tmp_path, None).cap(0) <= min(
+        MOST_BY_DEFAULT, disk.f_bavail * disk.f_frsize * 0.6
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("", None), (" 2 ", 2 << 30), ("0.5", 1 << 29), ("3 GiB", 3 << 30)]
+)
+def test_the_cap_as_people_type_it(monkeypatch, text, size):
+    monkeypatch.setenv("HW_PLUGIN_PROMPT_CACHE_GIB", text)
+    assert settings.prompt_cache_bytes() == size
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("_GIB", "0"), ("_GIB", "-1"), ("_GIB", "1,5"), ("", "1"), ("", " On")]
+)
+def test_a_bad_setting_is_named(monkeypatch, name, text):
+    monkeypatch.setenv(f"HW_PLUGIN_PROMPT_CACHE{name}", text)
+    with pytest.raises(Refusal, match=f"HW_PLUGIN_PROMPT_CACHE{name}="):
+        settings.check()
