@@ -115,7 +115,8 @@ class Manager(FSOffloadingManager):
                     written.rename(entry) if stands else written.unlink()
         if not self._uncommitted:
             self._spoilt_jobs.clear()
-        super().complete_store(keys, req_context, **options | {"success": stands})
+        options["success"] = stands
+        super().complete_store(keys, req_context, **options)
 
     def reset_cache(self) -> None:
         self._uncommitted.clear()
