@@ -16,13 +16,13 @@ hijack = Hijack(
 )
 
 
-# Not where the flag is added, which is before vLLM loads its plugins.
+# The server's own flags are added just before these, and before vLLM loads its plugins.
 @hijack.around(
-    "vllm.utils.argparse_utils:FlexibleArgumentParser.parse_args",
-    signature="(self, args=..., namespace=...)",
+    "vllm.engine.arg_utils:EngineArgs.add_cli_args",
+    signature="(parser)",
+    outside="graceful_shutdown",
 )
-def parse_args(proceed: Proceed, parser: ArgumentParser) -> object:
-    from hw_plugin.api import defaults
-
-    defaults.report_cached_tokens(parser)
+def add_arguments(proceed: Proceed, *, parser: ArgumentParser) -> object:
+    if parser.get_default("enable_prompt_tokens_details") is False:
+        parser.set_defaults(enable_prompt_tokens_details=True)
     return proceed()

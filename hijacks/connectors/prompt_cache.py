@@ -46,7 +46,9 @@ def start(proceed: Proceed, core: EngineCore) -> None:
 
 
 @hijack.around(
-    f"{shared.CORE}.collective_rpc", signature="(self, method, timeout=..., args=..., kwargs=...)"
+    f"{shared.CORE}.collective_rpc",
+    signature="(self, method, timeout=..., args=..., kwargs=...)",
+    outside="weight_reload",
 )
 def collective_rpc(proceed: Proceed, core: EngineCore, *, method: object) -> object:
     result = proceed()
@@ -64,7 +66,9 @@ def preprocess(proceed: Proceed, core: EngineCore, *, request: EngineCoreRequest
     return proceed()
 
 
-@hijack.around(f"{shared.CORE}.add_lora", signature="(self, lora_request)")
+@hijack.around(
+    f"{shared.CORE}.add_lora", signature="(self, lora_request)", outside="lmcache_connector"
+)
 def add_lora(proceed: Proceed, core: EngineCore, *, lora_request: LoRARequest) -> bool:
     from hw_plugin.connectors import adapter_identity
 

@@ -32,7 +32,7 @@ bool faulty_attention(const Attention& call) {
   Attention changed = call;
   if (fault == "attention") changed.scale *= 1.05f;
   if (fault == "slow") std::this_thread::sleep_for(std::chrono::milliseconds(100));
-  portable::table.attention(changed);
+  if (!portable::product_table.dotted_attention(changed)) portable::table.attention(changed);
   return true;
 }
 
