@@ -91,6 +91,7 @@ def test_no_private_name_is_used_undeclared():
 
 
 def test_no_private_method_is_overridden_undeclared():
+    importlib.import_module("vllm.config")  # Some of vLLM's modules import only after this one.
     declared = {upstream.split(path)[1][-1] for _, path in DECLARED}
     found = set()
     for file in (ROOT / "hw_plugin").rglob("*.py"):
