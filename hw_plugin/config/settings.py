@@ -39,6 +39,10 @@ def _read(name: str) -> str:
     return os.environ.get(name, "").strip().lower()
 
 
+def _path(name: str, default: str = "") -> Path:
+    return Path(os.path.expanduser(os.environ.get(name, "").strip() or default)).absolute()
+
+
 def _invalid(name: str, expected: str) -> Refusal:
     return Refusal(f"{name}={os.environ[name]!r} is not valid. Set it to {expected}, or unset it.")
 
@@ -131,15 +135,14 @@ def allowed_isas(known: list[str]) -> list[str]:
 
 
 def profile_dir() -> Path:
-    folder = os.environ.get("HW_PLUGIN_PROFILE_DIR", "").strip() or "hw-plugin-profiles"
-    return Path(os.path.expanduser(folder)).absolute()
+    return _path("HW_PLUGIN_PROFILE_DIR", "hw-plugin-profiles")
 
 
 def mmproj() -> Path | bool:
     """The file of a GGUF model's vision tower, or else whether to look for one."""
     if (value := _read("HW_PLUGIN_MMPROJ")) in ("", "auto", *_ON, *_OFF):
         return value not in _OFF
-    return Path(os.path.expanduser(os.environ["HW_PLUGIN_MMPROJ"].strip())).absolute()
+    return _path("HW_PLUGIN_MMPROJ")
 
 
 def prompt_cache() -> Path | None:
@@ -147,7 +150,7 @@ def prompt_cache() -> Path | None:
         raise _invalid("HW_PLUGIN_PROMPT_CACHE", "a folder, such as ~/.cache/prompts")
     if value in ("", *_OFF):
         return None
-    return Path(os.path.expanduser(os.environ["HW_PLUGIN_PROMPT_CACHE"].strip())).absolute()
+    return _path("HW_PLUGIN_PROMPT_CACHE")
 
 
 def prompt_cache_bytes() -> int | None:

@@ -38,7 +38,7 @@ def test_the_least_recently_used_go_first_and_a_users_files_never(tmp_path):
     times = random.Random(0).sample(range(1, 10), 9)
     for used in times:
         save(folder, names.entry(bytes([used]), 0), bytes(1000), used * 10**9)
-    own = [tmp_path / "00-0.kv", names.folder() / "notes.txt"]
+    own = [tmp_path / "00-0.kv", names.folder / "notes.txt"]
     for file in own:
         file.write_bytes(bytes(20_000))
         os.utime(file, (0, 0))

@@ -17,7 +17,7 @@ SPEC = "PromptCacheSpec"
 _MORE_MEMORY = "hw_plugin_offloaded_bytes"
 _SPECS = "CPUOffloadingSpec", "FSOffloadingSpec", "TieringOffloadingSpec"
 # Of vLLM's options, those that change what is stored. The rest tune its own backends.
-_KEPT = "access_mode", "offload_prompt_only", "self_describing_kv_events"
+KEPT_OPTIONS = "access_mode", "offload_prompt_only", "self_describing_kv_events"
 
 
 def _logger() -> Any:
@@ -62,9 +62,9 @@ def _take_vllms_flags(config: VllmConfig) -> tuple[str | None, dict[str, Any]]:
     cache.kv_offloading_size = None
     if kv_connector(config) == OFFLOADING_CONNECTOR:
         config.kv_transfer_config = None
-    if ignored := sorted(given.keys() - _KEPT):
+    if ignored := sorted(given.keys() - KEPT_OPTIONS):
         _logger().warning_once("These options of offloading are ignored: %s.", ", ".join(ignored))
-    return folder, {name: given[name] for name in _KEPT if name in given}
+    return folder, {name: given[name] for name in KEPT_OPTIONS if name in given}
 
 
 def configure(config: VllmConfig) -> None:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from blake3 import blake3
@@ -35,11 +36,12 @@ class Names:
     root: Path
     identities: Sequence[str] = ()
 
+    @cached_property
     def folder(self) -> Path:
         return self.root / blake3(" ".join(self.identities).encode()).hexdigest(16)
 
     def entry(self, key: bytes, rank: int) -> Path:
-        return self.folder() / f"{key.hex()}-{rank}.kv"
+        return self.folder / f"{key.hex()}-{rank}.kv"
 
     def of_every_rank(self, key: bytes) -> list[Path]:
         return [self.entry(key, rank) for rank in range(len(self.identities))]

@@ -6,15 +6,14 @@ from pathlib import Path
 
 from vllm.v1.kv_offload.base import CanonicalKVCaches, OffloadingSpec
 
+from hw_plugin.connectors.prompt_cache.feature import KEPT_OPTIONS
 from hw_plugin.connectors.prompt_cache.folder import Folder
 from hw_plugin.connectors.prompt_cache.manager import Manager
 from hw_plugin.connectors.prompt_cache.transfers import Transfers
 
 
 class PromptCacheSpec(OffloadingSpec):
-    extra_config_keys = frozenset(
-        {"root_dir", "max_bytes", "access_mode", "offload_prompt_only", "self_describing_kv_events"}
-    )
+    extra_config_keys = frozenset({"root_dir", "max_bytes", *KEPT_OPTIONS})
 
     def get_manager(self) -> Manager:
         return Manager(Path(self.extra_config["root_dir"]))
