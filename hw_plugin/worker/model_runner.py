@@ -15,7 +15,7 @@ from hw_plugin.connectors.encoder.encoder_only_runner import EncoderOnlyRunner
 from hw_plugin.connectors.lmcache import load_save
 from hw_plugin.connectors.lmcache.worker import WeightsTag, keeping_whole_prompts
 from hw_plugin.connectors.nixl.polling import TransferPolling
-from hw_plugin.connectors.prompt_cache.identity import Identity
+from hw_plugin.connectors.prompt_cache.worker import PromptCacheWorker
 from hw_plugin.features.containment import bad_outputs
 from hw_plugin.features.containment.runner_mixin import ContainedRunner
 from hw_plugin.features.multi_step.passes import LaterPasses
@@ -50,7 +50,7 @@ FEATURES: tuple[type[WorkerFeature], ...] = (
     StepTimes,
     TransferPolling,
     WeightsTag,
-    Identity,
+    PromptCacheWorker,
     SleepingWeights,  # The others must have stopped reading the weights.
 )
 

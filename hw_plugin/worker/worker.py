@@ -22,7 +22,7 @@ from hw_plugin.config import slow_paths
 from hw_plugin.config.features import refuse
 from hw_plugin.config.model import is_recurrent
 from hw_plugin.connectors.feature import has_peers
-from hw_plugin.connectors.prompt_cache.identity import Identity
+from hw_plugin.connectors.prompt_cache.worker import PromptCacheWorker
 from hw_plugin.features.slicing.encoder_runner import SlicedEncoding
 from hw_plugin.host import Host, Memory, claims, layout, placement
 from hw_plugin.layers import activation, embedding, experts, rotary
@@ -162,9 +162,9 @@ class HwWorker(Worker):
             return seconds > 0 and encoder.encode_for(seconds)
 
     def prompt_cache_identity(self) -> str:
-        identity = self.model_runner.feature(Identity)
-        assert identity
-        return identity.current()
+        cache = self.model_runner.feature(PromptCacheWorker)
+        assert cache
+        return cache.identity()
 
     def _answer(self, output: Any) -> Any:
         """There is none yet if sampling is to follow."""

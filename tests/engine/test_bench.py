@@ -135,3 +135,15 @@ def test_a_simulation_says_what_it_leaves_out(tmp_path):
 def test_only_the_scaling_suite_simulates(capsys):
     assert cli.main(["bench", "--simulate", "64"]) == 2
     assert "are for --suite scaling" in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_the_prompt_cache_suite_restores_its_prompt(tmp_path):
+    command = [Path(sys.executable).with_name("hw-plugin"), "bench", SMOL, "--rounds", "1"]
+    subprocess.run(
+        [*command, "--suite", "prompt_cache", "--depth", "256"], cwd=tmp_path, check=True
+    )
+    rows = json.loads((tmp_path / "hw-plugin-bench.json").read_text())["rows"]
+    (restoring,) = [row["median"] for row in rows if row["label"] == "restoring 256"]
+    assert restoring["hw-plugin"] > 0
+    assert restoring["reading"] > 0

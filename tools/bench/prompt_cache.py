@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from prometheus_client import REGISTRY
 from vllm import LLM, SamplingParams
 from vllm.config import KVTransferConfig
 
@@ -35,7 +36,7 @@ def _engine(arguments: argparse.Namespace, folder: Path | None) -> Iterator[LLM]
             kv_role="kv_both",
             kv_connector_extra_config={"spec_name": "FSOffloadingSpec", "root_dir": str(folder)},
         )
-    llm = LLM(arguments.model, **options)
+    llm = LLM(arguments.model, disable_log_stats=False, **options)
     try:
         timing.rates(llm, 1, 16, 4, False)
         yield llm
@@ -64,16 +65,19 @@ def _read_seconds(folder: Path, threads: int) -> float:
         return seconds(lambda: [*pool.map(read, files)])
 
 
-def _restore(llm: LLM, folder: Path, prompt: list[int]) -> tuple[float, int]:
-    """The seconds to the first token, and the bytes in the cache."""
-    size = sum(file.stat().st_size for file in _cold_files(folder))
+def _restore(llm: LLM, folder: Path, prompt: list[int]) -> tuple[float, float]:
+    """The seconds to the first token, and the bytes a second at which the KV was loaded."""
+    _cold_files(folder)
     start = time.perf_counter()
     (output,) = llm.generate(
         {"prompt_token_ids": prompt}, SamplingParams(max_tokens=1), use_tqdm=False
     )
+    first_token = time.perf_counter() - start
     if not output.num_cached_tokens:
         raise Refusal("The prompt was not restored. The log above says why.")
-    return time.perf_counter() - start, size
+    counts = {each.name: each.value for metric in REGISTRY.collect() for each in metric.samples}
+    size, loading = (counts[f"vllm:kv_offload_load_{name}_total"] for name in ("bytes", "time"))
+    return first_token, size / loading
 
 
 def _round(arguments: argparse.Namespace, depth: int, folder: Path | None, result: Result) -> Rates:
@@ -90,10 +94,11 @@ def _round(arguments: argparse.Namespace, depth: int, folder: Path | None, resul
         prompt = random.choices(range(llm.model_config.get_vocab_size()), k=depth)
     if folder:
         with _engine(arguments, folder) as llm:
-            first_token, size = _restore(llm, folder, prompt)
+            first_token, loading = _restore(llm, folder, prompt)
+        size = sum(file.stat().st_size for file in folder.glob("*/*.kv"))
         reading = min(_read_seconds(folder, threads) for threads in (1, 8))
         result.add(f"first token of {depth:,}, after a restart", "tok/s", OURS, depth / first_token)
-        result.add(f"restoring {depth:,}", "MB/s", OURS, size / first_token / 1e6)
+        result.add(f"restoring {depth:,}", "MB/s", OURS, loading / 1e6)
         result.add(f"restoring {depth:,}", "MB/s", "reading", size / reading / 1e6)
     else:
         result.add(f"first token of {depth:,}, after a restart", "tok/s", "off", rates.prefill)
@@ -104,7 +109,9 @@ def measure(arguments: argparse.Namespace) -> Result:
     if settings.prompt_cache():
         raise Refusal("This suite makes a cache of its own. Unset HW_PLUGIN_PROMPT_CACHE.")
     depths = {f"{depth:,}": {OURS: depth, "off": depth} for depth in arguments.depth or [_DEPTH]}
-    result = Result(notes=["Restoring is timed to the first token, with a cold page cache."])
+    result = Result(
+        notes=["The page cache is cold. Restoring leaves out the step that follows it."]
+    )
     for label, name, depth in turns(arguments.rounds, depths):
         with tempfile.TemporaryDirectory(dir=arguments.out.parent) as folder:
             rates = _round(arguments, depth, Path(folder) if name == OURS else None, result)

@@ -6,15 +6,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from blake3 import blake3
+from xxhash import xxh3_128
 
 _MAGIC = b"hw-prompt-cache1"
-HEADER_BYTES = len(_MAGIC) + 32
+HEADER_BYTES = len(_MAGIC) + 16
 
 
 def _header(path: Path, parts: Sequence[memoryview]) -> bytes:
     """The digest covers the entry's name, so that a file under another's name is refused too."""
-    digest = blake3(f"{path.parent.name}/{path.name}".encode())
+    digest = xxh3_128(f"{path.parent.name}/{path.name}".encode())
     for part in parts:
         digest.update(part)
     return _MAGIC + digest.digest()

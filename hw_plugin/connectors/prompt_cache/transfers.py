@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -149,6 +149,12 @@ class Transfers(OffloadingWorker):
             moves[0].set_exception(OSError("the weights have changed without the scheduler"))
         self._jobs[job_id] = _Job(True, blocks, moves)
         return True
+
+    def wait_for_a_load(self, seconds: float) -> None:
+        if last_moves := [
+            job.moves[-1] for job in self._jobs.values() if job.is_load and job.moves
+        ]:
+            wait(last_moves, seconds, FIRST_COMPLETED)
 
     def get_finished(self) -> list[TransferResult]:
         results = []

@@ -1,4 +1,7 @@
-"""All that a rank's KV depends on, besides the request. vLLM's hash of a block covers that."""
+"""The prompt cache's part in a worker: its identity, which is all that its KV depends on.
+
+What depends on the request is covered by vLLM's hash of a block.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from typing import Any
 
 from blake3 import blake3
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.v1.core.sched.output import SchedulerOutput
 
 import hw_plugin
 from hw_plugin.connectors import weights_identity
@@ -30,7 +34,7 @@ def _chosen(config: object, names: str) -> dict[str, object]:
     return {name: getattr(config, name, None) for name in names.split()}
 
 
-class Identity(WorkerFeature):
+class PromptCacheWorker(WorkerFeature):
     @staticmethod
     def applies(runner: Runner) -> object:
         return PROMPT_CACHE.in_use(runner.vllm_config)
@@ -83,5 +87,10 @@ class Identity(WorkerFeature):
         text = json.dumps(factors, default=repr)
         self._connector.worker.identity = blake3(text.encode()).hexdigest(16)
 
-    def current(self) -> str:
+    def before_step(self, step: SchedulerOutput) -> None:
+        # An engine that polled for a load would keep Python's lock from the threads that read.
+        if not step.total_num_scheduled_tokens:
+            self._connector.worker.wait_for_a_load(seconds=0.02)
+
+    def identity(self) -> str:
         return self._connector.worker.identity
