@@ -11,6 +11,8 @@ from hw_plugin.config.upstream import members
 from hw_plugin.utilities import calls, engine_core_clients
 
 if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
     from fastapi import FastAPI
     from vllm.v1.engine.core import EngineCore
 
@@ -19,6 +21,10 @@ WORKER = "vllm.v1.worker.gpu_worker:Worker"
 RUNNER = "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner"
 CLIENTS = "vllm.v1.engine.core_client"
 SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+TEMPLATE_HELPERS = (
+    "vllm.renderers.hf:_detect_content_format",
+    "vllm.renderers.hf:_resolve_chat_template_kwargs",
+)
 PROCESS_INPUTS = "vllm.v1.engine.input_processor:InputProcessor.process_inputs"
 PROCESS_INPUTS_SIGNATURE = (
     "(self, request_id, prompt, params, supported_tasks, arrival_time=..., "
@@ -60,6 +66,25 @@ def middleware(proceed: Proceed, *, app: FastAPI) -> None:
 
     add(app, middleware.members)  # Added first, so it runs after the API key is checked.
     proceed()
+
+
+# By hijack, the defaults that it gives to flags. None tells a flag left out from one switched off.
+_FLAG_DEFAULTS: dict[str, dict[str, object]] = {
+    "cached_tokens": {"enable_prompt_tokens_details": True},
+    "graceful_shutdown": {"shutdown_timeout": 20},
+    "keep_alive": {"sse_keep_alive_interval": 10},
+    "parser_defaults": {"enable_auto_tool_choice": None, "reasoning_parser": None},
+}
+
+
+# The server's own flags are added just before these, and before vLLM loads its plugins.
+@SharedCut.around("vllm.engine.arg_utils:EngineArgs.add_cli_args", signature="(parser)")
+def flag_defaults(proceed: Proceed, *, parser: ArgumentParser) -> object:
+    is_server = parser.get_default("enable_prompt_tokens_details") is not None
+    result = proceed()
+    for name in flag_defaults.members if is_server else ():
+        parser.set_defaults(**_FLAG_DEFAULTS[name])
+    return result
 
 
 def add_policies(hijack: Hijack, uses: str = "") -> None:

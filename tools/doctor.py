@@ -63,6 +63,8 @@ def _show(label: str, text: str) -> None:
 
 
 def _forecast(model: str, flags: list[str]) -> int:
+    from hw_plugin.worker import summary
+
     from . import forecast
 
     try:
@@ -75,7 +77,7 @@ def _forecast(model: str, flags: list[str]) -> int:
         return 1
     kind = config.model_config.architecture
     _show("model", f"{kind} will run, as far as its flags and configuration tell")
-    for label, text in lines:
+    for label, text in (*summary.parsers(config).items(), *lines):
         _show(label, text)
     for index, line in enumerate(suggestion.suggest(Host(), size) if size else ()):
         _show("" if index else "suggestion", line)

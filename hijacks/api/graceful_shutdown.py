@@ -7,8 +7,6 @@ from hijacks.registry import Hijack, Proceed
 from hw_plugin.config.upstream import members
 
 if TYPE_CHECKING:
-    from argparse import ArgumentParser
-
     from fastapi import FastAPI
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.utils import APIServerProcessManager
@@ -21,22 +19,13 @@ hijack = Hijack(
     "exits with 0 after its engine has died, so a supervisor does not restart it.",
     retire_when="vLLM drains by default, and its exit status tells of a dead engine.",
 )
-hijack.joins(shared.middleware)
+hijack.joins(shared.flag_defaults, shared.middleware)
 hijack.relies_on(
     *members(
         "vllm.v1.engine.output_processor:OutputProcessor",
         "propagate_error get_num_unfinished_requests",
     )
 )
-
-
-@hijack.around("vllm.engine.arg_utils:EngineArgs.add_cli_args", signature="(parser)")
-def add_cli_args(proceed: Proceed) -> ArgumentParser:
-    from hw_plugin.api.shutdown import DRAIN_SECONDS
-
-    parser = proceed()
-    parser.set_defaults(shutdown_timeout=DRAIN_SECONDS)
-    return parser
 
 
 @hijack.around(

@@ -7,6 +7,7 @@ from fastapi import FastAPI
 
 from hw_plugin.api.body_limits import BodyLimitsMiddleware
 from hw_plugin.api.image_memory import limiting_images
+from hw_plugin.api.keep_alive import KeepAlive
 from hw_plugin.api.prometheus import RefreshOnScrape
 from hw_plugin.api.rank_routing import RankMiddleware
 from hw_plugin.api.shutdown import RefuseWhileDraining
@@ -20,6 +21,7 @@ MIDDLEWARE: tuple[tuple[str, Any], ...] = (
     ("graceful_shutdown", RefuseWhileDraining),
     ("request_checks", BodyLimitsMiddleware),
     ("request_checks", limiting_images),
+    ("keep_alive", KeepAlive),
 )
 
 

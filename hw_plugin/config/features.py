@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 # Whether the user has asked for something, what that is called, and the remedy.
 Rule = tuple[object, str, str]
 
+# The key in `additional_config` of what the summary says about tools and reasoning.
+PARSERS = "hw_plugin_parsers"
+
 # By a hijack's name, a function that tries it on the installed vLLM and returns what is wrong.
 # The hijacks fill this in as they are installed, since this package may not import them.
 hijack_checks: dict[str, Callable[[], str | None]] = {}

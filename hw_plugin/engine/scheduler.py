@@ -14,6 +14,7 @@ from hw_plugin.engine import failures
 from hw_plugin.features.containment.policy import FailedRequests, LostAdapters
 from hw_plugin.features.multi_step.policy import SeveralPasses
 from hw_plugin.features.prefill_bound import PrefillBound
+from hw_plugin.features.prefill_progress import PrefillProgress
 from hw_plugin.features.slicing.policy import EncoderSlices
 from hw_plugin.step.policy import Limits, Policy, Step
 from hw_plugin.utilities.gauges import Utilisation
@@ -42,6 +43,7 @@ POLICIES: tuple[type[Policy], ...] = (
     LostAdapters,
     # These only watch.
     SpoiltEntries,
+    PrefillProgress,
     StepLog,
     Utilisation,
 )

@@ -12,6 +12,7 @@ from hw_plugin.utilities.worker import get_memory_usage
 from hw_plugin.worker import kv_cache
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
     from vllm.v1.worker.gpu_worker import Worker
 
     from hw_plugin.host.layout import Layout
@@ -27,6 +28,11 @@ def _cache(worker: Worker, held: int) -> str:
         return "none"
     when = "at once" if threads.node_count() > 1 else "as it fills"
     return f"{size(held)} ({held:,} bytes), taken {when}; {kv_cache.origin(worker.vllm_config)}"
+
+
+def parsers(config: VllmConfig) -> dict[str, str]:
+    more = config.additional_config
+    return more.get(features.PARSERS, {}) if isinstance(more, dict) else {}
 
 
 def of(worker: Worker, runner: Runner, layout: Layout) -> str:
@@ -48,4 +54,5 @@ def of(worker: Worker, runner: Runner, layout: Layout) -> str:
     if saved := prompt_cache.options(worker.vllm_config):
         cap = size(saved["max_bytes"]) if saved["max_bytes"] else "half of the disk's room"
         lines["prompts"] = f"kept in {saved['root_dir']}, up to {cap}"
+    lines |= parsers(worker.vllm_config)
     return "\n".join(["vllm-hw-plugin has chosen:", *(f"  {k:<9} {v}" for k, v in lines.items())])

@@ -171,8 +171,10 @@ class Workspace {
     float* const scores = scores_ + lane;
     const V steps[2] = {load(strip.query_step[0] + lane), load(strip.query_step[1] + lane)};
     const bool latent = b_.part_count == 2;
-    const auto score_of = [&, scale = b_.scale,
-                           sums = sums_ + lane](i64 t) __attribute__((always_inline)) {
+    // Copies, which the stores below cannot be thought to change.
+    const float scale = b_.scale;
+    const float* const sums = sums_ + lane;
+    const auto score_of = [&](i64 t) __attribute__((always_inline)) {
       const V sum = load(scores + t * kStrip);
       if constexpr (!kQuantized<A>) return kPaired<A> ? sum * scale : sum;
       const V score = to_floats(I(sum)) * scales_.key[first + t] * steps[0];

@@ -1,0 +1,1 @@
+"""Tools and reasoning with no flag: what a chat template writes, and which parsers read it."""

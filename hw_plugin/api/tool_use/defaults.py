@@ -1,0 +1,78 @@
+"""Fills in the flags for tools and reasoning that a server was not given."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+from vllm.entrypoints.common.cli_args import resolve_default_chat_template_kwargs
+from vllm.reasoning import ReasoningParserManager
+from vllm.renderers import hf
+from vllm.renderers.chat_utils import load_chat_template
+from vllm.tokenizers.registry import cached_tokenizer_from_config, tokenizer_args_from_config
+from vllm.tool_parsers import ToolParserManager
+
+from hw_plugin.api.tool_use import choice, sample
+from hw_plugin.api.tool_use.choice import Parsers
+from hw_plugin.api.tool_use.template import ChatTemplate
+from hw_plugin.config.features import PARSERS
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+
+def _built_in(model: ModelConfig) -> Parsers | None:
+    """For these models vLLM writes the prompt with code of its own, and reads no template."""
+    if model.hf_config.model_type == "gpt_oss":
+        return Parsers("openai", "openai_gptoss")
+    mode = tokenizer_args_from_config(model)[0]
+    if mode == "hf" or mode not in ToolParserManager.list_registered():
+        return None
+    # Mistral's tokenizers do not say whether the model reasons.
+    reasons = mode != "mistral" and mode in ReasoningParserManager.list_registered()
+    return Parsers(mode, mode if reasons else "")
+
+
+def _chosen(
+    flags: Namespace, model: ModelConfig, tools: str | None, reasoning: str | None
+) -> tuple[Parsers, str]:
+    """With the reason for having no tool parser."""
+    unknown = "no parser of vLLM's reads the calls of its chat template"
+    if (tools is not None and reasoning is not None) or model.skip_tokenizer_init:
+        return Parsers(), "there is no tokenizer"
+    if built_in := _built_in(model):
+        return built_in, unknown
+    tokenizer: Any = cached_tokenizer_from_config(model)
+    given = load_chat_template(flags.chat_template)
+    source = hf.resolve_chat_template(tokenizer, given, [sample.TOOL], model_config=model)
+    if source is None:
+        return Parsers(), "it has no chat template"
+    template = ChatTemplate(model, tokenizer, source)
+    options = resolve_default_chat_template_kwargs(flags, tokenizer_mode=model.tokenizer_mode)
+    found = choice.choose(template, options or {}, tools, reasoning)
+    return found, unknown if template.lists_tools else "its chat template has no place for them"
+
+
+def fill_in(flags: Namespace, engine: EngineArgs, model: ModelConfig) -> None:
+    """The API server reads `flags`. The engine needs the reasoning parser too, for its grammars."""
+    if model.runner_type != "generate" or model.is_encoder_decoder:
+        return
+    tools = "" if flags.enable_auto_tool_choice is False else flags.tool_call_parser
+    reasoning = engine.structured_outputs_config.reasoning_parser or flags.reasoning_parser
+    found, why_not = _chosen(flags, model, tools, reasoning)
+    if tools == "":
+        why_not = "--no-enable-auto-tool-choice was given"
+    tools = found.tools if tools is None else tools
+    flags.tool_call_parser = tools or flags.tool_call_parser
+    flags.enable_auto_tool_choice = bool(tools)
+    engine.reasoning_parser = found.reasoning if reasoning is None else reasoning
+    flags.reasoning_parser = engine.reasoning_parser
+    flags.structured_outputs_config.reasoning_parser = engine.reasoning_parser
+    assert isinstance(engine.additional_config, dict)
+    engine.additional_config[PARSERS] = {
+        "tools": f"read by {tools}; --tool-call-parser sets it" if tools else f"none: {why_not}",
+        "reasoning": f"read by {engine.reasoning_parser}; --reasoning-parser sets it"
+        if engine.reasoning_parser
+        else "left in the answer; --reasoning-parser sets it apart",
+    }
