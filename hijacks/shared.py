@@ -71,7 +71,7 @@ def middleware(proceed: Proceed, *, app: FastAPI) -> None:
 # By hijack, the defaults that it gives to flags. None tells a flag left out from one switched off.
 _FLAG_DEFAULTS: dict[str, dict[str, object]] = {
     "cached_tokens": {"enable_prompt_tokens_details": True},
-    "graceful_shutdown": {"shutdown_timeout": 20},
+    "graceful_shutdown": {"shutdown_timeout": 20},  # Kubernetes allows 30 seconds in all.
     "keep_alive": {"sse_keep_alive_interval": 10},
     "parser_defaults": {"enable_auto_tool_choice": None, "reasoning_parser": None},
 }

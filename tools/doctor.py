@@ -65,18 +65,19 @@ def _show(label: str, text: str) -> None:
 def _forecast(model: str, flags: list[str]) -> int:
     from hw_plugin.worker import summary
 
-    from . import forecast
+    from . import forecast, rehearsal
 
     try:
         if not activation.decide().active:
             raise Refusal("The plugin is not active here.")
         config = forecast.configure(os.path.expanduser(model), flags)
         size, lines = forecast.of(config)
+        rehearsal.check(config)
     except Refusal as refusal:
         _show("model", f"will not run: {refusal}")
         return 1
     kind = config.model_config.architecture
-    _show("model", f"{kind} will run, as far as its flags and configuration tell")
+    _show("model", f"{kind} will run, as far as can be told without its weights")
     for label, text in (*summary.parsers(config).items(), *lines):
         _show(label, text)
     for index, line in enumerate(suggestion.suggest(Host(), size) if size else ()):

@@ -17,7 +17,7 @@ from hw_plugin.config.model import TRAILER_BYTES, dtype_of, halves_weights, has_
 from hw_plugin.host import Host, Memory, claims, layout
 from hw_plugin.native import library, machine, threads
 from hw_plugin.quantization import GGUF
-from hw_plugin.startup import command
+from hw_plugin.startup import mistakes
 from hw_plugin.worker import kv_cache
 from hw_plugin.worker.summary import size
 
@@ -56,12 +56,13 @@ def configure(model: str, flags: Sequence[str]) -> VllmConfig:
     )
     arguments = parser.parse_args(list(flags))
     arguments.model = model
+    mistakes.check_exists(model)
     try:
         validate_parsed_serve_args(arguments)
         options = AsyncEngineArgs.from_cli_args(arguments)
         return options.create_engine_config(UsageContext.OPENAI_API_SERVER)
     except (ValueError, OSError, TypeError) as error:
-        raise Refusal(command.refusal_in(error) or str(error)) from error
+        raise Refusal(mistakes.explain(error, model) or str(error)) from error
 
 
 def _weights(model: ModelConfig) -> Iterator[Weight]:

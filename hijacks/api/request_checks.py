@@ -6,6 +6,7 @@ from hijacks import shared
 from hijacks.registry import Hijack, Proceed
 
 if TYPE_CHECKING:
+    from fastapi.exceptions import RequestValidationError
     from vllm.pooling_params import PoolingParams
     from vllm.renderers.params import TokenizeParams
     from vllm.sampling_params import SamplingParams
@@ -109,3 +110,13 @@ async def notify_rejected(proceed: Proceed, llm: AsyncLLM, *, kv_transfer_params
     except VLLMValidationError:
         return
     await proceed()
+
+
+@hijack.around(
+    "vllm.entrypoints.serve.exception_handling.handlers.validation:validation_exception_handler",
+    signature="async (req, exc)",
+)
+async def report_invalid(proceed: Proceed, *, exc: RequestValidationError) -> object:
+    from hw_plugin.api import validation_errors
+
+    return await proceed(exc=type(exc)(validation_errors.relevant(exc.errors())))

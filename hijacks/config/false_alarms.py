@@ -3,6 +3,7 @@ from __future__ import annotations
 import contextlib
 import os
 import resource
+import weakref
 from importlib import metadata
 from typing import TYPE_CHECKING
 
@@ -11,14 +12,16 @@ from hijacks.registry import Hijack, Proceed
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.model_executor.models.registry import _LazyRegisteredModel
+    from vllm.v1.engine.core_client import MPClient
 
 hijack = Hijack(
     "false_alarms",
     summary="Keeps vLLM from warning about Inductor, our optional routes, an ample limit on open "
-    "files and a read-only home.",
+    "files, a read-only home and a script that ends.",
     reason="vLLM blames the user for a platform that does not compile, warns of any endpoint "
     "plugin that is not switched on, asks for more open files than the hard limit allows, and "
-    "prints a traceback for each note to itself that it cannot save.",
+    "prints a traceback for each note to itself that it cannot save. At exit it can take its "
+    "engine's end for a crash.",
     retire_when="vLLM's start-up has no warning on a platform that does not compile.",
 )
 
@@ -84,3 +87,15 @@ def clean_up(proceed: Proceed) -> None:
         # Its last act is to empty an accelerator's caches, which a CPU build of torch refuses.
         if "Cannot access accelerator" not in str(error):
             raise
+
+
+_CLIENT = "vllm.v1.engine.core_client:MPClient"
+hijack.relies_on(f"{_CLIENT}._finalizer")
+
+
+@hijack.around(f"{_CLIENT}.start_engine_core_monitor", signature="(self)")
+def monitor_engine(proceed: Proceed, client: MPClient) -> None:
+    # At exit the latest finalizer runs first. That would be the engine's own, and the client
+    # would take its end for a crash.
+    weakref.finalize(client, client._finalizer)
+    proceed()

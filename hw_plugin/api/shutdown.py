@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vllm.hw_plugin")
 
-# The default for --shutdown-timeout. Kubernetes allows 30 seconds in all, by default.
 # What a process and a client's connection are given to close, once they have nothing left to do.
 GRACE_SECONDS, CLOSING_SECONDS = 8, 2
 # Tells one of several API servers that the engines have failed, so that draining would be in vain.

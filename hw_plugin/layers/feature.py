@@ -16,7 +16,7 @@ from hw_plugin.native.ops import MAX_HEAD_SIZE
 
 if TYPE_CHECKING:
     from torch import nn
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 _OTHER_MODEL = "Choose a family that docs/support.md lists"
@@ -25,6 +25,21 @@ _OTHER_MODEL = "Choose a family that docs/support.md lists"
 def dtype_rule(dtype: torch.dtype) -> Rule:
     remedy = "Set --dtype to bfloat16, float16 or float32"
     return dtype not in FLOAT_TYPES, f"models in {dtype}", remedy
+
+
+def _transformers_rules(model: ModelConfig) -> Iterator[Rule]:
+    """vLLM gives any model that it does not know to transformers, as if it were a text decoder."""
+    import transformers
+
+    name = next(iter(model.architectures), model.hf_config.model_type)
+    kind = getattr(transformers, name, None)
+    if model.hf_config.is_encoder_decoder:
+        yield True, f"{name}, which has an encoder and a decoder for text", _OTHER_MODEL
+    elif kind and kind.main_input_name != "input_ids" and not model.is_multimodal_model:
+        yield True, f"{name}, which takes {kind.main_input_name} and no text", _OTHER_MODEL
+    elif kind and model.runner_type == "generate" and not kind.can_generate():
+        remedy = "Pass --runner pooling to serve its embeddings"
+        yield True, f"{name} as a generator, since it has no head for that", remedy
 
 
 def _model_rules(config: VllmConfig) -> Iterator[Rule]:
@@ -37,6 +52,8 @@ def _model_rules(config: VllmConfig) -> Iterator[Rule]:
         f"the recurrent layers of {model.hf_config.model_type} as transformers implements them",
         "Drop --model-impl" if model.model_impl == "transformers" else _OTHER_MODEL,
     )
+    if model.using_transformers_backend():
+        yield from _transformers_rules(model)
     cache_dtype = config.cache_config.cache_dtype
     yield (
         cache_dtype not in ("auto", str(model.dtype).removeprefix("torch."), *EIGHT_BITS),

@@ -13,10 +13,10 @@ import sys
 from collections.abc import Callable
 from multiprocessing import resource_tracker
 from types import TracebackType
+from typing import NoReturn
+from unittest import mock
 
-from pydantic import ValidationError
-
-from hw_plugin import Refusal
+from hw_plugin.startup import mistakes
 
 # Nearly all that the imports allocate stays in use, so collecting among it is wasted time.
 _WHILE_IMPORTING = 10_000_000
@@ -27,20 +27,16 @@ def _is_running() -> bool:
     return sys.argv[0].endswith(("bin/vllm", "vllm/entrypoints/cli/main.py"))
 
 
-def refusal_in(error: BaseException | None) -> str | None:
-    """The message, if `error` only says that a configuration is not valid."""
-    while error:
-        if isinstance(error, Refusal):
-            return str(error)
-        if isinstance(error, ValidationError):
-            return "\n".join(
-                str(found["ctx"]["error"])
-                if found["type"] == "value_error"
-                else f"{'.'.join(map(str, found['loc']))}: {found['msg']}"
-                for found in error.errors()
-            )
-        error = error.__cause__
-    return None
+def _is_serving() -> bool:
+    return sys.argv[1:2] == ["serve"]
+
+
+def _stop(*_: object) -> NoReturn:
+    """KeyboardInterrupt would do instead, but imports swallow it or turn it into other errors."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    os.write(2, b"\nStopped before the server was ready.\n")
+    os._exit(1)
 
 
 def _report(
@@ -49,7 +45,9 @@ def _report(
     error: BaseException,
     trace: TracebackType | None,
 ) -> None:
-    message = refusal_in(error)
+    if isinstance(error, KeyboardInterrupt) and _is_serving():  # vLLM raises it for SIGTERM too.
+        _stop()
+    message = mistakes.explain(error)
     if message and os.environ.get("VLLM_LOGGING_LEVEL", "").upper() != "DEBUG":
         sys.stdout.flush()
         print(message, file=sys.stderr, flush=True)
@@ -64,7 +62,7 @@ def prepare() -> None:
     if not _is_running():
         return
     sys.excepthook = functools.partial(_report, sys.excepthook)
-    if sys.argv[1:2] == ["serve"]:
+    if _is_serving():
         # A forked engine shares the modules that a spawned one would import again. vLLM avoids
         # forking only for the sake of accelerators.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
@@ -73,6 +71,9 @@ def prepare() -> None:
         # A spawned worker has the same arguments, and would never call imports_done.
         if multiprocessing.current_process().name == "MainProcess":
             gc.set_threshold(_WHILE_IMPORTING)
+            # The server puts its own handler in place once it listens.
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                signal.signal(signal.SIGINT, _stop)
 
 
 def imports_done() -> None:
@@ -81,4 +82,6 @@ def imports_done() -> None:
         gc.set_threshold(*_usual_thresholds)
         # It removes what dead processes leave in /dev/shm. A forked engine would start its own,
         # which would be killed along with that engine.
-        resource_tracker.ensure_running()
+        # Its warning that it has done so would follow our last line.
+        with mock.patch.dict(os.environ, PYTHONWARNINGS="ignore"):
+            resource_tracker.ensure_running()

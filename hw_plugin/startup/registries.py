@@ -12,6 +12,8 @@ _MODELS = {
     "JambaForCausalLM": "hw_plugin.models.jamba:JambaForCausalLM",
     # vLLM knows Phi-MoE only by its publisher's spelling, and transformers saves it under this one.
     "PhimoeForCausalLM": "vllm.model_executor.models.phimoe:PhiMoEForCausalLM",
+    # vLLM serves RoBERTa's masked model as an embedder, but would have this one generate.
+    "XLMRobertaForMaskedLM": "vllm.model_executor.models.roberta:RobertaEmbeddingModel",
 }
 
 

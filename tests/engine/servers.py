@@ -39,6 +39,9 @@ def _main(arguments, env, log, folder):
     multiprocessing.set_start_method(None, force=True)
     try:
         runpy.run_module("vllm.entrypoints.cli.main", run_name="__main__")
+    except (Exception, KeyboardInterrupt):
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)
     finally:
         atexit._run_exitfuncs()
 

@@ -64,7 +64,7 @@ class ChatTemplate:
         if reply.calls and self.write_calls:
             reply = Reply(reply.reasoning, self.write_calls(reply.calls))
         prompt, whole = self.prompt(options), self._with(reply.as_message(), options)
-        shared = os.path.commonprefix([prompt, whole])
+        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
         # Where the two part at different tags, the tags' first letters are not the prompt's.
         shared = shared if shared == prompt else re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)
         # Mistral's history has each call's id, which the server gave and the model did not write.

@@ -1,0 +1,62 @@
+"""Makes a server's other processes leave the last word on a failed start to the first one."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hw_plugin import Refusal
+from hw_plugin.startup import mistakes
+
+# The path of a file in memory, since the mistake may be a full disk.
+_REPORTS = "_HW_PLUGIN_START_UP_REPORTS"
+
+
+def _explained(error: Exception, model: str) -> str | None:
+    wants_traceback = os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG"
+    return None if wants_traceback else mistakes.explain(error, model)
+
+
+@contextmanager
+def collecting(model: str) -> Iterator[None]:
+    """In the first process. Raises Refusal for a mistake that it or any other has met."""
+    with open(os.memfd_create("start-up")) as reports:
+        os.environ[_REPORTS] = f"/proc/{os.getpid()}/fd/{reports.fileno()}"
+        try:
+            yield
+        except Exception as error:
+            message = reports.read().partition("\0")[0] or _explained(error, model)
+            if not message and str(error).startswith("Engine core initialization failed"):
+                message = "The engine could not start. Its error is above."
+            if message:
+                raise Refusal(message) from error
+            raise
+
+
+@contextmanager
+def reporting(model: str) -> Iterator[None]:
+    """In an engine or a worker. On a mistake it exits with no traceback."""
+    try:
+        yield
+    except Exception as error:
+        reports = Path(os.environ.get(_REPORTS, ""))
+        if not (reports.is_file() and (message := reports.read_text() or _explained(error, model))):
+            raise
+        with reports.open("a") as file:
+            file.write(f"{message}\0")
+        sys.exit(1)
+
+
+@contextmanager
+def deaf_to_ctrl_c() -> Iterator[None]:
+    """For the processes started within. A terminal signals them all, but their parent ends them."""
+    is_server = _REPORTS in os.environ
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT} if is_server else ())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
