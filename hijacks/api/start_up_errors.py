@@ -24,6 +24,8 @@ hijack = Hijack(
 def serve(proceed: Proceed, *, args: Namespace) -> None:
     model = args.model_tag or args.model
     mistakes.check_exists(model)
+    # That is this wrapper, which cannot be pickled for other API servers.
+    vars(args).pop("dispatch_function", None)
     with children.collecting(model):
         proceed()
 
@@ -73,4 +75,14 @@ def start_child(proceed: Proceed, *, vllm_config: VllmConfig) -> None:
 )
 def launch_children(proceed: Proceed) -> None:
     with children.deaf_to_ctrl_c():
+        proceed()
+
+
+@hijack.around(
+    "vllm.v1.engine.utils:wait_for_engine_startup",
+    signature="(handshake_socket, core_engines, parallel_config, coordinated_dp, cache_config, "
+    "launch)",
+)
+def wait_for_engines(proceed: Proceed) -> None:
+    with children.stopping_on_ctrl_c():
         proceed()

@@ -11,10 +11,13 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import resource_tracker
 from types import TracebackType
 from typing import NoReturn
 from unittest import mock
+
+import psutil
 
 from hw_plugin.startup import mistakes
 
@@ -31,10 +34,12 @@ def _is_serving() -> bool:
     return sys.argv[1:2] == ["serve"]
 
 
-def _stop(*_: object) -> NoReturn:
+def stop(*_: object) -> NoReturn:
     """KeyboardInterrupt would do instead, but imports swallow it or turn it into other errors."""
     for child in multiprocessing.active_children():
-        child.kill()
+        with suppress(psutil.NoSuchProcess):
+            for process in (psutil.Process(child.pid), *psutil.Process(child.pid).children(True)):
+                process.kill()
     os.write(2, b"\nStopped before the server was ready.\n")
     os._exit(1)
 
@@ -46,7 +51,7 @@ def _report(
     trace: TracebackType | None,
 ) -> None:
     if isinstance(error, KeyboardInterrupt) and _is_serving():  # vLLM raises it for SIGTERM too.
-        _stop()
+        stop()
     message = mistakes.explain(error)
     if message and os.environ.get("VLLM_LOGGING_LEVEL", "").upper() != "DEBUG":
         sys.stdout.flush()
@@ -73,7 +78,7 @@ def prepare() -> None:
             gc.set_threshold(_WHILE_IMPORTING)
             # The server puts its own handler in place once it listens.
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                signal.signal(signal.SIGINT, _stop)
+                signal.signal(signal.SIGINT, stop)
 
 
 def imports_done() -> None:

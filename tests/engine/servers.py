@@ -33,6 +33,7 @@ def _main(arguments, env, log, folder):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     sys.stdout.reconfigure(line_buffering=True)
     sys.argv = ["bin/vllm", *arguments]
+    sys.path += filter(None, env.get("PYTHONPATH", "").split(":"))
     # These run while vLLM is imported, which was before there were arguments or variables.
     environment.set_defaults()
     command.prepare.__wrapped__()

@@ -30,6 +30,20 @@ from tests.engine.parity import SMOL, on_runner, random_prompts, scored
 full = pytest.mark.full
 # These need the helpers or the servers of another file.
 ELSEWHERE = {
+    **dict.fromkeys(
+        ("index_route", "stored_responses"),
+        "test_agents.py::test_without_the_hijacks_there_is_no_index_and_no_previous_response",
+    ),
+    **dict.fromkeys(
+        ("dropped_tools", "parser_defaults"),
+        "test_tool_formats.py::test_without_the_hijacks_tools_are_lost_and_nothing_is_chosen",
+    ),
+    **dict.fromkeys(
+        ("keep_alive", "prefill_progress"),
+        "test_long_waits.py::test_without_the_hijacks_a_long_prompt_is_silent",
+    ),
+    "token_deltas": "test_tool_formats.py::test_without_the_hijack_tokens_are_lost",
+    "start_up_errors": "test_mistakes.py::test_without_the_hijack_the_cause_is_not_last",
     "graceful_shutdown": "test_shutdown.py::test_without_the_hijack_a_dead_engine_is_a_success",
     "orphans": "test_shutdown.py::test_without_the_hijack_the_engine_lives_on",
     "ec_connector": "test_encoder_runner.py::test_without_the_hijack_a_lost_entry_kills_the_engine",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -84,42 +83,42 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _tool_parsers(template: ChatTemplate, defaults: Options) -> Iterator[str]:
-    can_call = template.lists_tools and (template.write_calls or not template.drops_calls)
-    if can_call and (output := template.output_for(sample.CALL, defaults)):
-        for name in _in_order(_TOOL_PARSERS, ToolParserManager.list_registered()):
-            if _reads(template, Parsers(name), [Case(defaults, sample.CALL, output)]):
-                yield name
+def _reads_a_call(template: ChatTemplate, defaults: Options, name: str) -> bool:
+    output = template.output_for(sample.CALL, defaults) or ""
+    return _reads(template, Parsers(name), [Case(defaults, sample.CALL, output)])
+
+
+def _tool_parser(template: ChatTemplate, defaults: Options, reasoning: str | None) -> str:
+    if not template.lists_tools or (template.drops_calls and not template.write_calls):
+        return ""
+    names = _in_order(_TOOL_PARSERS, ToolParserManager.list_registered())
+    if reasoning:  # vLLM pairs the response template's parser with no other.
+        names = [name for name in names if (name == "hf") == (reasoning == "hf")]
+    return next((name for name in names if _reads_a_call(template, defaults, name)), "")
+
+
+def _reasoning_parser(template: ChatTemplate, defaults: Options, tools: str) -> str:
+    answers = [*cases(template, defaults, [sample.ANSWER])]
+    calls = [*cases(template, defaults, [sample.CALL])] if tools else []
+    if not any(case.reply.reasoning for case in (*answers, *calls)):
+        return ""
+    registered = ReasoningParserManager.list_registered()
+    names = _in_order(f"{tools} {_REASONING_PARSERS}", registered)
+    if len(_reasons(template, defaults)) > 1:
+        # The model may never reason, so it gets no parser that was made for another family.
+        names = [name for name in names if name in (tools, "hf")]
+    # A user's tool parser may be for a format that the template does not write.
+    expected = answers + calls if calls and _reads_a_call(template, defaults, tools) else answers
+    return next((name for name in names if _reads(template, Parsers(tools, name), expected)), "")
 
 
 @_quietly()
 def choose(
-    template: ChatTemplate,
-    defaults: Options,
-    tools: str | None = None,
-    reasoning: str | None = None,
+    template: ChatTemplate, defaults: Options, tools: str | None, reasoning: str | None
 ) -> Parsers:
-    """`tools` and `reasoning` are the user's own choices, which stand."""
-
-    answers = [*cases(template, defaults, [sample.ANSWER])]
-    both = [*cases(template, defaults, [sample.CALL]), *answers]
-    reasoners = [reasoning] if reasoning else []
-    if reasoning is None and any(case.reply.reasoning for case in both):
-        reasoners = _in_order(_REASONING_PARSERS, ReasoningParserManager.list_registered())
-
-    @functools.cache
-    def reads_answers(name: str) -> bool:
-        return _reads(template, Parsers("", name), answers)
-
-    first = None
-    for tool in _tool_parsers(template, defaults) if tools is None else filter(None, [tools]):
-        first = first or tool
-        for name in sorted(reasoners, key=lambda name: name != tool):
-            if reads_answers(name) and _reads(template, Parsers(tool, name), both):
-                return Parsers(tool, name)
-        if not any(map(reads_answers, reasoners)):
-            break
-    if first or reasoning is not None:
-        return Parsers(first or "", reasoning or "")
-    has_reasoning = any(case.reply.reasoning for case in answers)
-    return Parsers("", next(filter(reads_answers, reasoners if has_reasoning else ()), ""))
+    """`tools` and `reasoning` are the user's own choices, which stand, or else None."""
+    if tools is None:
+        tools = _tool_parser(template, defaults, reasoning)
+    if reasoning is None:
+        reasoning = _reasoning_parser(template, defaults, tools)
+    return Parsers(tools, reasoning)
