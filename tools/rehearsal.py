@@ -17,6 +17,7 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from hw_plugin import Refusal
+from hw_plugin.config.model import dtype_of
 from hw_plugin.layers.feature import check_loaded
 from hw_plugin.startup import mistakes
 from hw_plugin.worker import unknown_layers
@@ -48,7 +49,7 @@ def check(config: VllmConfig) -> None:
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
         worker = HwWorker(config, 0, 0, f"file://{folder}/store", is_driver_worker=True)
         worker.init_device()
-        with unknown_layers.refused(config), set_default_torch_dtype(model.dtype):
+        with unknown_layers.refused(config), set_default_torch_dtype(dtype_of(model)):
             built: Any = initialize_model(config)
         check_loaded(built, config, worker.model_runner.supports_mm_inputs)
         try:

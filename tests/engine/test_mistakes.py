@@ -28,7 +28,8 @@ def last_words(model, *flags, launch=servers.launch, **env):
         log = server.log.read_text()
         assert server.process.poll() == 1, log
     assert "Traceback" not in log, log
-    assert len(last := log.splitlines()[-1]) < 500
+    last = log.splitlines()[-1]
+    assert len(last) < 500
     return last
 
 
@@ -123,7 +124,7 @@ MODELS = {
     ),
     "no-head": (
         lambda folder: saved(folder, hf.DistilBertForMaskedLM, **SMALL),
-        "DistilBertForMaskedLM as a generator, since it has no head for that. Pass --runner pooling",
+        "DistilBertForMaskedLM as a generator, since it has no head for that. Pass --runner",
     ),
     "distilbert": (
         lambda folder: saved(folder, hf.DistilBertForSequenceClassification, **SMALL),

@@ -43,8 +43,8 @@ def _with_calls_as_text(message: Message, template: ChatTemplate) -> Message:
     assert template.write_calls
     functions = (call["function"] for call in message["tool_calls"])
     calls = template.write_calls([(each["name"], each["arguments"]) for each in functions])
-    content = message.get("content") or ""
-    part = [{"type": "text", "text": calls}] if isinstance(content, list) else calls
+    content: Any = message.get("content") or ""
+    part: Any = [{"type": "text", "text": calls}] if isinstance(content, list) else calls
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": content + part}
 
