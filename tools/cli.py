@@ -8,14 +8,14 @@ from importlib import metadata
 
 from hw_plugin import Refusal
 
-from . import bench, doctor, patches, proxy, quantize
+from . import bench, doctor, patches, proxy, quantize, serve
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hw-plugin", description="Tools of vllm-hw-plugin.")
     parser.add_argument("--version", action="version", version=metadata.version("vllm-hw-plugin"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, patches, bench, quantize, proxy):
+    for module in (serve, doctor, patches, bench, quantize, proxy):
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=module.run)
@@ -23,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     # vLLM logs to standard output, which is for our results.
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    if arguments.run is not serve.run:
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     try:
         return arguments.run(arguments)
     except Refusal as refusal:

@@ -99,6 +99,10 @@ def _held(weight: Weight, model: ModelConfig) -> float:
     return weight.values * (1.5 if packs else 2 if halves_weights(model) else dtype.itemsize)
 
 
+def weight_bytes(model: ModelConfig) -> int:
+    return int(sum(_held(weight, model) for weight in _weights(model)))
+
+
 def _share_used(weight: Weight, model: ModelConfig, has_head: bool) -> float:
     """By one token."""
     experts = model.get_num_experts() if model.is_moe else 0
@@ -129,7 +133,7 @@ def _token_bytes(config: VllmConfig) -> int:
     )
 
 
-def _cache_bytes(config: VllmConfig, length: int) -> int:
+def cache_bytes(config: VllmConfig, length: int) -> int:
     """Of one request of this length, on one rank."""
     if config.model_config.attn_type == "encoder_only":
         return 0
@@ -150,7 +154,7 @@ def _memory(config: VllmConfig, weights: float) -> Iterator[tuple[str, str]]:
             "Pass --quantization hw_int4, serve a quantized copy, or free some memory."
         )
     yield "needs", f"about {size(idle)} when idle, with {size(weights)} of weights"
-    per_request = functools.partial(_cache_bytes, config)
+    per_request = functools.partial(cache_bytes, config)
     if per_request(1):
         left = Memory(host.total // workers, int(host.free - idle) // workers)
         cache = kv_cache.size(config, per_request, 0, left)

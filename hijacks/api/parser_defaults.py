@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
     from vllm.config import ModelConfig
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 hijack = Hijack(
     "parser_defaults",
@@ -41,3 +42,27 @@ def set_defaults(proceed: Proceed, arguments: EngineArgs, *, model_config: Model
         from hw_plugin.api.tool_use import defaults
 
         defaults.fill_in(flags, arguments, model_config)
+
+
+@hijack.around(
+    "vllm.v1.engine.async_llm:AsyncLLM.add_request",
+    signature="async (self, request_id, prompt, params, arrival_time=..., lora_request=..., "
+    "tokenization_kwargs=..., trace_headers=..., priority=..., data_parallel_rank=..., "
+    "session_id=..., prompt_text=..., reasoning_ended=..., reasoning_parser_kwargs=..., "
+    "kv_hints=...)",
+)
+async def add_request(
+    proceed: Proceed,
+    llm: AsyncLLM,
+    *,
+    prompt: object,
+    reasoning_ended: bool | None,
+    reasoning_parser_kwargs: object,
+) -> object:
+    from hw_plugin.api.tool_use import defaults
+
+    # Only a chat has these. Any other prompt's grammar would wait for reasoning that never ends.
+    is_raw = reasoning_ended is None and reasoning_parser_kwargs is None
+    if is_raw and defaults.chose_reasoning(llm.vllm_config) and not hasattr(prompt, "__anext__"):
+        return await proceed(reasoning_ended=True)
+    return await proceed()

@@ -1,9 +1,10 @@
 from __future__ import annotations
 
+import threading
 from typing import TYPE_CHECKING
 
 from hijacks.registry import Hijack, Proceed
-from hw_plugin.startup import children, mistakes
+from hw_plugin.startup import children, command, mistakes
 
 if TYPE_CHECKING:
     from argparse import Namespace
@@ -18,6 +19,7 @@ hijack = Hijack(
     "the last of them does not have the cause.",
     retire_when="vLLM reports a failed start in a few lines.",
 )
+_engines_are_up = threading.Event()
 
 
 @hijack.around("vllm.entrypoints.cli.serve:ServeSubcommand.cmd", signature="(args)")
@@ -26,8 +28,18 @@ def serve(proceed: Proceed, *, args: Namespace) -> None:
     mistakes.check_exists(model)
     # That is this wrapper, which cannot be pickled for other API servers.
     vars(args).pop("dispatch_function", None)
-    with children.collecting(model):
-        proceed()
+    try:
+        with children.collecting(model):
+            proceed()
+    except SystemExit as ending:
+        # With several API servers, that is how vLLM takes a signal, even while it starts.
+        if (
+            ending.code is None
+            and (args.api_server_count or 0) > 1
+            and not _engines_are_up.is_set()
+        ):
+            command.stop()
+        raise
 
 
 @hijack.around(
@@ -84,5 +96,5 @@ def launch_children(proceed: Proceed) -> None:
     "launch)",
 )
 def wait_for_engines(proceed: Proceed) -> None:
-    with children.stopping_on_ctrl_c():
-        proceed()
+    proceed()
+    _engines_are_up.set()

@@ -15,27 +15,24 @@ hijack = Hijack(
     retire_when="vLLM has a bounded store that is on by default.",
 )
 _SERVING = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
-hijack.relies_on("vllm.config.parallel:ParallelConfig._api_process_count")
 
 
 @hijack.around(f"{_SERVING}.create_responses", signature="async (self, request, raw_request=...)")
-async def create(
-    proceed: Proceed, serving: Any, *, request: Any, raw_request: Request | None
-) -> object:
+async def create(proceed: Proceed, *, request: Any, raw_request: Request | None) -> object:
     from hw_plugin.api import responses
 
     if raw_request is None:
         return await proceed()
-    return await responses.create(serving, request, raw_request, proceed)
+    return await responses.create(request, raw_request, proceed)
 
 
 @hijack.around(
     f"{_SERVING}.retrieve_responses", signature="async (self, response_id, starting_after, stream)"
 )
-async def retrieve(proceed: Proceed, serving: Any, *, response_id: str, stream: bool) -> object:
+async def retrieve(proceed: Proceed, *, response_id: str, stream: bool) -> object:
     from hw_plugin.api import responses
 
-    return (not stream and responses.stored(serving, response_id)) or await proceed()
+    return (not stream and responses.stored(response_id)) or await proceed()
 
 
 @hijack.around("vllm.entrypoints.cli.serve:run_multi_api_server", signature="(args)")

@@ -11,6 +11,10 @@ _COMMENT = b": keep-alive\n\n"
 _PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 
 
+def filler_for(path: str) -> bytes:
+    return _PING if path.endswith("/v1/messages") else _COMMENT
+
+
 class _Stream:
     def __init__(self, send: Send, filler: bytes, seconds: float) -> None:
         self._send, self._filler, self._seconds = send, filler, seconds
@@ -56,8 +60,7 @@ class KeepAlive:
             flags.sse_keep_alive_interval = 0
         if scope["type"] != "http" or not self._seconds:
             return await self._app(scope, receive, send)
-        filler = _PING if scope["path"].endswith("/v1/messages") else _COMMENT
-        stream = _Stream(send, filler, self._seconds)
+        stream = _Stream(send, filler_for(scope["path"]), self._seconds)
         try:
             await self._app(scope, receive, stream.send)
         finally:

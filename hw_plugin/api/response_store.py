@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import secrets
 import threading
 from multiprocessing.managers import BaseManager
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from cachetools import TTLCache
 
 MOST_BYTES, MOST_SECONDS = 256 << 20, 24 * 3600
+_ADDRESS = "_HW_PLUGIN_RESPONSES"
 
 
 class Store:
@@ -27,27 +30,29 @@ class Store:
     def get(self, name: str) -> bytes | None:
         with self._lock:
             self._entries.expire()
-            return self._entries.get(name)
+            if entry := self._entries.get(name):
+                self._entries[name] = entry  # Its age counts from its last use.
+            return entry
 
 
 class _Manager(BaseManager):
     """It answers only processes that hold multiprocessing's key, which children inherit."""
 
 
-def _manager(pid: int) -> Any:
-    return _Manager(f"\0hw-plugin-responses-{pid}-{os.stat(f'/proc/{pid}/ns/pid').st_ino}")
-
-
 def share_with_children() -> None:
-    """For the process that starts several API servers, any of which may get the next turn."""
-    store = Store()
-    _Manager.register("store", lambda: store)
-    server = _manager(os.getpid()).get_server()
-    threading.Thread(target=server.serve_forever, name="responses", daemon=True).start()
+    """For a process that starts several API servers, any of which may get the next turn."""
+    if _ADDRESS not in os.environ:
+        store, os.environ[_ADDRESS] = Store(), f"hw-plugin-responses-{secrets.token_hex(8)}"
+        _Manager.register("store", lambda: store)
+        server = _Manager(f"\0{os.environ[_ADDRESS]}").get_server()
+        threading.Thread(target=server.serve_forever, name="responses", daemon=True).start()
 
 
-def of_parent() -> Store:
+@functools.cache
+def store() -> Store:
+    if _ADDRESS not in os.environ:
+        return Store()
     _Manager.register("store")
-    manager = _manager(os.getppid())
+    manager: Any = _Manager(f"\0{os.environ[_ADDRESS]}")
     manager.connect()
     return manager.store()

@@ -6,12 +6,13 @@ and reasoning.
 
 from __future__ import annotations
 
-import functools
+import copy
+import json
 import pickle
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastapi import Request
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest, ResponsesResponse
@@ -22,28 +23,32 @@ from hw_plugin.api import response_store
 _STORED_BYTES = response_store.MOST_BYTES // 4
 
 
-class _Turn(NamedTuple):
-    inputs: list[Any]  # The conversation's items before this response, as a client sends them.
-    response: ResponsesResponse
+# gpt-oss can also call tools that are not the client's, which vLLM does not take back as input.
+_REPLAYED = {"message", "reasoning", "function_call", "custom_tool_call", "tool_search_call"}
 
 
-@functools.cache
-def _shared(has_siblings: bool) -> response_store.Store:
-    return response_store.of_parent() if has_siblings else response_store.Store()
+def _history(name: str | None) -> tuple[list[Any], int] | None:
+    """The items up to that response, and their bytes. None if any turn has gone from the store."""
+    turns, size = [], 0
+    while name:
+        if not (entry := response_store.store().get(f"items {name}")):
+            return None
+        name, items = json.loads(entry)
+        turns.append(items)
+        size += len(entry)
+    return [item for items in reversed(turns) for item in items], size
 
 
-def _store(serving: Any) -> response_store.Store:
-    return _shared(serving.engine_client.vllm_config.parallel_config._api_process_count > 1)
-
-
-def _find(serving: Any, name: str | None) -> _Turn | None:
-    entry = name and _store(serving).get(name)
+def stored(name: str) -> ResponsesResponse | None:
+    entry = response_store.store().get(f"response {name}")
     return pickle.loads(entry) if entry else None
 
 
-def stored(serving: Any, name: str) -> ResponsesResponse | None:
-    turn = _find(serving, name)
-    return turn.response if turn else None
+def _keep(previous: str | None, inputs: list[Any], response: ResponsesResponse) -> None:
+    outputs = response.model_dump(mode="json", by_alias=True, exclude_none=True)["output"]
+    items = [*inputs, *(item for item in outputs if item["type"] in _REPLAYED)]
+    response_store.store().put(f"response {response.id}", pickle.dumps(response))
+    response_store.store().put(f"items {response.id}", json.dumps([previous, items]).encode())
 
 
 async def _keeping_the_end(
@@ -57,21 +62,24 @@ async def _keeping_the_end(
 
 
 async def create(
-    serving: Any, request: ResponsesRequest, http: Request, proceed: Callable[[], Awaitable[Any]]
+    request: ResponsesRequest, http: Request, proceed: Callable[..., Awaitable[Any]]
 ) -> Any:
-    body, previous = await http.json(), request.previous_response_id
+    # Parsed afresh each time, since vLLM's validation changes what it is given.
+    text, previous = await http.body(), request.previous_response_id
+    body = json.loads(text)
     given = body["input"]
     inputs = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    if earlier := _find(serving, previous):
-        outputs = earlier.response.model_dump(mode="json", by_alias=True, exclude_none=True)
-        inputs = [*earlier.inputs, *outputs["output"], *inputs]
-        request.input = ResponsesRequest.model_validate(body | {"input": inputs}).input
-        request.previous_response_id = None
+    if request.previous_input_messages or not (history := _history(previous)):
+        return await proceed()  # vLLM looks in its own store, or answers 404.
+    earlier, size = history
+    if previous:
+        whole = {"input": [*earlier, *copy.deepcopy(inputs)], "previous_response_id": None}
+        request = ResponsesRequest.model_validate(json.loads(text) | whole)
     # An id that a client has chosen can be guessed, so it is stored only with a secret added.
     names_itself = "request_id" in body
     keeps = request.store and not request.background and (not names_itself or "store" in body)
     if keeps:
-        if len(pickle.dumps(inputs)) > _STORED_BYTES:
+        if size + len(text) > _STORED_BYTES:
             message = f"A stored conversation may have {_STORED_BYTES >> 20} MiB. Set store=false."
             raise VLLMValidationError(message, parameter="input")
         prefix = request.request_id if names_itself else "resp"
@@ -79,9 +87,9 @@ async def create(
 
     def keep(response: ResponsesResponse) -> None:
         if keeps:
-            _store(serving).put(response.id, pickle.dumps(_Turn(inputs, response)))
+            _keep(previous, inputs, response)
 
-    result = await proceed()
+    result = await proceed(request=request)
     request.previous_response_id = previous  # A stream's events are made later, and repeat it.
     if isinstance(result, ResponsesResponse):
         result.previous_response_id = previous

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hw_plugin import Refusal
-from hw_plugin.startup import command, mistakes
+from hw_plugin.startup import mistakes
 
 # The path of a file in memory, since the mistake may be a full disk.
 _REPORTS = "_HW_PLUGIN_START_UP_REPORTS"
@@ -60,16 +60,3 @@ def deaf_to_ctrl_c() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextmanager
-def stopping_on_ctrl_c() -> Iterator[None]:
-    """With several API servers, vLLM's own handler would exit with 0."""
-    if _REPORTS not in os.environ or signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
-        yield
-        return
-    before = signal.signal(signal.SIGINT, command.stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)

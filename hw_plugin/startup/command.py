@@ -62,17 +62,21 @@ def _report(
         usual(kind, error, trace)
 
 
+def fork_engines() -> None:
+    # A forked engine shares the modules that a spawned one would import again. vLLM avoids
+    # forking only for the sake of accelerators.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    # Otherwise a signal to the engine would also reach the API server's event loop.
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+
 @functools.cache
 def prepare() -> None:
     if not _is_running():
         return
     sys.excepthook = functools.partial(_report, sys.excepthook)
     if _is_serving():
-        # A forked engine shares the modules that a spawned one would import again. vLLM avoids
-        # forking only for the sake of accelerators.
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
-        # Otherwise a signal to the engine would also reach the API server's event loop.
-        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+        fork_engines()
         # A spawned worker has the same arguments, and would never call imports_done.
         if multiprocessing.current_process().name == "MainProcess":
             gc.set_threshold(_WHILE_IMPORTING)

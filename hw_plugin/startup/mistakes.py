@@ -41,7 +41,8 @@ def _of_hub(error: BaseException, model: str) -> str | None:
     from huggingface_hub import constants, errors, is_offline_mode
 
     # The failure may be about a tokenizer, an adapter or a draft model.
-    name, hub = repr(getattr(error, "repo_id", None) or model), constants.ENDPOINT
+    repository = getattr(error, "repo_id", None) or (None if os.path.exists(model) else model)
+    name, hub = repr(repository) if repository else "A name among the flags", constants.ENDPOINT
     log_in = "and log in with `hf auth login` or set HF_TOKEN."
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated. Ask for access on its page at {hub}, {log_in}"
@@ -85,7 +86,7 @@ def _of_weights(error: BaseException) -> str | None:
     return None
 
 
-def explain(error: BaseException, model: str = "the model") -> str | None:
+def explain(error: BaseException, model: str = "") -> str | None:
     """None if it is no known mistake, and so needs its traceback."""
     chain = [*_chain(error)]
     if refusal := next((each for each in chain if isinstance(each, Refusal)), None):

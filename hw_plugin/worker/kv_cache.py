@@ -46,7 +46,7 @@ def step_bytes(config: VllmConfig) -> int:
     return activations + (rows * per_logit + 4 * scheduler.max_num_seqs) * model.get_vocab_size()
 
 
-def _asked_for(config: VllmConfig) -> tuple[int, str] | None:
+def asked_for(config: VllmConfig) -> tuple[int, str] | None:
     cache = config.cache_config
     if cache.kv_cache_memory_bytes is not None:
         return cache.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
@@ -61,7 +61,7 @@ def origin(config: VllmConfig) -> str:
 
 
 def _own_origin(config: VllmConfig) -> str:
-    if asked := _asked_for(config):
+    if asked := asked_for(config):
         return f"set by {asked[1]}"
     if config.cache_config.gpu_memory_utilization is not None:
         return "--gpu-memory-utilization can only lower that, and --kv-cache-memory-bytes sets it"
@@ -91,7 +91,7 @@ def size(
 def _own_size(
     config: VllmConfig, per_request: Callable[[int], int], per_block: int, total: int, room: int
 ) -> int:
-    if asked := _asked_for(config):
+    if asked := asked_for(config):
         wanted, option = asked
         if wanted <= 0:
             raise Refusal(f"{option} leaves no memory for the KV cache. Raise it, or drop it.")

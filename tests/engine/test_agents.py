@@ -10,7 +10,7 @@ import requests
 from hw_plugin.api.tool_use.reading import Reader
 from hw_plugin.api.tool_use.sample import Reply
 from tests.engine import llama_cpp, tiny
-from tests.engine.chat_formats import harmony_tokenizer
+from tests.engine.chat_formats import FORMATS, harmony_tokenizer
 from tests.engine.http import alarms, post
 from tests.engine.parity import SMOL
 from tests.engine.servers import launch
@@ -182,6 +182,21 @@ def test_without_the_hijacks_there_is_no_index_and_no_previous_response():
         first = post(server.url, "/v1/responses", input="Hi", max_output_tokens=1).json()
         second = post(server.url, "/v1/responses", input="Hi", previous_response_id=first["id"])
         assert second.status_code == 404
+
+
+def test_a_chosen_reasoning_parser_holds_a_grammar_back_only_in_a_chat(tmp_path):
+    FORMATS["qwen3-thinking"].save(tmp_path)
+    tiny.save(tmp_path, "llama", vocab_size=50000, max_position_embeddings=512)
+    with launch(str(tmp_path)) as server:
+        server.wait_until_healthy()
+        asked = {"structured_outputs": {"choice": ["dry", "wet"]}, "max_tokens": 8, "seed": 0}
+        raw = post(server.url, prompt="It is", n=2, **asked).json()["choices"]
+        assert {choice["text"] for choice in raw} <= {"dry", "wet"}
+        (chat,) = post(server.url, "/v1/chat/completions", messages=[QUESTION], **asked).json()[
+            "choices"
+        ]
+        assert chat["message"]["reasoning"]
+        assert not chat["message"]["content"]
 
 
 @pytest.fixture(scope="module")

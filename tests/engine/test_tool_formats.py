@@ -8,6 +8,7 @@ from vllm.renderers import hf
 from vllm.tokenizers.registry import cached_tokenizer_from_config
 
 import hijacks
+from hw_plugin import Refusal
 from hw_plugin.api.tool_use import choice, sample
 from hw_plugin.api.tool_use.reading import Reader
 from hw_plugin.api.tool_use.sample import Reply
@@ -96,6 +97,13 @@ def test_the_users_flags_win(tmp_path):
         f"--chat-template {other}": ("qwen3_coder", ""),
     }.items():
         assert chosen(folder, *flags.split())[1] == expected, flags
+
+
+def test_a_mistyped_parser_is_refused_and_a_broken_template_gets_none(tmp_path):
+    folder = dataclasses.replace(FORMATS["qwen2.5"], system="{% if %}").save(tmp_path)
+    assert chosen(folder)[1] == ("", "")
+    with pytest.raises(Refusal, match="Did you mean hermes"):
+        chosen(folder, "--tool-call-parser", "hermse")
 
 
 def test_without_the_hijack_tokens_are_lost(tmp_path):

@@ -42,6 +42,7 @@ ELSEWHERE = {
         ("keep_alive", "prefill_progress"),
         "test_long_waits.py::test_without_the_hijacks_a_long_prompt_is_silent",
     ),
+    "model_admission": "test_serve.py::test_without_the_hijack_it_is_refused",
     "token_deltas": "test_tool_formats.py::test_without_the_hijack_tokens_are_lost",
     "start_up_errors": "test_mistakes.py::test_without_the_hijack_the_cause_is_not_last",
     "graceful_shutdown": "test_shutdown.py::test_without_the_hijack_a_dead_engine_is_a_success",

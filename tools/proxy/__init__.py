@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 from urllib.parse import urlsplit
 
 from hw_plugin import Refusal
@@ -44,13 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from aiohttp import web
 
+    from ..gateway import Keys
     from .server import Proxy
 
     if arguments.max_body_mib < 1:
         raise Refusal("--max-body-mib must be at least 1.")
     if not arguments.host:
         raise Refusal("--host is empty. Give an address, or 0.0.0.0 for all of them.")
-    keys = [key for key in arguments.api_key or [os.environ.get("VLLM_API_KEY")] if key]
+    keys = Keys(arguments.api_key)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     proxy = Proxy(arguments.encoder, arguments.backend, arguments.max_body_mib << 20, keys)
     try:

@@ -7,19 +7,13 @@ import time
 
 import aiohttp
 
+from ..gateway import healthy
+
 logger = logging.getLogger(__name__)
 
-# Seconds: between health checks while an item is out, for an answer to one, for the item itself,
-# and for which an encoder that failed is left alone.
-_CHECK_EVERY, _HEALTH, _ITEM, _REST = 2, 5, 600, 10
-
-
-async def healthy(session: aiohttp.ClientSession, url: str) -> bool:
-    try:
-        async with asyncio.timeout(_HEALTH), session.get(f"{url}/health") as reply:
-            return reply.ok
-    except (aiohttp.ClientError, TimeoutError):
-        return False
+# Seconds: between health checks while an item is out, for the item itself, and for which an encoder
+# that failed is left alone.
+_CHECK_EVERY, _ITEM, _REST = 2, 600, 10
 
 
 class Encoders:

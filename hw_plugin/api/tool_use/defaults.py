@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from vllm.entrypoints.common.cli_args import resolve_default_chat_template_kwargs
@@ -12,14 +13,17 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.tokenizers.registry import cached_tokenizer_from_config, tokenizer_args_from_config
 from vllm.tool_parsers import ToolParserManager
 
+from hw_plugin import Refusal
 from hw_plugin.api.tool_use import choice, sample
 from hw_plugin.api.tool_use.choice import Parsers
 from hw_plugin.api.tool_use.template import ChatTemplate
 from hw_plugin.config.features import PARSERS
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.engine.arg_utils import EngineArgs
+
+_CHOSE = "hw_plugin_chose_reasoning_parser"
 
 
 def _built_in(model: ModelConfig) -> Parsers | None:
@@ -54,12 +58,26 @@ def _chosen(
     return found, unknown if template.lists_tools else "its chat template has no place for them"
 
 
+def chose_reasoning(config: VllmConfig) -> bool:
+    return isinstance(config.additional_config, dict) and _CHOSE in config.additional_config
+
+
+def _check_name(flag: str, name: str | None, registered: list[str]) -> None:
+    if name and name not in registered:
+        close = "".join(f" Did you mean {each}?" for each in get_close_matches(name, registered, 1))
+        raise Refusal(f"vLLM has no {flag} {name}.{close} Leave the flag out to have one chosen.")
+
+
 def fill_in(flags: Namespace, engine: EngineArgs, model: ModelConfig) -> None:
     """The API server reads `flags`. The engine needs the reasoning parser too, for its grammars."""
     if model.runner_type != "generate" or model.is_encoder_decoder:
         return
     tools = "" if flags.enable_auto_tool_choice is False else flags.tool_call_parser
     reasoning = engine.structured_outputs_config.reasoning_parser or flags.reasoning_parser
+    if not flags.tool_parser_plugin:  # That may not have been imported yet.
+        _check_name("--tool-call-parser", tools, ToolParserManager.list_registered())
+    if model.hf_config.model_type == "gpt_oss":  # vLLM lets no flag switch its parsers off.
+        tools, reasoning = tools or None, reasoning or "openai_gptoss"
     found, why_not = _chosen(flags, model, tools, reasoning)
     if tools == "":
         why_not = "--no-enable-auto-tool-choice was given"
@@ -70,6 +88,8 @@ def fill_in(flags: Namespace, engine: EngineArgs, model: ModelConfig) -> None:
     flags.reasoning_parser = engine.reasoning_parser
     flags.structured_outputs_config.reasoning_parser = engine.reasoning_parser
     assert isinstance(engine.additional_config, dict)
+    if reasoning is None and found.reasoning:
+        engine.additional_config[_CHOSE] = True
     engine.additional_config[PARSERS] = {
         "tools": f"read by {tools}; --tool-call-parser sets it" if tools else f"none: {why_not}",
         "reasoning": f"read by {engine.reasoning_parser}; --reasoning-parser sets it"

@@ -57,9 +57,7 @@ def conversation_for(
     if not (tools or has_calls):
         return conversation
     template = _template(model, tokenizer, given, tools)
-    if not template.source:  # vLLM says so.
-        return conversation
-    if tools and not template.lists_tools:
+    if tools and template.drops_tools:
         raise VLLMValidationError(_NO_PLACE.format("tools"), parameter="tools")
     if not (has_calls and template.drops_calls):
         return conversation

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import jinja2
 from vllm.renderers import hf
 from vllm.renderers.chat_utils import parse_chat_messages
 
@@ -25,7 +27,9 @@ class ChatTemplate:
     def __init__(self, model: ModelConfig, tokenizer: Any, source: str) -> None:
         self.model, self.tokenizer, self.source = model, tokenizer, source
         self._format = hf._detect_content_format(source, default="string")
-        self.variables = set(hf._resolve_chat_template_kwargs(source))
+        self.variables: set[str] = set()
+        with suppress(jinja2.TemplateSyntaxError):  # The model can still complete plain prompts.
+            self.variables |= hf._resolve_chat_template_kwargs(source)
 
     def _render(self, messages: list[Any], options: Options, is_prompt: bool) -> str:
         """Empty if the template rejects the conversation."""
@@ -46,17 +50,27 @@ class ChatTemplate:
         return self._render([sample.QUESTION, message], self._options(options), False)
 
     @cached_property
+    def _with_tools(self) -> str:
+        return self._render([sample.QUESTION], {"tools": [sample.TOOL]}, True)
+
+    @property
     def lists_tools(self) -> bool:
-        return sample.TOOL_NAME in self._render([sample.QUESTION], {"tools": [sample.TOOL]}, True)
+        return sample.TOOL_NAME in self._with_tools
+
+    @property
+    def drops_tools(self) -> bool:
+        """One that rejects the sample drops nothing: it will give a request its own error."""
+        return bool(self._with_tools) and not self.lists_tools
 
     @cached_property
     def drops_calls(self) -> bool:
-        return str(sample.ARGUMENTS["city"]) not in self._with(sample.CALL.as_message(), {})
+        text = self._with(sample.CALL.as_message(), {})
+        return bool(text) and str(sample.ARGUMENTS["city"]) not in text
 
     @cached_property
     def write_calls(self) -> call_formats.Writer | None:
         """Where the template leaves that to its caller."""
-        if not (self.lists_tools and self.drops_calls):
+        if not self.drops_calls:
             return None
         return call_formats.find(self.prompt({}), self.tokenizer.get_added_vocab())
 

@@ -1,0 +1,86 @@
+"""What runs in a process that the fork server has made: a real `vllm serve`, on a Unix socket."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hw_plugin import Refusal
+from hw_plugin.config.features import needs_hijack, refuse
+from hw_plugin.startup import activation, admission, command, mistakes
+
+from .catalogue import Model
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def check(models: list[Model], front: Connection) -> None:
+    """Sends the names of each model's adapters, or else what is wrong."""
+    adapters = []
+    try:
+        if not (decision := activation.decide()).active:
+            raise Refusal(f"The plugin is not active: {decision.reason}.")
+        refuse([needs_hijack("several models behind one port", "model_admission")])
+        from . import flags
+
+        for model in models:
+            try:
+                adapters.append([each.name for each in flags.parse(model).lora_modules or ()])
+            except ValueError as error:
+                raise Refusal(f"In the flags of {model.name}: {error}.") from error
+        front.send(adapters)
+    except Refusal as refusal:
+        front.send(str(refusal))
+
+
+def _end_with_front(folder: Path) -> None:
+    front = multiprocessing.parent_process()
+    assert front
+    front.join()
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _ask_for_room(front: Connection, budget: int | None, config: VllmConfig) -> None:
+    from . import sizing
+
+    front.send(sizing.fit(config, budget))
+    front.recv()
+
+
+def serve(model: Model, address: Path, budget: int | None, front: Connection) -> None:
+    """Sends the bytes that the model needs, and waits for them. If it fails, it sends the cause."""
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    from . import flags
+
+    os.setsid()  # So that a terminal's Ctrl-C reaches only the front, which drains.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+    threading.Thread(target=_end_with_front, args=[address.parent], daemon=True).start()
+    multiprocessing.set_start_method(None, force=True)
+    command.fork_engines()
+    admission.wait_for_room = lambda config: _ask_for_room(front, budget, config)
+    try:
+        arguments = flags.parse(model)
+        arguments.uds = str(address)
+        ServeSubcommand().validate(arguments)
+        ServeSubcommand.cmd(arguments)
+    except KeyboardInterrupt:  # vLLM raises it for a SIGTERM that comes while it starts.
+        sys.exit(1)
+    except Exception as error:
+        if not (message := mistakes.explain(error, model.source)):
+            traceback.print_exc()
+        front.send(message or repr(error))
+        sys.exit(1)
+    finally:
+        atexit._run_exitfuncs()  # multiprocessing would skip them.

@@ -1,0 +1,35 @@
+"""How much memory to clear for a model, before it loads."""
+
+from vllm.config import VllmConfig
+
+from hw_plugin import Refusal
+from hw_plugin.worker import kv_cache
+from hw_plugin.worker.summary import size
+
+from .. import forecast
+
+# What a server's processes hold besides what they share with the fork server.
+_PROCESS_BYTES = 200 << 20
+# Others are put away to give a model this much context. It takes more only if that is free.
+_TOKENS = 32768
+# For whole blocks, and a hybrid's recurrent states.
+_CACHE_MARGIN, _LEAST_CACHE = 1.25, 128 << 20
+
+
+def fit(config: VllmConfig, budget: int | None) -> int:
+    """Returns the bytes needed. Under a budget, it also holds the KV cache to its part of them."""
+    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    workers = parallel.world_size_across_dp
+    weights = forecast.weight_bytes(model) * parallel.data_parallel_size
+    fixed = weights + (workers + 1) * _PROCESS_BYTES + workers * kv_cache.step_bytes(config)
+    if budget and fixed > budget:
+        raise Refusal(f"It needs {size(fixed)}, which is more than --memory-gib allows.")
+    if model.attn_type == "encoder_only":
+        return fixed
+    if asked := kv_cache.asked_for(config):
+        return fixed + workers * asked[0]
+    one_request = forecast.cache_bytes(config, min(model.max_model_len, _TOKENS))
+    each = max(int(one_request * _CACHE_MARGIN), _LEAST_CACHE)
+    if budget:
+        each = cache.kv_cache_memory_bytes = min(each, (budget - fixed) // workers)
+    return fixed + workers * each
