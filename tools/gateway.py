@@ -3,7 +3,7 @@
 import asyncio
 import os
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from typing import Any
 
 import aiohttp
@@ -124,14 +124,14 @@ def response_like(reply: aiohttp.ClientResponse) -> web.StreamResponse:
 
 async def relay(
     request: web.Request,
-    reply: aiohttp.ClientResponse,
+    chunks: AsyncIterable[bytes],
     response: web.StreamResponse,
     last_words: Callable[[web.StreamResponse], Awaitable[None]] | None = None,
 ) -> web.StreamResponse:
     """`response` may have begun already. `last_words` may add to it if it is cut short."""
     try:
         await response.prepare(request)
-        async for chunk in reply.content.iter_any():
+        async for chunk in chunks:
             await response.write(chunk)
     except (aiohttp.ClientError, ConnectionError) as cause:
         if last_words and not isinstance(cause, ConnectionResetError):

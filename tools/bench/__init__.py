@@ -29,6 +29,7 @@ SUITES = {
     "scaling": "speed on 1 to all threads, or with --simulate on more than there are",
     "speculate": "decoding with n-grams, and with a --draft model, against no speculation",
     "start": "from `vllm serve` to its first token, and its idle memory, against a --baseline",
+    "several": "`hw-plugin serve` against `vllm serve`, and with two models busy together",
     "long_prompt": "a stream's worst gap beside a long prompt, and that prompt's time",
     "prompt_cache": "a prompt restored after a restart, and the cost of saving it",
     "image": "an image's time to its first token, against llama.cpp, and a stream's gaps meanwhile",

@@ -56,7 +56,8 @@ class Proxy:
             self._load[backend] = self._load.pop(backend) + 1
             try:
                 async with await gateway.send_on(self._session, request, backend) as reply:
-                    return await gateway.relay(request, reply, gateway.response_like(reply))
+                    response = gateway.response_like(reply)
+                    return await gateway.relay(request, reply.content.iter_any(), response)
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as cause:
                 logger.warning("The backend %s does not answer: %s", backend, cause)
             except aiohttp.ClientError as cause:

@@ -10,6 +10,7 @@ import socket
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -123,6 +124,8 @@ class Front:
                 except (aiohttp.ClientError, RuntimeError) as cause:
                     raise Failure(await _cause_of_death(server)) from cause
             await held.enter_async_context(reply)
+            if reply.status >= 500 and not server.is_sound():
+                raise Failure(await _cause_of_death(server))
             if request.path == "/v1/responses" and reply.ok:
                 self._last_responder = model
             if stream.response is not None and reply.content_type != "text/event-stream":
@@ -133,7 +136,7 @@ class Front:
 
             if stream.response is None:
                 stream.response = gateway.response_like(reply)
-            return await gateway.relay(request, reply, stream.response, last_words)
+            return await gateway.relay(request, _chunks(reply, server), stream.response, last_words)
 
     async def drain(self) -> None:
         self._is_draining = True
@@ -141,6 +144,13 @@ class Front:
             deadline.reschedule(asyncio.get_running_loop().time() + _DRAIN_SECONDS)
         while self._requests:
             await asyncio.sleep(process.POLL_SECONDS)
+
+
+async def _chunks(reply: aiohttp.ClientResponse, server: Server) -> AsyncIterator[bytes]:
+    async for chunk in reply.content.iter_any():
+        if b'"error"' in chunk and not server.is_sound():  # vLLM's own does not say what happened.
+            raise aiohttp.ClientPayloadError
+        yield chunk
 
 
 async def _cause_of_death(server: Server) -> str:
