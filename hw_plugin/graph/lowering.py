@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from hw_plugin.graph import assembly, elementwise, reductions
+from hw_plugin.graph.leaves import leaves
 from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES, MAX_DIMS, TYPE_CODES, call
 from hw_plugin.native.ops import Activation, Arithmetic
@@ -34,7 +34,7 @@ def has_storage(value: object) -> bool:
 
 def all_plain(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether kernels can read every tensor among a call's arguments."""
-    return all(has_storage(a) for a in tree_leaves((args, kwargs)) if isinstance(a, Tensor))
+    return all(has_storage(a) for a in leaves((args, kwargs)) if isinstance(a, Tensor))
 
 
 def _rows(x: Any, types: Container[torch.dtype] = FLOAT_TYPES) -> bool:
@@ -199,7 +199,7 @@ def _general_rule(operator: OpOverload) -> Callable[..., Any] | None:
 
 def _lower_generally(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     rule = _general_rule(operator)
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
     if not rule or kwargs.get("dtype") not in (None, *TYPE_CODES):
         return NotImplemented
     if not all(x.dtype in TYPE_CODES and x.is_cpu for x in tensors):

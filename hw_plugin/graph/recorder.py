@@ -19,10 +19,10 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hw_plugin.graph import lowering
 from hw_plugin.graph.eager import run_on_torch
+from hw_plugin.graph.leaves import leaves, map_tensors
 from hw_plugin.graph.lowering import has_storage
 from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, Uncapturable, View, rebuild
 from hw_plugin.native import library
@@ -52,12 +52,12 @@ def _depends_on_values(operator: OpOverload, args: Sequence[Any]) -> bool:
 
 def _written(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments whose values the operator changes."""
-    if torch.Tag.inplace_view in operator.tags:
+    if not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
         return []
     declared = operator._schema.arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     changed = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
-    return [leaf for leaf in tree_leaves(changed) if has_storage(leaf)]
+    return [leaf for leaf in leaves(changed) if has_storage(leaf)]
 
 
 class _ReadGuard(TorchFunctionMode):
@@ -130,7 +130,7 @@ class _Recorder(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        args, kwargs = tree_map_only(Tensor, self._own, (args, kwargs or {}))
+        args, kwargs = map_tensors(self._own, (args, kwargs or {}))
         if func.overloadpacket in _ALLOCATIONS:
             result = func(*args, **kwargs)
             self._temporary(result)
@@ -149,7 +149,7 @@ class _Recorder(TorchDispatchMode):
             if any(returned.alias_info is None for returned in func._schema.returns):
                 self.refuse(f"{func} changes lasting memory and has a result")
             return written[0] if func._schema.returns else None
-        for tensor in () if func.is_view else filter(has_storage, tree_leaves((args, kwargs))):
+        for tensor in () if func.is_view else filter(has_storage, leaves((args, kwargs))):
             if _key(tensor) in self._unwritten:
                 self._unwritten.remove(_key(tensor))
                 tensor.untyped_storage().fill_(0)
@@ -160,10 +160,10 @@ class _Recorder(TorchDispatchMode):
         if _depends_on_values(func, args):
             self.refuse(f"its control flow or its shapes depend on data ({func})")
         result = self._run_for_shapes(func, args, kwargs)
-        returned = tree_leaves(result)
+        returned = leaves(result)
         if not all(leaf is None or has_storage(leaf) for leaf in returned):
             self.refuse(f"{func} returns something other than tensors")
-        given = {_key(leaf) for leaf in tree_leaves((args, kwargs)) if has_storage(leaf)}
+        given = {_key(leaf) for leaf in leaves((args, kwargs)) if has_storage(leaf)}
         fresh = [leaf is not None and _key(leaf) not in given for leaf in returned]
         changes_values = bool(_written(func, args, kwargs))
         if func.namespace == "aten" and not (changes_values or any(fresh) or result is None):

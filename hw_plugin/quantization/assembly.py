@@ -129,11 +129,9 @@ def _pack_part(
     order, scales = _input_maps([runs[0].selection for runs in matrices], target.inputs)
     shape, dtype = format.spec(outputs, target.inputs if order is None else order.shape[1])
     is_stack = target.parameter.dim() == 3
-    if is_stack:
-        (data,) = pages.allocate_all([((len(matrices), *shape), dtype)])
+    (data,) = pages.allocate_all([((len(matrices), *shape), dtype)])
+    if is_stack:  # pack_model moves any other, to lie end to end with the rest.
         pages.spread(data, len(matrices))
-    else:  # pack_model moves it to huge pages, end to end with the others.
-        data = torch.zeros(1, *shape, dtype=dtype)
     for runs, matrix in zip(matrices, data, strict=True):
         if not runs[0].selection:
             _pack_floats(Packed(matrix, format), runs, outputs, target.inputs)

@@ -45,4 +45,10 @@ inline const Format& check_weight(const Tensor& packed, i64 tag, const MaybeTens
   return format;
 }
 
+inline void check_bytes(const Tensor& t, const char* name, i64 rows, i64 cols) {
+  if (t.type != DType::u8) reject(name, "must be bytes");
+  check_shape(t, name, {rows, cols});
+  check_dense_rows(t, name);
+}
+
 }  // namespace hw

@@ -9,12 +9,6 @@
 namespace hw {
 namespace {
 
-void check_bytes(const Tensor& t, const char* name, i64 rows, i64 cols) {
-  if (t.type != DType::u8) reject(name, "must be bytes");
-  check_shape(t, name, {rows, cols});
-  check_dense_rows(t, name);
-}
-
 // Rounding, in isa.h, describes the arguments.
 void quantize(const Tensor& codes, const Tensor& scales, const MaybeTensor& multipliers,
               const Tensor& weight, const MaybeTensor& input_scales, i64 bits) {
@@ -72,16 +66,33 @@ void write_lines(char* to, const uint8_t* codes) {
   for (int line = 0; line < Bits; ++line) std::memcpy(to + line * kPanel * 4, lines + line, 4);
 }
 
-void write_codes(char* group, i64 col, const uint8_t* codes, const Coding& coding) {
+// One group of `count` neighbouring outputs, whose codes are `stride` bytes apart.
+template <int Bits>
+void write_outputs(char* to, const uint8_t* codes, i64 stride, i64 count) {
+  for (i64 i = 0; i < count; ++i) write_lines<Bits>(to + i * 4, codes + i * stride);
+}
+
+void write_codes(char* group, i64 col, const uint8_t* codes, i64 stride, i64 count,
+                 const Coding& coding) {
   if (coding.lane_bytes == 2) {
-    for (int i = 0; i < kQuantGroup; i += 2)
-      std::memcpy(group + i * kPanel + col * 2, codes + i, 2);
+    for (i64 output = 0; output < count; ++output) {
+      for (int i = 0; i < kQuantGroup; i += 2)
+        std::memcpy(group + i * kPanel + (col + output) * 2, codes + output * stride + i, 2);
+    }
     return;
   }
-  constexpr decltype(&write_lines<1>) writers[] = {write_lines<1>, write_lines<2>, write_lines<3>,
-                                                   write_lines<4>, write_lines<5>, write_lines<6>,
-                                                   write_lines<7>, write_lines<8>};
-  if (coding.bits > 0) writers[coding.bits - 1](group + col * 4, codes);
+  constexpr decltype(&write_outputs<1>) writers[] = {
+      write_outputs<1>, write_outputs<2>, write_outputs<3>, write_outputs<4>,
+      write_outputs<5>, write_outputs<6>, write_outputs<7>, write_outputs<8>};
+  if (coding.bits > 0) writers[coding.bits - 1](group + col * 4, codes, stride, count);
+}
+
+// A line of a record: one value from each of `count` rows of `from`.
+template <class T>
+void write_column(char* to, const Tensor& from, i64 row, i64 col, i64 count) {
+  const T* const values = from.at<T>(row, col);
+  const i64 stride = from.stride[0];
+  for (i64 i = 0; i < count; ++i) std::memcpy(to + i * sizeof(T), values + i * stride, sizeof(T));
 }
 
 // Writes some of a weight's rows, from `first_row`. Each row of `codes`, `words` and `bytes` holds
@@ -103,22 +114,21 @@ void pack_codes(const Tensor& packed, i64 tag, i64 first_row, const Tensor& code
   const i64 first_panel = first_row / kPanel;
   parallel_for(ceil_div(first_row + rows, kPanel) - first_panel, [&](i64 task) {
     const i64 panel = first_panel + task, begin = std::max(first_row, panel * kPanel);
-    const i64 end = std::min(first_row + rows, (panel + 1) * kPanel);
-    for (i64 record = 0; record < records; ++record) {
-      char* const start = packed.at<char>(panel, record);
-      for (i64 output = begin; output < end; ++output) {
-        const i64 row = output - first_row, col = output % kPanel;
-        for (int i = 0; i < coding.words; ++i) {
-          const uint16_t* word = words->at<uint16_t>(row, record * coding.words + i);
-          std::memcpy(start + (i * kPanel + col) * 2, word, 2);
-        }
-        char* to = start + coding.word_bytes();
-        for (i64 group = record * coding.groups; group < (record + 1) * coding.groups; ++group) {
-          write_codes(to, col, codes.at<uint8_t>(row, group * kQuantGroup), coding);
-          for (int i = 0; i < coding.bytes; ++i)
-            to[coding.code_bytes() + i * kPanel + col] =
-                *bytes->at<char>(row, group * coding.bytes + i);
-          to += coding.group_bytes();
+    const i64 count = std::min(first_row + rows, (panel + 1) * kPanel) - begin;
+    const i64 row = begin - first_row, col = begin % kPanel;
+    for (i64 record = 0; record < records && count > 0; ++record) {
+      char* to = packed.at<char>(panel, record);
+      for (i64 word = record * coding.words; word < (record + 1) * coding.words; ++word) {
+        write_column<uint16_t>(to + col * 2, *words, row, word, count);
+        to += kPanel * 2;
+      }
+      for (i64 group = record * coding.groups; group < (record + 1) * coding.groups; ++group) {
+        const uint8_t* const first = codes.at<uint8_t>(row, group * kQuantGroup);
+        write_codes(to, col, first, codes.stride[0], count, coding);
+        to += coding.code_bytes();
+        for (i64 byte = group * coding.bytes; byte < (group + 1) * coding.bytes; ++byte) {
+          write_column<uint8_t>(to + col, *bytes, row, byte, count);
+          to += kPanel;
         }
       }
     }

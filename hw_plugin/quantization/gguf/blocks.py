@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hw_plugin.config import slow_paths
 from hw_plugin.native import quantized
+from hw_plugin.native.library import call
 from hw_plugin.native.quantized import Codes
 from hw_plugin.quantization.gguf import codebooks
 from hw_plugin.quantization.lazy import LazyWeight
@@ -25,11 +26,15 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 def _spread(packed: Tensor, bits: int, width: int) -> Tensor:
     """Each `width` bytes hold that many codes in their lowest bits, and later codes above them."""
-    lines = packed.contiguous().view(len(packed), -1, 1, width)
-    # Eight bytes at a time, where there are that many.
-    words, ones = (lines.view(torch.int64), 0x0101010101010101) if width % 8 == 0 else (lines, 1)
-    shifts = torch.arange(0, 8, bits, dtype=words.dtype)[:, None]
-    return (words >> shifts & ones * ((1 << bits) - 1)).view(torch.uint8).flatten(1)
+    codes = packed.new_empty(len(packed), packed.shape[1] * 8 // bits)
+    call("spread_bits", codes, packed, bits, width, 0)
+    return codes
+
+
+def _joined(low: Tensor, low_bits: int, high: Tensor, bits: int, width: int) -> Tensor:
+    """Adds to codes their high bits, which are packed as for `_spread`."""
+    call("spread_bits", low, high, bits, width, low_bits)
+    return low
 
 
 def _halves(stored: Tensor) -> Tensor:
@@ -38,7 +43,7 @@ def _halves(stored: Tensor) -> Tensor:
 
 def _factors(stored: Tensor) -> Tensor:
     """Those of a K type's scales and minimums. The file subtracts a minimum, and we add it."""
-    return _halves(stored) * torch.tensor([1, -1], dtype=torch.float16)
+    return (stored.view(torch.int32) ^ -(1 << 31)).view(torch.float16)
 
 
 def _four_bits(blocks: Tensor) -> Codes:
@@ -67,24 +72,21 @@ def _q3_k(blocks: Tensor) -> Codes:
     high, low, scales_low, scales_high, factor = blocks.split([32, 64, 8, 4, 2], 1)
     scales = _spread(scales_low, 4, 8) | _spread(scales_high, 2, 4) * 16
     # The file's scales are 32 too large, and ours 128.
-    return Codes(_spread(low, 2, 32) | _spread(high, 1, 32) * 4, _halves(factor), scales + 96)
+    return Codes(_joined(_spread(low, 2, 32), 2, high, 1, 32), _halves(factor), scales + 96)
 
 
 def _q4_k(blocks: Tensor) -> Codes:
     """Also Q5_K, which has a plane of high bits before the others."""
     codes = _spread(blocks[:, -128:], 4, 32)
     if blocks.shape[1] > 144:
-        codes |= _spread(blocks[:, 16:48], 1, 32) * 16
-    # Of eight scales and eight minimums, the first four of each have a byte's low six bits. The
-    # other four have a nibble of the last four bytes, and above it the bits that those leave.
-    first = blocks[:, 4:12].reshape(-1, 2, 4)
-    second = _spread(blocks[:, 12:16], 4, 4).view(-1, 2, 4) | first // 64 * 16
-    return Codes(codes, _factors(blocks[:, :4]), torch.cat([first & 63, second], 2).mT)
+        _joined(codes, 4, blocks[:, 16:48], 1, 32)
+    call("k_scales", scales := blocks.new_empty(len(blocks), 16), blocks[:, 4:16])
+    return Codes(codes, _factors(blocks[:, :4]), scales)
 
 
 def _q6_k(blocks: Tensor) -> Codes:
     low, high, scales, factor = blocks.split([128, 64, 16, 2], 1)
-    return Codes(_spread(low, 4, 64) | _spread(high, 2, 32) * 16, _halves(factor), scales ^ 128)
+    return Codes(_joined(_spread(low, 4, 64), 4, high, 2, 32), _halves(factor), scales ^ 128)
 
 
 def _iq4_xs(blocks: Tensor) -> Codes:

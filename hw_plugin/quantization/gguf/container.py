@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import re
 from pathlib import Path
 from typing import Any, NoReturn
@@ -105,6 +106,7 @@ class File:
             refuse_file(path, cause, f"Name them as in MODEL-00001-of-{count:05}.gguf")
         self.parts = [path.with_name(part_of(path.name, n + 1)) for n in range(count)]
         readers = [first, *map(_read, self.parts[1:])]
+        self._maps: list[Any] = [reader.data.base for reader in readers]
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         if len(self.tensors) != self.get("split.tensors.count", len(self.tensors)):
             refuse_file(path, "its parts do not belong together", "Download them again")
@@ -123,6 +125,11 @@ class File:
             except UnicodeDecodeError:
                 refuse_file(self.path, f"its {key} is not UTF-8", "Download it again")
         return self.keys[key]
+
+    def release_pages(self) -> None:
+        """What has been read would count as this process's memory. It can be read again."""
+        for mapped in self._maps:
+            mapped.madvise(mmap.MADV_DONTNEED)
 
     def whole_key(self, key: str) -> str:
         return self.architecture + key if key.startswith(".") else key

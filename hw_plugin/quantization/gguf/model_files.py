@@ -172,3 +172,4 @@ def weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
         if name.startswith("lm_head") and prefix.startswith("language_model."):
             name = f"language_model.{name}"
         yield re.sub(r"^model\.", prefix, name), weight
+        file.release_pages()
