@@ -1,6 +1,8 @@
 // How one thread of the pool waits for another.
 #pragma once
 
+#include <sched.h>
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -20,6 +22,8 @@ class alignas(64) Signal {
         if (ready()) return;
         relax();
       }
+      // Another server's thread may be waiting for this core, with a task in its hands.
+      if (std::chrono::steady_clock::now() > deadline - kSpin + kSpinBeforeYielding) sched_yield();
     }
     std::unique_lock<std::mutex> lock(mutex_);
     asleep_ = true;
@@ -39,6 +43,8 @@ class alignas(64) Signal {
  private:
   // Longer than the Python between a replay and the LM head, shorter than the gap between steps.
   static constexpr std::chrono::microseconds kSpin{400};
+  // Longer than most waits within a step, which then make no system call.
+  static constexpr std::chrono::microseconds kSpinBeforeYielding{10};
 
   static void relax() {
 #if defined(__x86_64__)

@@ -38,7 +38,7 @@ def error(status: int, message: str) -> web.Response:
 
 class Keys:
     def __init__(self, given: Sequence[str] | None) -> None:
-        keys = filter(None, given or [os.environ.get("VLLM_API_KEY")])
+        keys = filter(None, given or [os.environ.get("VLLM_API_KEY", "")])
         self._keys = [key.encode(errors="surrogateescape") for key in keys]
 
     def __bool__(self) -> bool:

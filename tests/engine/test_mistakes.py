@@ -12,6 +12,8 @@ import psutil
 import pytest
 import transformers as hf
 
+import hijacks
+from hw_plugin_tools import forecast
 from hw_plugin_tools.bench import server as real
 from tests.engine import servers, tiny
 from tests.engine.http import eventually
@@ -148,6 +150,13 @@ def test_the_doctor_agrees(name, tmp_path):
     doctor = run("hw-plugin", "doctor", make(tmp_path), "--skip-tokenizer-init")
     assert doctor.returncode == 1
     assert message in doctor.stdout.partition("will not run")[2]
+
+
+def test_xlm_roberta_without_a_head_is_an_embedder(tmp_path):
+    hijacks.install()
+    folder = saved(tmp_path, hf.XLMRobertaForMaskedLM, **MPNET)
+    config = forecast.configure(str(folder), ["--skip-tokenizer-init"])
+    assert config.model_config.runner_type == "pooling"
 
 
 def test_a_mistake_that_a_worker_of_several_meets(tmp_path):

@@ -45,7 +45,7 @@ def _arrivals(server: Server, model: str, tokens: int) -> list[tuple[float, int]
     marks, count = [], 0
     with requests.post(f"{server.url}/v1/completions", json=body, stream=True) as reply:
         reply.raise_for_status()
-        for line in reply.iter_lines(None):
+        for line in reply.iter_lines(1 << 16):
             if line.startswith(b"data: {"):
                 count += len(json.loads(line[6:])["choices"][0]["token_ids"])
                 marks.append((time.perf_counter(), count))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import multiprocessing
 import os
 import shutil
@@ -56,6 +57,7 @@ def _ask_for_room(front: Connection, budget: int | None, config: VllmConfig) -> 
 
     front.send(sizing.fit(config, budget))
     front.recv()
+    gc.freeze()  # The engine is forked next, and its collections would copy these objects' pages.
 
 
 def serve(model: Model, address: Path, budget: int | None, front: Connection) -> None:

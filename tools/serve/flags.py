@@ -7,7 +7,7 @@ import tempfile
 from argparse import Namespace
 from typing import NoReturn
 
-import yaml
+import yaml  # type: ignore[import-untyped]
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 

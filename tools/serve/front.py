@@ -13,6 +13,7 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -184,7 +185,11 @@ async def serve(models: list[Model], arguments: Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="hw-plugin-") as folder:
         residency = Residency(Path(folder), budget, arguments.idle_seconds)
         front, stopping = Front(models, residency), asyncio.Event()
-        options = {"handler_cancellation": True, "auto_decompress": False, "access_log": None}
+        options: dict[str, Any] = {
+            "handler_cancellation": True,
+            "auto_decompress": False,
+            "access_log": None,
+        }
         runner = web.AppRunner(front.application(keys), shutdown_timeout=2, **options)
         await runner.setup()
         await web.SockSite(runner, bound).start()
