@@ -21,6 +21,9 @@ WORKER = "vllm.v1.worker.gpu_worker:Worker"
 RUNNER = "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner"
 CLIENTS = "vllm.v1.engine.core_client"
 SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+OFFLINE_POOLING = "vllm.entrypoints.pooling.offline:PoolingOfflineMixin"
+RUN_POOLING = f"{OFFLINE_POOLING}._run_tiling_engine"
+RUN_POOLING_SIGNATURE = "(self, io_processor, request_factory, num_requests, use_tqdm=...)"
 TEMPLATE_HELPERS = (
     "vllm.renderers.hf:_detect_content_format",
     "vllm.renderers.hf:_resolve_chat_template_kwargs",

@@ -53,6 +53,7 @@ struct Rounding {
   Tensor weight;
   MaybeTensor input_scales;  // [inputs], in float32. They are given, not chosen here.
   i64 bits;
+  bool paired;  // Each two groups take the larger of their scales. Only for 8 bits.
 };
 
 struct Norm {
@@ -64,6 +65,15 @@ struct Norm {
 
 // What follows a token's codes in an 8-bit cache. See simd/attention/quantized_kv.h.
 constexpr i64 kKvTrailerBytes = 20;
+
+// Adds to a score what the query and the key each have for the distance between them, as MPNet and
+// DeBERTa do. Query i and key j take column buckets[j - i + reach] of their rows. A distance beyond
+// the reach counts as the reach.
+struct RelativeBias {
+  Tensor buckets;      // [2 * reach + 1], in int32.
+  Tensor by_query;     // [tokens, heads, columns], in float32.
+  MaybeTensor by_key;  // The same.
+};
 
 struct Attention {
   Tensor out, query;  // [tokens, heads, value size] and [tokens, heads, key size]
@@ -81,6 +91,8 @@ struct Attention {
   bool causal;
   // If causal, how many keys each token sees, where that may pass its own position: [tokens].
   MaybeTensor visible;
+  // Only where the keys are the queries' own tokens, and each query head has a KV head.
+  const RelativeBias* bias = nullptr;
 
   i64 requests() const { return query_starts.shape[0] - 1; }
   i64 queries(i64 r) const { return query_starts.index(r + 1) - query_starts.index(r); }

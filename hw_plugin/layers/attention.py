@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -102,6 +102,9 @@ class HwAttentionMetadataBuilder(AttentionMetadataBuilder):
 
 
 class HwAttentionImpl(AttentionImpl):
+    # An encoder with relative positions sets this. It is given the queries and the keys.
+    relative_bias: Callable[[Tensor, Tensor], ops.RelativeBias] | None = None
+
     def __init__(
         self,
         num_heads: int,
@@ -154,6 +157,9 @@ class HwAttentionImpl(AttentionImpl):
         if attn_metadata is None:  # A profiling run, before there is a cache.
             return output.zero_()
         starts, lengths, block_table, slots, *visible = attn_metadata.tensors()
+        if self.relative_bias:
+            bias = self.relative_bias(query, key)
+            return ops.relative_attention(output, (query, key, value), starts, self.scale, bias)
         if self.attn_type == AttentionType.ENCODER_ONLY:
             return ops.packed_attention(
                 query, key, value, starts, starts, self.scale, self.sliding_window, output

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
 
 from hw_plugin.config import slow_paths
 from hw_plugin.config.subclassing import extend
-from hw_plugin.native import compression, formats, ops, pages
+from hw_plugin.native import compression, formats, isas, library, ops, pages, quantized
 from hw_plugin.native.formats import Format, Packed, Part
 
 if TYPE_CHECKING:
@@ -144,13 +145,18 @@ def pack_model(
     The modules in `prefill_only` never decode, so 12-bit weights would not speed them up.
     """
     layers: dict[Any, type] = {}
+    # A packed row is spread over many cache lines, so a table that no head shares stays as it is.
+    has_head = any(isinstance(module, ParallelLMHead) for module in model.modules())
+    tables = () if has_head else prefill_only
+    plain_tables = {t for t in tables if isinstance(t, VocabParallelEmbedding) and t.tp_size == 1}
     for module in model.modules():
         # Not getattr: vLLM's stand-in for a layer that it left out forwards that to the layer.
         method, weight = type(vars(module).get("quant_method")), module._parameters.get("weight")
         if isinstance(weight, PackedWeight):
             layers[module] = PackedLinearMethod
         elif method in _PACKED_METHODS and weight is not None and weight.dim() == 2:
-            layers[module] = _PACKED_METHODS[method]
+            if not (module in plain_tables and stored_type(weight, halve) == weight.dtype):
+                layers[module] = _PACKED_METHODS[method]
     decoding = {layer.weight for layer in layers if layer not in prefill_only}
     weights = dict.fromkeys(layer.weight for layer in layers)
     chosen: dict[Any, Format] = {}
@@ -168,6 +174,8 @@ def pack_model(
             held.parts = [
                 Part(own._replace(data=next(memory).copy_(own.data)), n) for own, n in held.parts
             ]
+            if held not in decoding and library.chosen_isa() not in isas.INTEGER_MATRICES:
+                held.parts = [Part(quantized.in_pairs(own), n) for own, n in held.parts]
         else:
             out = Packed(next(memory), chosen[held])
             packed[held] = PackedWeight(held, ops.pack(held.data, out))

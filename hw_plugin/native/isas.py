@@ -2,6 +2,8 @@
 
 # These multiply bfloat16 at least twice as fast as the other float types.
 FAST_BFLOAT16 = ("avx512_bf16", "amx", "neon_bf16")
+# These multiply integers on matrix instructions, which paired_int8 does not use.
+INTEGER_MATRICES = ("amx", "neon_i8mm", "neon_bf16")
 
 
 def restores_12_bits_quickly(isa: str) -> bool:

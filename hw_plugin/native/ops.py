@@ -223,6 +223,15 @@ def attention(
     call("attention", out, _dense_rows(query), cache, *batch, *options)
 
 
+def _as_block(key: Tensor, value: Tensor) -> Tensor:
+    """In the form of one block of a KV cache."""
+    tokens, heads, size = key.shape
+    block = key.new_empty((1, heads, tokens, 2 * size))
+    for half, source in zip(block[0].transpose(0, 1).chunk(2, -1), (key, value), strict=True):
+        call("copy", half, _dense_rows(source))
+    return block
+
+
 def packed_attention(
     query: Tensor,
     key: Tensor,
@@ -234,13 +243,27 @@ def packed_attention(
     out: Tensor | None = None,
 ) -> Tensor:
     """Non-causal, over [tokens, heads, size], within each of the sequences that the starts mark."""
-    tokens, heads, size = key.shape
-    block = key.new_empty((1, heads, tokens, 2 * size))
-    for half, source in zip(block[0].transpose(0, 1).chunk(2, -1), (key, value), strict=True):
-        call("copy", half, _dense_rows(source))
+    block = _as_block(key, value)
     out = query.new_empty(query.shape) if out is None else out
     starts = query_starts, key_starts
     call("packed_attention", out, _dense_rows(query), block, *starts, float(scale), window or 0)
+    return out
+
+
+class RelativeBias(NamedTuple):
+    """As in kernels/isa.h."""
+
+    buckets: Tensor
+    by_query: Tensor
+    by_key: Tensor | None = None
+
+
+def relative_attention(
+    out: Tensor, qkv: Sequence[Tensor], starts: Tensor, scale: float, bias: RelativeBias
+) -> Tensor:
+    """`packed_attention` among one set of tokens, with a bias for the distances between them."""
+    query, block = _dense_rows(qkv[0]), _as_block(*qkv[1:])
+    call("relative_attention", out, query, block, starts, float(scale), *bias)
     return out
 
 

@@ -48,9 +48,16 @@ def integer_format(bits: int, two_level: bool = False) -> Format:
 
 
 def quantize(
-    weight: Tensor, bits: int, input_scales: Tensor | None = None, two_level: bool = False
+    weight: Tensor,
+    bits: int,
+    input_scales: Tensor | None = None,
+    two_level: bool = False,
+    paired: bool = False,
 ) -> Codes:
-    """For `integer_format(bits, two_level)`. The codes stand for weight / input_scales."""
+    """For `integer_format(bits, two_level)`. The codes stand for weight / input_scales.
+
+    With `paired`, each two groups get one scale, which `in_pairs` can then make use of.
+    """
     rows, inputs = weight.shape
     records = -(-inputs // integer_format(bits, two_level).step_inputs)
     codes = Codes(
@@ -58,8 +65,19 @@ def quantize(
         torch.empty(rows, records, dtype=torch.float16),
         torch.empty(rows, inputs // GROUP, dtype=torch.uint8) if two_level else None,
     )
-    call("quantize", *codes, weight.contiguous(), input_scales, bits)
+    call("quantize", *codes, weight.contiguous(), input_scales, bits, paired)
     return codes
+
+
+def in_pairs(weight: Packed) -> Packed:
+    """The same bytes as paired_int8, if they are int8 with one scale for each two groups."""
+    data, paired = weight.data, named("paired_int8")
+    if weight.format.name != "int8" or data.shape[1] % 2:
+        return weight
+    scales = data[..., : 2 * weight.format.panel_outputs]
+    if not scales[:, 0::2].equal(scales[:, 1::2]):
+        return weight
+    return weight._replace(data=data.view(len(data), -1, paired.step_elements), format=paired)
 
 
 def column_sizes(pieces: Iterable[Tensor], inputs: int) -> Tensor:

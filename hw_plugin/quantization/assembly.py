@@ -45,12 +45,13 @@ def _runs(target: Target, outputs: Tensor) -> Iterator[Run]:
             yield Run(first, piece, target.source_row[outputs[first:last]], selection)
 
 
-def _rounded(run: Run, bits: int, input_scales: Tensor | None = None) -> Run:
+def _rounded(run: Run, bits: int, input_scales: Tensor | None = None, paired: bool = False) -> Run:
     # Two-level scales are smaller, but too coarse for 8-bit codes.
     two_level = bits < 8 and len(run.piece.columns) % quantized.TWO_LEVEL_INPUTS == 0
+    paired = paired and bits == 8 and len(run.piece.columns) % (2 * quantized.GROUP) == 0
 
     def read(rows: Tensor) -> Codes:
-        return quantized.quantize(run.floats(rows), bits, input_scales, two_level)
+        return quantized.quantize(run.floats(rows), bits, input_scales, two_level, paired)
 
     format = quantized.integer_format(bits, two_level)
     return run._replace(selection=Selection(format, read, None, input_scales))
@@ -63,7 +64,7 @@ def _round_floats(target: Target, runs: Sequence[Run]) -> Iterator[Run]:
         if bits and bits < 6 and not hasattr(target.layer, "num_embeddings"):
             pieces = (run.floats(rows) for run in group for rows in chunks(run.rows, target.inputs))
             sizes = quantized.column_sizes(pieces, target.inputs)
-        yield from (_rounded(run, bits, sizes) if bits else run for run in group)
+        yield from (_rounded(run, bits, sizes, target.is_paired) if bits else run for run in group)
 
 
 def _format(run: Run, dtype: torch.dtype) -> Format:

@@ -41,6 +41,7 @@ class Target:
         self.name, self.layer, self.parameter = name, layer, parameter
         self.inputs = parameter.shape[-1]
         self.bits: int | None = None  # What to round its rows to, if they come as floats.
+        self.is_paired = False  # Whether 8-bit rows then get one scale for each two groups.
         self.packed: PackedWeight | None = None
         self.is_plain = False  # Its values are in the parameter.
         self.was_quantized = False  # Some of those came from codes.

@@ -203,6 +203,7 @@ class _Quantizing(BaseModelLoader):
         may_be_tied = getattr(model_config, "word_embeddings_untied_by_checkpoint", False)
         for target in targets if method in ONLINE else ():
             target.bits = online.bits_for(target, model, ONLINE[method], may_be_tied)
+            target.is_paired = online.is_paired(target, model_config)
         if self.load_config.load_format == "dummy":
             super().load_weights(model, model_config)  # type: ignore[safe-super]
             for target in targets:

@@ -3,6 +3,7 @@
 import re
 
 from torch import nn
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -38,6 +39,9 @@ def bits_for(target: Target, model: nn.Module, usual: int, may_be_tied: bool) ->
     is_table = isinstance(layer, VocabParallelEmbedding)
     if not (is_table or getattr(layer, OFFERED, False)):
         return None
+    # These are small, and every token's sum has their errors.
+    if target.name.endswith(("position_embeddings.weight", "token_type_embeddings.weight")):
+        return None
     # A tower is bound by arithmetic, so fewer bits would cost accuracy and gain no speed.
     towers = getattr(model, "_tower_model_names", ())
     if usual == 8 or any(target.name.startswith(f"{name}.") for name in towers):
@@ -52,3 +56,9 @@ def bits_for(target: Target, model: nn.Module, usual: int, may_be_tied: bool) ->
     # Rounding costs least halfway through a model. Saving there keeps it smaller than Q4_K_M.
     writes_residual = target.name.endswith("w2_weight") or isinstance(layer, RowParallelLinear)
     return 5 if writes_residual and index != blocks // 2 else 4
+
+
+def is_paired(target: Target, config: ModelConfig) -> bool:
+    """An encoder is bound by arithmetic, of which a scale for 64 inputs needs less than one for 32."""
+    is_encoder = config.runner_type == "pooling" and config.attn_type == "encoder_only"
+    return is_encoder and not isinstance(target.layer, VocabParallelEmbedding)

@@ -9,7 +9,7 @@ from hw_plugin.config.model import has_eight_bits, is_recurrent
 from hw_plugin.connectors.feature import has_peers
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 
 def _logger() -> Any:
@@ -46,7 +46,19 @@ def _implied_settings(text: Any) -> dict[str, object]:
         return {"use_routing_bias": True, "scoring_func": "sigmoid", "rotary_dim": rotary}
     if text.model_type in ("lfm2", "lfm2_moe"):
         return dict.fromkeys(("block_dim", "conv_dim"), text.hidden_size)
+    if text.model_type == "distilbert":
+        sizes = {"intermediate_size": text.hidden_dim, "hidden_act": text.activation}
+        return sizes | {"layer_norm_eps": 1e-12}
     return {}
+
+
+def _keep_within_positions(model: ModelConfig) -> None:
+    """These number positions from just after the padding token, so their table holds fewer."""
+    text = model.hf_text_config
+    is_table = getattr(text, "position_embedding_type", "absolute") == "absolute"
+    if is_table and text.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet"):
+        usable = text.max_position_embeddings - text.pad_token_id - 1
+        model.max_model_len = min(model.max_model_len, usable)
 
 
 def _fill_in(text: object, settings: dict[str, object]) -> None:
@@ -61,6 +73,7 @@ def apply(config: VllmConfig) -> None:
         return
     implied, spec = _implied_settings(model.hf_text_config), config.speculative_config
     _fill_in(model.hf_text_config, implied)
+    _keep_within_positions(model)
     if spec and spec.method in ("mtp", "draft_model"):
         draft = spec.draft_model_config.hf_text_config
         # An MTP head is one more of the target's layers, under a model type of its own.

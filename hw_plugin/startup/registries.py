@@ -15,6 +15,18 @@ _MODELS = {
     # vLLM serves RoBERTa's masked model as an embedder, but would have this one generate.
     "XLMRobertaForMaskedLM": "vllm.model_executor.models.roberta:RobertaEmbeddingModel",
 }
+_ENCODERS = {"MPNet": "mpnet", "DistilBert": "distilbert", "DebertaV2": "deberta"}
+# sentence-transformers' checkpoints often keep the name of the masked model that they began as.
+_HEADS = {
+    **dict.fromkeys(("Model", "ForMaskedLM"), "Embedder"),
+    "ForSequenceClassification": "SequenceClassifier",
+    "ForTokenClassification": "TokenClassifier",
+}
+_MODELS |= {
+    family + suffix: f"hw_plugin.models.{module}:{kind}"
+    for family, module in _ENCODERS.items()
+    for suffix, kind in _HEADS.items()
+}
 
 
 def _add_store(module: ModuleType) -> None:

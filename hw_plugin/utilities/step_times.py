@@ -53,8 +53,11 @@ class StepTimes(WorkerFeature):
 
     def before_step(self, step: SchedulerOutput) -> None:
         if step.total_num_scheduled_tokens:
-            self._reports.append(self.runner.report)
-            self._count += 1
+            self.add_step()
+
+    def add_step(self) -> None:
+        self._reports.append(self.runner.report)
+        self._count += 1
 
     def after_step(self) -> None:
         """The engine logs a step once for each of its passes."""

@@ -60,6 +60,9 @@ class PackedLayers(WorkerFeature):
         recurrent.prepare_model(runner.model)
         if runner.pooling_runner is not None:
             pooling.pack_heads(runner.model)
+        for module in runner.model.modules():
+            if hasattr(type(module), "derive_from_weights"):  # Some of those in models/.
+                cast(Any, module).derive_from_weights()
 
 
 class Towers(WorkerFeature):

@@ -130,5 +130,27 @@ void packed_attention(const Tensor& out, const Tensor& query, const Tensor& bloc
 }
 HW_OPERATOR(packed_attention);
 
+// The same among one set of tokens, with a bias for their distances. See RelativeBias in isa.h.
+void relative_attention(const Tensor& out, const Tensor& query, const Tensor& block,
+                        const Tensor& starts, double scale, const Tensor& buckets,
+                        const Tensor& by_query, const MaybeTensor& by_key) {
+  const RelativeBias bias{buckets, by_query, by_key};
+  Attention a{out, query, block, starts, starts, {}, {}, {}, float(scale), 0, 0, false, {}};
+  a.bias = &bias;
+  check_tensors(a);
+  const i64 tokens = query.shape[0], heads = query.shape[1];
+  check_floats(block, "block", {1, heads, tokens, kAny});
+  check_starts(starts, "starts", a.requests(), tokens);
+  check_float32(by_query, "by_query", {tokens, heads, kAny});
+  if (by_key) check_float32(*by_key, "by_key", {tokens, heads, by_query.cols()});
+  check_ints(buckets, "buckets", {kAny});
+  check_dense_rows(buckets, "buckets");
+  require(buckets.type == DType::i32 && buckets.shape[0] % 2,
+          "buckets must be an odd number of int32");
+  for (i64 i = 0; i < buckets.shape[0]; ++i) in_range(buckets.index(i), by_query.cols(), "bucket");
+  attend(a);
+}
+HW_OPERATOR(relative_attention);
+
 }  // namespace
 }  // namespace hw

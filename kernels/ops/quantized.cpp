@@ -11,7 +11,7 @@ namespace {
 
 // Rounding, in isa.h, describes the arguments.
 void quantize(const Tensor& codes, const Tensor& scales, const MaybeTensor& multipliers,
-              const Tensor& weight, const MaybeTensor& input_scales, i64 bits) {
+              const Tensor& weight, const MaybeTensor& input_scales, i64 bits, i64 paired) {
   check_floats(weight, "weight", {kAny, kAny});
   check_bytes(codes, "codes", weight.shape[0], weight.cols());
   const i64 block = kQuantGroup * (multipliers ? kTwoLevelGroups : 1);
@@ -23,7 +23,9 @@ void quantize(const Tensor& codes, const Tensor& scales, const MaybeTensor& mult
   require(scales.type == DType::f16, "scales must be float16");
   if (input_scales) check_float32(*input_scales, "input_scales", {weight.cols()});
   require(bits >= 2 && bits <= 8, "bits must be from 2 to 8");
-  kernels().quantize({codes, scales, multipliers, weight, input_scales, bits});
+  require(!paired || (bits == 8 && !multipliers && weight.cols() % (2 * kQuantGroup) == 0),
+          "paired scales need 8 bits, and a multiple of 64 inputs");
+  kernels().quantize({codes, scales, multipliers, weight, input_scales, bits, paired != 0});
 }
 HW_OPERATOR(quantize);
 

@@ -24,6 +24,15 @@ HW_INLINE I load_bytes(const char* from) {
 #endif
 }
 
+// The lowest byte of each lane.
+HW_INLINE Quarters low_bytes(U words) {
+#if defined(HW_AVX512)
+  return Quarters(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));
+#else
+  return __builtin_convertvector(truncate(words & 0xff), Quarters);
+#endif
+}
+
 // Two signed bytes for each lane.
 HW_INLINE Shorts load_signed_bytes(const void* from) {
 #if defined(HW_AVX512)

@@ -8,6 +8,7 @@
 #include "simd/formats/floats.h"
 #include "simd/formats/integers.h"
 #include "simd/formats/k_quants.h"
+#include "simd/formats/paired_int8.h"
 #include "simd/formats/tables.h"
 #include "simd/formats/ternary.h"
 #include "simd/peak.h"
@@ -61,6 +62,7 @@ constexpr Format kFormats[] = {
     integer_tile::format<Compact<&codebook::iq3_xxs, Iq3Xxs, 1, 0, 32>>("iq3_xxs_compact"),
     integer_tile::format<Compact<&codebook::iq3_s, Iq3S, 1, 1, 32>>("iq3_s_compact"),
     integer_tile::format<ternary::Compact>("tq1_0_compact"),
+    paired_int8::format("paired_int8"),
 };
 
 #if defined(HW_AMX)

@@ -107,8 +107,28 @@ inline V share_scale(Group* groups, const Tensor& multipliers, i64 row, i64 lane
   return shared;
 }
 
+inline void round_rows_in_pairs(const Rounding& job) {
+  const i64 rows = job.weight.shape[0];
+  parallel_for(ceil_div(rows, kLanes), [&](i64 task) {
+    const i64 row = task * kLanes, lanes = std::min<i64>(kLanes, rows - row);
+    for (i64 first = 0; first < job.scales.cols(); first += 2) {
+      Group pair[2];
+      for (int g = 0; g < 2; ++g) pair[g].read(job, row, lanes, (first + g) * kQuantGroup);
+      const V step = max(fit(pair[0].weights, 128), fit(pair[1].weights, 128));
+      const Halves stored = to_f16(step + pair[0].nan_if_not_finite() + pair[1].nan_if_not_finite());
+      for (int g = 0; g < 2; ++g) {
+        pair[g].step = step;
+        pair[g].write_codes(job.codes, row, lanes, 128);
+        for (int lane = 0; lane < lanes; ++lane)
+          *job.scales.at<uint16_t>(row + lane, first + g) = stored[lane];
+      }
+    }
+  });
+}
+
 inline void round_rows(const Rounding& job) {
   const i64 rows = job.weight.shape[0], sharing = job.multipliers ? kTwoLevelGroups : 1;
+  if (job.paired) return round_rows_in_pairs(job);
   const float middle = 1 << (job.bits - 1);
   parallel_for(ceil_div(rows, kLanes), [&](i64 task) {
     const i64 row = task * kLanes, lanes = std::min<i64>(kLanes, rows - row);

@@ -203,6 +203,21 @@ struct Batch : Attention {
     return fused(score, slope, distance);
   }
 
+  // Adds RelativeBias to the scores of `count` keys from `key`, which lie `stride` floats apart.
+  void add_bias(float* scores, i64 stride, const Task& task, i64 row, i64 key, i64 count) const {
+    const i64 first = query_starts.index(task.request), reach = bias->buckets.shape[0] / 2;
+    const int32_t* buckets = bias->buckets.at<int32_t>(reach);
+    const float* own = bias->by_query.at<float>(first + row, task.kv_head);
+    const MaybeTensor& by_key = bias->by_key;
+    const float* others = by_key ? by_key->at<float>(first, task.kv_head) : nullptr;
+    const i64 pitch = by_key ? by_key->stride[0] : 0;
+    for (i64 last = std::min(key + count, length(task.request)); key < last; ++key) {
+      const i64 column = buckets[std::clamp(key - row, -reach, reach)];
+      *scores += others ? own[column] + others[key * pitch + column] : own[column];
+      scores += stride;
+    }
+  }
+
   const i64 size, value_size;  // Of a query and of an output.
   const i64 group, token_bytes;
   const i64 trailer_offset;  // The elements of a token's key and value.

@@ -95,6 +95,10 @@ void attend_block(const Batch& b, const Task& task, i64 row, const Queries& quer
       score_floats<A, Heads>(b, scores + t, queries, block.tokens + t, ahead);
     }
   }
+  for (int h = 0; b.bias && h < Heads; ++h) {
+    b.add_bias(scores + h * kBlock + keys.first, 1, task, task.first_row + row + h,
+               block.start + keys.first, keys.last - keys.first);
+  }
   const bool plain =
       keys.end - keys.begin == keys.last - keys.first && !b.slopes && b.soft_cap <= 0;
   for (int h = 0; !plain && h < Heads; ++h) {

@@ -15,6 +15,7 @@ void begin(const Batch& b, const Task& task, i64 first, Strip& strip) {
   alignas(64) float queries[kLanes][kMaxQueryWords];
   const float* rows[kLanes];
   const i64 last = std::min(first + kStrip, task.first_row + task.rows) - 1;
+  strip.task = &task;
   strip.first_position = b.position(task.request, first);
   strip.last_position = b.position(task.request, last);
   strip.shared_last_key = b.last_key(task.request, strip.first_position);

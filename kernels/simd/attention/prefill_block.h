@@ -10,6 +10,7 @@ constexpr i64 odd_lines(i64 words) { return round_up(words, 32) + 16; }
 
 struct Strip {
   float *q, *out;  // [the words of a query, kStrip] and [value size, kStrip]
+  const Task* task;
   i64 first_position, last_position;
   i64 shared_last_key;  // Every query of the strip sees up to just before it.
   alignas(64) float position[kStrip], last_key[kStrip], slope[kStrip], top[kStrip], total[kStrip];
@@ -68,6 +69,9 @@ class Workspace {
     first = first / kGroup * kGroup;
     const i64 count = round_up(last, kGroup) - first, words = count / A::kPerWord;
     score(strip, first, count, ahead);
+    if constexpr (!kQuantized<A>) {
+      if (b_.bias) add_bias(strip, first, count);
+    }
     V step[2];
     const Rescale rescale[2] = {softmax(strip, 0, first, count, step[0]),
                                 softmax(strip, kLanes, first, count, step[1])};
@@ -166,13 +170,23 @@ class Workspace {
       add_outliers(scores_ + t * kStrip, trailers_[first + t], q);
   }
 
+  // It scales the sums itself, so that the bias is added after the scale, as in the decode kernel.
+  void add_bias(const Strip& strip, i64 first, i64 count) const {
+    for (i64 i = 0; kPaired<A> && i < count * kStrip; i += kLanes)
+      store(scores_ + i, load(scores_ + i) * b_.scale);
+    for (i64 row = strip.first_position; row <= strip.last_position; ++row) {
+      b_.add_bias(scores_ + row - strip.first_position, kStrip, *strip.task, row, start_ + first,
+                  count);
+    }
+  }
+
   // Turns the sums of products into scores, for half a strip, and returns the highest.
   V finish_scores(const Strip& strip, int lane, i64 first, i64 count) const {
     float* const scores = scores_ + lane;
     const V steps[2] = {load(strip.query_step[0] + lane), load(strip.query_step[1] + lane)};
     const bool latent = b_.part_count == 2;
     // Copies, which the stores below cannot be thought to change.
-    const float scale = b_.scale;
+    const float scale = b_.bias ? 1 : b_.scale;
     const float* const sums = sums_ + lane;
     const auto score_of = [&](i64 t) __attribute__((always_inline)) {
       const V sum = load(scores + t * kStrip);

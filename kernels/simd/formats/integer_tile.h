@@ -99,7 +99,7 @@ struct SharedTile {
         V totals{};
         for (int i = span * Span; i < (span + 1) * Span; i += kLanes) {
           const V rounded = load(group + i) * inverse + kRounder;
-          const Quarters codes = __builtin_convertvector(truncate(U(rounded) & 0xff), Quarters);
+          const Quarters codes = low_bytes(U(rounded));
           std::memcpy(to + i / 4, &codes, sizeof codes);
           totals += (rounded - kRounder) * worth;
         }

@@ -1,0 +1,87 @@
+"""The worker's half: from token ids to pooled outputs."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from vllm.forward_context import set_forward_context
+from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
+from vllm.v1.worker.cpu.model_states.encoder_only import EncoderOnlyModelState
+
+from hw_plugin.layers.attention import HwAttentionMetadata
+from hw_plugin.step.lifecycle import Runner, StepReport
+from hw_plugin.utilities.step_times import StepTimes
+
+if TYPE_CHECKING:
+    from vllm.pooling_params import PoolingParams
+
+Batch = Sequence[tuple[list[int], "PoolingParams"]]
+
+
+def can_run(runner: Runner) -> bool:
+    """Whether a text's token ids and types are all that this model's step needs."""
+    pooling = runner.pooling_runner
+    return bool(
+        pooling
+        and isinstance(runner.model_state, EncoderOnlyModelState)
+        and not (runner.kv_cache_config.kv_cache_groups or runner.uses_inputs_embeds)
+        and not any(
+            pooling.model.pooler.get_pooling_updates(task).requires_token_ids
+            for task in pooling.supported_tasks
+        )
+    )
+
+
+class BatchRunner:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._times = runner, runner.feature(StepTimes)
+        self._layers = [*runner.vllm_config.compilation_config.static_forward_context]
+        self._takes_types = "token_type_ids" in inspect.signature(runner.model.forward).parameters
+        self._positions = np.arange(runner.model_config.max_model_len)
+        self._no_cache = torch.zeros(1, 1, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)
+
+    def _inputs(self, batch: Batch, starts: np.ndarray) -> dict[str, Tensor | None]:
+        tokens = itertools.chain.from_iterable(ids for ids, _ in batch)
+        positions = np.concatenate([self._positions[: len(ids)] for ids, _ in batch])
+        inputs: dict[str, Tensor | None] = {
+            "input_ids": torch.from_numpy(np.fromiter(tokens, np.int32, len(positions))),
+            "positions": torch.from_numpy(positions),
+            "inputs_embeds": None,
+            "intermediate_tensors": None,
+        }
+        if self._takes_types:
+            types = np.zeros(len(positions), np.int32)
+            for start, (ids, params) in zip(starts, batch, strict=False):
+                if second := (params.extra_kwargs or {}).get("compressed_token_type_ids"):
+                    types[start : start + len(ids)][slice(*second)] = 1
+            inputs["token_type_ids"] = torch.from_numpy(types)
+        return inputs
+
+    @torch.inference_mode()
+    def run(self, batch: Batch) -> Tensor | list[Tensor]:
+        """A result for each text."""
+        runner, model = self._runner, self._runner.model
+        counts = np.array([len(ids) for ids, _ in batch], np.int32)
+        firsts = np.array([0, *itertools.accumulate(counts)], np.int32)
+        lengths, starts = torch.from_numpy(counts), torch.from_numpy(firsts)
+        attention = dict.fromkeys(self._layers, HwAttentionMetadata(starts, lengths, *self._no_cache))
+        runner.report = StepReport()
+        with set_forward_context(attention, runner.vllm_config, num_tokens=int(firsts[-1])):
+            # The model's own __call__ looks for the request at fault, among those of a step.
+            hidden = nn.Module.__call__(model, **self._inputs(batch, firsts))
+        params, states = [each for _, each in batch], [PoolingStates() for _ in batch]
+        metadata = PoolingMetadata(lengths, None, None, params, states)
+        metadata.build_pooling_cursor(counts, lengths, hidden.device, starts)
+        pooler: Any = model.pooler
+        return pooler(hidden, metadata)
+
+    def count_step(self) -> None:
+        self._runner.steps_run += 1
+        if self._times:
+            self._times.add_step()

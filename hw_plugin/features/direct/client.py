@@ -1,0 +1,223 @@
+"""The engine-core clients' half: they queue requests, and keep one batch with the engine."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import tempfile
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, Listener
+from typing import TYPE_CHECKING, Any
+
+from vllm.v1.engine import (
+    EngineCoreEvent,
+    EngineCoreEventType,
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    FinishReason,
+)
+from vllm.v1.engine.core_client import AsyncMPClient, SyncMPClient
+from vllm.v1.metrics.stats import PrefillStats, SchedulerStats
+
+from hw_plugin.config.subclassing import extend
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+    from hw_plugin.features.direct.results import Results
+
+CONNECT = "connect_direct_client"  # The engine core's name for engine.connect.
+
+
+def _applies(config: VllmConfig) -> bool:
+    """The engine has the last word, since only it has seen the model."""
+    model, parallel, scheduler = config.model_config, config.parallel_config, config.scheduler_config
+    needs_the_scheduler = (
+        config.lora_config,
+        config.kv_transfer_config,
+        config.profiler_config.profiler,
+        config.observability_config.enable_logging_iteration_details,
+        config.observability_config.enable_mfu_metrics,
+        model.is_multimodal_model,
+        scheduler.policy != "fcfs",
+        scheduler.scheduler_cls,
+        parallel.worker_cls != "hw_plugin.worker.worker.HwWorker",
+        parallel.distributed_executor_backend != "uni",
+        (parallel.data_parallel_size, parallel.data_parallel_size_local) != (1, 1),
+    )
+    is_encoder = model.runner_type == "pooling" and model.attn_type == "encoder_only"
+    return is_encoder and not any(needs_the_scheduler)
+
+
+@contextlib.contextmanager
+def _listening() -> Iterator[Listener]:
+    """The engine unpickles what it is sent, so the socket is in a folder that is this user's alone."""
+    with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket") as listener:
+        yield listener
+
+
+class _Batches:
+    def __init__(self, config: VllmConfig, collect_stats: bool) -> None:
+        self.engine: Connection | None = None
+        self.waiting: OrderedDict[str, tuple[EngineCoreRequest, float]] = OrderedDict()
+        self.sent: list[tuple[EngineCoreRequest, float]] = []
+        self._limits, self._collect_stats = config.scheduler_config, collect_stats
+        self._sent_at = 0.0
+
+    def add(self, request: EngineCoreRequest) -> bool:
+        """Returns False for a request that must go the usual way."""
+        params = request.pooling_params
+        # A late-interaction query is kept in the worker for its documents.
+        is_plain = params and not (params.late_interaction_params or request.abort_immediately)
+        if not (self.engine and is_plain and request.prompt_token_ids):
+            return False
+        self.waiting[request.request_id] = request, time.monotonic()
+        return True
+
+    def drop(self, request_ids: list[str]) -> None:
+        """The output processor ignores a result for one that has already been sent."""
+        for name in request_ids:
+            self.waiting.pop(name, None)
+
+    def is_full(self) -> bool:
+        return len(self.waiting) >= self._limits.max_num_seqs
+
+    def send(self) -> None:
+        """Sends the next batch, unless the engine still has one."""
+        if self.sent or not self.waiting:
+            return
+        room = self._limits.max_num_batched_tokens
+        while self.waiting and len(self.sent) < self._limits.max_num_seqs:
+            room -= len(next(iter(self.waiting.values()))[0].prompt_token_ids or ())
+            if room < 0 and self.sent:
+                break
+            self.sent.append(self.waiting.popitem(last=False)[1])
+        self._sent_at = time.monotonic()
+        assert self.engine
+        with contextlib.suppress(ConnectionError):  # `receive` then finds the engine gone.
+            self.engine.send([(r.prompt_token_ids, r.pooling_params) for r, _ in self.sent])
+
+    def receive(self) -> EngineCoreOutputs | list[EngineCoreRequest]:
+        """Waits for the batch's outputs, or else gives back requests to send the usual way."""
+        assert self.engine
+        results: Results | None
+        try:
+            results = self.engine.recv()
+        except (EOFError, ConnectionError):  # The usual way reports a dead engine.
+            self.engine, results = None, None
+        batch, sent_at, self.sent = self.sent, self._sent_at, []
+        if not results:
+            batch += self.waiting.values()
+            self.waiting.clear()
+            return [request for request, _ in batch]
+        self.send()  # The engine works on the next batch while these outputs are processed.
+        pairs = zip(batch, results.tensors(), strict=True)
+        outputs = [self._output(request, x, queued, sent_at) for (request, queued), x in pairs]
+        stats = None
+        if self._collect_stats:
+            stats = SchedulerStats(num_running_reqs=len(self.sent), num_waiting_reqs=len(self.waiting))
+        return EngineCoreOutputs(
+            outputs=outputs, scheduler_stats=stats, weight_version=results.weight_version
+        )
+
+    def _output(
+        self, request: EngineCoreRequest, result: Any, queued: float, sent: float
+    ) -> EngineCoreOutput:
+        tokens, kinds = len(request.prompt_token_ids or ()), EngineCoreEventType
+        return EngineCoreOutput(
+            request.request_id,
+            [],
+            pooling_output=result,
+            finish_reason=FinishReason.STOP,
+            events=[EngineCoreEvent(kinds.QUEUED, queued), EngineCoreEvent(kinds.SCHEDULED, sent)],
+            trace_headers=request.trace_headers,
+            prefill_stats=PrefillStats(num_prompt_tokens=tokens, num_computed_tokens=tokens),
+        )
+
+
+class _SyncClient(SyncMPClient):
+    batches: _Batches
+
+    def connect(self) -> None:
+        with _listening() as listener:
+            if self.call_utility(CONNECT, listener.address):
+                self.batches.engine = listener.accept()
+
+    def add_request(self, request: EngineCoreRequest) -> None:
+        if not self.batches.add(request):
+            super().add_request(request)
+        elif self.batches.is_full():
+            self.batches.send()
+
+    def abort_requests(self, request_ids: list[str]) -> None:
+        self.batches.drop(request_ids)
+        super().abort_requests(request_ids)
+
+    def get_output(self) -> EngineCoreOutputs:
+        self.batches.send()
+        if self.batches.sent:
+            if not isinstance(answer := self.batches.receive(), list):
+                return answer
+            for request in answer:
+                super().add_request(request)
+            return EngineCoreOutputs()
+        return super().get_output()
+
+
+class _AsyncClient(AsyncMPClient):
+    batches: _Batches
+    _connecting: asyncio.Task[None] | None = None
+    _exchanging: asyncio.Task[None] | None = None
+
+    async def _connect(self) -> None:
+        with _listening() as listener:
+            if await self.call_utility_async(CONNECT, listener.address):
+                self.batches.engine = listener.accept()
+
+    async def _answered(self) -> None:
+        assert self.batches.engine
+        loop, ready, socket = asyncio.get_running_loop(), asyncio.Event(), self.batches.engine.fileno()
+        loop.add_reader(socket, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            loop.remove_reader(socket)
+
+    async def _exchange(self) -> None:
+        try:
+            while self.batches.waiting or self.batches.sent:
+                self.batches.send()
+                await self._answered()
+                if isinstance(answer := self.batches.receive(), list):
+                    for request in answer:
+                        await super().add_request_async(request)
+                else:
+                    self.outputs_queue.put_nowait(answer)
+        except Exception as error:  # The output handler ends every request with it.
+            self.outputs_queue.put_nowait(error)
+
+    async def add_request_async(self, request: EngineCoreRequest) -> None:
+        self._connecting = self._connecting or asyncio.create_task(self._connect())
+        await asyncio.shield(self._connecting)
+        if not self.batches.add(request):
+            await super().add_request_async(request)
+        elif not self._exchanging or self._exchanging.done():
+            self._exchanging = asyncio.create_task(self._exchange())
+
+    async def abort_requests_async(self, request_ids: list[str]) -> None:
+        self.batches.drop(request_ids)
+        await super().abort_requests_async(request_ids)
+
+
+def attach(client: Any, config: VllmConfig, collect_stats: bool) -> None:
+    """Gives one of vLLM's clients the direct path, if it is its engine's only client."""
+    if not _applies(config) or getattr(client, "client_count", 1) > 1:
+        return
+    client.batches = _Batches(config, collect_stats)
+    if isinstance(client, SyncMPClient):
+        extend(client, _SyncClient).connect()
+    else:
+        extend(client, _AsyncClient)

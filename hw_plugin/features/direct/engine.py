@@ -1,0 +1,98 @@
+"""The engine core's half: it answers batches while its main thread waits for other input."""
+
+from __future__ import annotations
+
+import os
+import queue
+import select
+import time
+from multiprocessing.connection import Client, Connection
+from typing import TYPE_CHECKING, Any
+
+from vllm.logger import init_logger
+from vllm.v1.engine import EngineCoreRequestType
+
+from hw_plugin.config.subclassing import extend
+from hw_plugin.features.direct.batch import Batch, BatchRunner, can_run
+from hw_plugin.features.direct.results import Results
+from hw_plugin.utilities.steps import StepLog
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCoreProc
+
+logger = init_logger("vllm.hw_plugin")
+
+# A client that has more to send does so sooner than this after its last answer.
+_DRAINED_SECONDS = 0.5
+
+
+class _Answerer:
+    def __init__(self, core: EngineCoreProc, runner: BatchRunner, client: Connection) -> None:
+        self._core, self._runner, self.client = core, runner, client
+        policies = getattr(core.scheduler, "policies", ())
+        self._logs = [policy for policy in policies if isinstance(policy, StepLog)]
+
+    def _results(self, batch: Batch) -> Results | None:
+        if self._core.is_sleeping():
+            return None
+        start = time.perf_counter()
+        try:
+            results = Results.of(self._runner.run(batch), self._core.get_weight_version())
+        except Exception:
+            logger.debug("A batch failed, and goes to the scheduler.", exc_info=True)
+            return None
+        self._runner.count_step()
+        for log in self._logs:
+            log.add_whole_prompts([len(ids) for ids, _ in batch], start)
+        return results
+
+    def answer(self) -> None:
+        try:
+            self.client.send(self._results(self.client.recv()))
+        except (EOFError, ConnectionError):
+            self.client.close()
+
+    def drain(self) -> None:
+        """The engine knows nothing of what the client still holds, and would exit before it."""
+        deadline = time.monotonic() + self._core.vllm_config.shutdown_timeout
+        while not self.client.closed and time.monotonic() < deadline:
+            if not self.client.poll(_DRAINED_SECONDS):
+                return
+            self.answer()
+
+
+class _AnsweringQueue(queue.Queue[Any]):
+    """The engine's input queue. A wait on it is also a wait for the client's next batch."""
+
+    answerer: _Answerer
+    poller: select.poll
+    doorbell: int  # An eventfd, which makes `put` something that can be polled.
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        super().put(item, block, timeout)
+        os.eventfd_write(self.doorbell, 1)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        while block and self.empty() and not self.answerer.client.closed:
+            if self.doorbell in dict(self.poller.poll()):
+                os.eventfd_read(self.doorbell)
+            else:
+                self.answerer.answer()
+        item = super().get(block, timeout)
+        if item[0] == EngineCoreRequestType.WAKEUP:  # It follows a signal to stop.
+            self.answerer.drain()
+        return item
+
+
+def connect(core: EngineCoreProc, address: str) -> bool:
+    """Connects to a client that listens there, if this model can take the direct path."""
+    runner = core.model_executor.driver_worker.model_runner  # type: ignore[attr-defined]
+    if not can_run(runner):
+        return False
+    inputs: Any = core.input_queue
+    inputs.answerer = _Answerer(core, BatchRunner(runner), Client(address))
+    inputs.doorbell, inputs.poller = os.eventfd(0), select.poll()
+    for readable in inputs.doorbell, inputs.answerer.client:
+        inputs.poller.register(readable, select.POLLIN)
+    extend(inputs, _AnsweringQueue)
+    return True
