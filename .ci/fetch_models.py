@@ -10,6 +10,7 @@ MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolVLM-256M-Instruct",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
     "openai-community/gpt2",
     "openai/whisper-tiny",

@@ -8,7 +8,7 @@ from hijacks.registry import Hijack, Proceed
 
 hijack = Hijack(
     "long_inputs",
-    summary="Says which input of a pooling request is too long, its length, and how to truncate it.",
+    summary="Says which input of a batch is too long, its length, and how to truncate it.",
     reason="vLLM refuses the whole batch, and names neither the input nor its true length.",
     retire_when="vLLM's error does.",
 )

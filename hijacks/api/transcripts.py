@@ -1,29 +1,32 @@
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hijacks.registry import Hijack, Proceed
 
 if TYPE_CHECKING:
-    from fastapi import FastAPI
+    from fastapi import FastAPI, Request
     from vllm.entrypoints.serve.engine.types import SpeechToTextRequest
     from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextBaseServing
     from vllm.logprobs import Logprob
 
 hijack = Hijack(
     "transcripts",
-    summary="Cuts long audio at pauses, transcribes what Whisper leaves at a chunk's end, and "
-    "answers `response_format` `text`, `srt` and `vtt` in those formats.",
-    reason="vLLM cuts within a second of 30 s, often inside a word, and loses a chunk's unfinished "
-    "sentence. It answers `text` with JSON, and refuses subtitles.",
-    retire_when="vLLM resumes from Whisper's last timestamp, and has all of OpenAI's formats.",
+    summary="Takes hours of audio in bounded memory, cuts it at pauses, leaves out its silences, "
+    "transcribes what Whisper leaves at a chunk's end, times words, and answers `response_format` "
+    "`text`, `srt` and `vtt` in those formats.",
+    reason="vLLM holds a recording whole, cuts it within a second of 30 s, often inside a word, "
+    "and loses a chunk's unfinished sentence. It keeps what Whisper invents for silence, has no "
+    "times for words, answers `text` with JSON, and refuses subtitles.",
+    retire_when="vLLM detects silence, resumes from Whisper's last timestamp, and has all of "
+    "OpenAI's formats.",
 )
 
 _SPEECH = "vllm.entrypoints.speech_to_text"
 _SERVING = f"{_SPEECH}.base.serving:SpeechToTextBaseServing"
 hijack.relies_on(
-    f"{_SERVING}._decode_and_chunk_speech_async",
     f"{_SPEECH}.transcription.api_router:create_transcriptions",
     f"{_SPEECH}.translation.api_router:create_translations",
 )
@@ -34,10 +37,10 @@ hijack.relies_on(
 )
 def register_routers(proceed: Proceed, *, app: FastAPI, supported_tasks: tuple[str, ...]) -> None:
     if "transcription" in supported_tasks:
-        from hw_plugin.api import speech_formats
+        from hw_plugin.api.speech import formats
 
         # The first route to match a path is the one that answers.
-        app.include_router(speech_formats.router)
+        app.include_router(formats.router)
     proceed()
 
 
@@ -74,9 +77,9 @@ def get_verbose_segments(
     log_probs: Sequence[dict[int, Logprob]],
     start_time: float,
 ) -> object:
-    from hw_plugin.api import speech_seams
+    from hw_plugin.api.speech import seams
 
-    return speech_seams.segments_of_chunk(proceed, serving, tokens, log_probs, start_time)
+    return seams.segments_of_chunk(proceed, serving, tokens, log_probs, start_time)
 
 
 @hijack.around(
@@ -90,9 +93,22 @@ async def create_speech_to_text(
     *,
     audio_data: bytes,
     request: SpeechToTextRequest,
+    raw_request: Request | None,
+    response_class: type,
+    stream_generator_method: object,
 ) -> object:
-    from hw_plugin.api import speech_seams
+    from hw_plugin.api.speech import formats, listener, no_speech, recordings
 
-    if request.response_format != "verbose_json":
+    is_one_chunk = isinstance(serving.engine_client, no_speech.CheckedClient)
+    if is_one_chunk or not formats.is_whisper(serving):
         return await proceed()
-    return await speech_seams.transcribe_whole(proceed, serving, audio_data)
+
+    def handle(own: Any, audio: bytes, asked: SpeechToTextRequest) -> Any:
+        more = raw_request, response_class, stream_generator_method
+        return own._create_speech_to_text(audio, asked, *more)
+
+    # An upload is still on disk. `vllm run-batch` has only the bytes.
+    file = getattr(raw_request and raw_request.state, "recording", None) or io.BytesIO(audio_data)
+    return await recordings.transcribe(
+        listener.Listener(handle, serving, request), file, response_class
+    )

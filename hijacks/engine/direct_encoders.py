@@ -18,7 +18,7 @@ hijack = Hijack(
     retire_when="vLLM has a short path for models with one step and no KV cache.",
 )
 hijack.relies_on(
-    "vllm.v1.engine.core:EngineCoreProc.input_queue",
+    *members("vllm.v1.engine.core:EngineCoreProc", "input_queue _handle_shutdown"),
     *members(shared.CORE, "is_sleeping get_weight_version"),
     f"{shared.CLIENTS}:AsyncMPClient.outputs_queue",
     "vllm.v1.worker.cpu.model_states.encoder_only:EncoderOnlyModelState",

@@ -1,14 +1,18 @@
 """Refuses a request body that would be costly to parse, or that no later stage could encode."""
 
 import json
+import os
 import re
 from contextlib import suppress
 
 import msgspec
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_BODY_BYTES = 256 << 20
+MAX_UPLOAD_MIB, _UPLOAD_SETTING = 2048, "VLLM_MAX_AUDIO_CLIP_FILESIZE_MB"
+_FORM_BYTES = 1 << 16  # For the fields that come with an upload.
 # Parsed, a JSON value takes up to 80 bytes however short it is written.
 MAX_VALUES = 1 << 21
 # Every text is tokenized whole before it is truncated.
@@ -61,6 +65,23 @@ def _check_size(size: int) -> None:
         raise BadBody(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
 
 
+def _limit_upload(headers: dict[bytes, bytes], receive: Receive) -> Receive:
+    most, received = int(os.environ.get(_UPLOAD_SETTING, MAX_UPLOAD_MIB)), 0
+    message = f"The upload is over {most} MiB. Compress or split it, or raise {_UPLOAD_SETTING}."
+    limit = (most << 20) + _FORM_BYTES
+    if int(headers.get(b"content-length", 0)) > limit:
+        raise BadBody(413, message)
+
+    async def counting() -> Message:
+        nonlocal received
+        received += len((part := await receive()).get("body", b""))
+        if received > limit:
+            raise HTTPException(413, message)  # FastAPI would hide any other error's message.
+        return part
+
+    return counting
+
+
 async def _read(headers: dict[bytes, bytes], receive: Receive) -> bytes | None:
     """None if the client has left."""
     _check_size(int(headers.get(b"content-length", 0)))
@@ -79,10 +100,12 @@ class BodyLimitsMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"]) if scope["type"] == "http" else None
-        # An upload is spooled to disk, and vLLM limits its size.
-        if headers is None or headers.get(b"content-type", b"").lower().startswith(b"multipart/"):
+        if headers is None:
             return await self._app(scope, receive, send)
         try:
+            # An upload is spooled to disk, and not parsed.
+            if headers.get(b"content-type", b"").lower().startswith(b"multipart/"):
+                return await self._app(scope, _limit_upload(headers, receive), send)
             if (body := await _read(headers, receive)) is None:
                 return
             check_values(body)

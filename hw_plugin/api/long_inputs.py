@@ -36,7 +36,9 @@ class Numbering:
         count = len(self._processor.renderer.get_tokenizer()(*texts)["input_ids"])
         return f"{count:,} tokens" + " with its query" * (len(texts) == 2)
 
-    def _explained(self, error: VLLMValidationError, index: int, given: dict[str, Any]) -> Exception:
+    def _explained(
+        self, error: VLLMValidationError, index: int, given: dict[str, Any]
+    ) -> Exception:
         if error.parameter not in _OF_LENGTH:
             return error
         length, limit = self._length(given), given["tok_params"].max_input_tokens

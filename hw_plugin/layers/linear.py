@@ -155,7 +155,8 @@ def pack_model(
         if isinstance(weight, PackedWeight):
             layers[module] = PackedLinearMethod
         elif method in _PACKED_METHODS and weight is not None and weight.dim() == 2:
-            if not (module in plain_tables and stored_type(weight, halve) == weight.dtype):
+            stays = module in plain_tables and stored_type(weight, halve) == weight.dtype
+            if not stays:
                 layers[module] = _PACKED_METHODS[method]
     decoding = {layer.weight for layer in layers if layer not in prefill_only}
     weights = dict.fromkeys(layer.weight for layer in layers)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class _Convolution(nn.Module):
-    """Over each token and its two neighbours, beside the first layer. The largest v2 models have it."""
+    """Over each token and its neighbours, beside the first layer of the largest v2 models."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -44,7 +44,9 @@ class _Convolution(nn.Module):
         return self.LayerNorm(first_layer + mixed)
 
 
-def _bias(buckets: Tensor, columns: int, tables: list[Packed], *vectors: Tensor) -> ops.RelativeBias:
+def _bias(
+    buckets: Tensor, columns: int, tables: list[Packed], *vectors: Tensor
+) -> ops.RelativeBias:
     scores = [x.new_empty((*x.shape[:2], columns), dtype=torch.float32) for x in vectors]
     for out, x, table in zip(scores, vectors, tables, strict=True):
         ops.linear_by_head(out, x, table)
@@ -65,7 +67,10 @@ def _check(config: Any) -> None:
     ]
     if config.relative_attention:
         config.share_att_key = getattr(config, "share_att_key", False)
-        rules += differs("share_att_key", True), differs("pos_att_type", ["p2c", "c2p"], ["c2p", "p2c"])
+        rules += (
+            differs("share_att_key", True),
+            differs("pos_att_type", ["p2c", "c2p"], ["c2p", "p2c"]),
+        )
     refuse(rules)
 
 
@@ -80,7 +85,9 @@ class _Encoder(encoder.Encoder):
         self._reach = reach if reach > 0 else config.max_position_embeddings
         self._buckets = max(buckets, 0)
         if config.relative_attention:
-            parts.rel_embeddings = nn.Embedding(2 * (self._buckets or self._reach), config.hidden_size)
+            parts.rel_embeddings = nn.Embedding(
+                2 * (self._buckets or self._reach), config.hidden_size
+            )
         if "layer_norm" in getattr(config, "norm_rel_ebd", "").lower():
             parts.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         parts.conv = _Convolution(config) if getattr(config, "conv_kernel_size", 0) else None
@@ -89,7 +96,9 @@ class _Encoder(encoder.Encoder):
 
     def _columns(self, count: int) -> Tensor:
         """Which of the `count` embeddings each distance takes."""
-        distances = torch.arange(self._reach, -self._reach - 1, -1)  # The query's place less the key's.
+        distances = torch.arange(
+            self._reach, -self._reach - 1, -1
+        )  # The query's place less the key's.
         if self._buckets:
             distances = make_log_bucket_position(distances, self._buckets, self._reach)
         return (distances + count // 2).clamp(0, count - 1).int()
@@ -103,7 +112,9 @@ class _Encoder(encoder.Encoder):
         buckets = self._columns(len(rows))
         for layer, kernel in zip(parts.layer, self.attention_kernels(), strict=True):
             projected = layer.attention.self.qkv_proj(rows)[0] * kernel.scale
-            queries, keys, _ = projected.view(len(rows), 3, kernel.num_heads, -1).permute(1, 2, 0, 3)
+            queries, keys, _ = projected.view(len(rows), 3, kernel.num_heads, -1).permute(
+                1, 2, 0, 3
+            )
             tables = [pack_stack(each.contiguous(), halve=False) for each in (keys, queries)]
             kernel.relative_bias = partial(_bias, buckets, len(rows), tables)
 

@@ -40,12 +40,16 @@ class _Encoder(encoder.Encoder):
 
     def derive_from_weights(self) -> None:
         kernels = self.attention_kernels()
-        heads = self.get_parameter("encoder.relative_attention_bias.weight").data.T.split(kernels[0].num_heads)
+        heads = self.get_parameter("encoder.relative_attention_bias.weight").data.T.split(
+            kernels[0].num_heads
+        )
         table = heads[get_tensor_model_parallel_rank()].contiguous()
         buckets = MPNetEncoder.relative_position_bucket(torch.arange(-_REACH, _REACH + 1)).int()
 
         def bias(query: Tensor, key: Tensor) -> RelativeBias:
-            return RelativeBias(buckets, table.as_strided((len(query), *table.shape), (0, *table.stride())))
+            return RelativeBias(
+                buckets, table.as_strided((len(query), *table.shape), (0, *table.stride()))
+            )
 
         for kernel in kernels:
             kernel.relative_bias = bias

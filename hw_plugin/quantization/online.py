@@ -59,6 +59,6 @@ def bits_for(target: Target, model: nn.Module, usual: int, may_be_tied: bool) ->
 
 
 def is_paired(target: Target, config: ModelConfig) -> bool:
-    """An encoder is bound by arithmetic, of which a scale for 64 inputs needs less than one for 32."""
+    """An encoder is bound by arithmetic, and a scale for 64 inputs needs less than one for 32."""
     is_encoder = config.runner_type == "pooling" and config.attn_type == "encoder_only"
     return is_encoder and not isinstance(target.layer, VocabParallelEmbedding)

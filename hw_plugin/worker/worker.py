@@ -26,6 +26,7 @@ from hw_plugin.connectors.prompt_cache.worker import PromptCacheWorker
 from hw_plugin.features.slicing.encoder_runner import SlicedEncoding
 from hw_plugin.host import Host, Memory, claims, layout, placement
 from hw_plugin.layers import activation, embedding, experts, rotary
+from hw_plugin.models import whisper_alignment
 from hw_plugin.native import isas, library, machine, pages, threads
 from hw_plugin.parallel.watchdog import Watchdog
 from hw_plugin.worker import kv_cache, summary
@@ -160,6 +161,12 @@ class HwWorker(Worker):
             if new:
                 encoder.begin(*new)
             return seconds > 0 and encoder.encode_for(seconds)
+
+    def align_speech(self, mel: bytes, tokens: list[int], frames: int) -> bytes:
+        with self._telling_the_others(), self.model_runner.awake():
+            return whisper_alignment.scores(
+                self.model_runner.model, self.model_config, mel, tokens, frames
+            )
 
     def prompt_cache_identity(self) -> str:
         cache = self.model_runner.feature(PromptCacheWorker)

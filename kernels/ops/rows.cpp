@@ -115,6 +115,21 @@ void cast_row(char* to, const char* from, i64 count) {
   std::copy_n(reinterpret_cast<const From*>(from), count, reinterpret_cast<To*>(to));
 }
 
+// A head is a few cache lines, for which finding a row and calling memmove would be most of the
+// work.
+void copy_heads(const Tensor& out, const Tensor& x) {
+  const i64 element = size_of(x.type), bytes = x.cols() * element;
+  parallel_rows(x.shape[0], x.shape[1] * x.cols(), [&](i64 first, i64 last) {
+    for (i64 token = first; token < last; ++token) {
+      for (i64 head = 0; head < x.shape[1]; ++head) {
+        char* to = out.data + (token * out.stride[0] + head * out.stride[1]) * element;
+        const char* from = x.data + (token * x.stride[0] + head * x.stride[1]) * element;
+        for (i64 at = 0; at < bytes && to != from; at += 64) std::memcpy(to + at, from + at, 64);
+      }
+    }
+  });
+}
+
 // Within one type, between float types, from int32 to int64, or from int64 to float32.
 void copy(const Tensor& out, const Tensor& x) {
   check_shape(out, "out", x.shape, x.dims);
@@ -127,6 +142,8 @@ void copy(const Tensor& out, const Tensor& x) {
   require(same || floats || cast, "there is no conversion between these types");
   if (empty(x)) return;
   if (floats && !same) return kernels().convert(out, x);
+  if (same && x.dims == 3 && x.shape[0] > 1 && x.cols() * size_of(x.type) % 64 == 0)
+    return copy_heads(out, x);
   parallel_rows(x.rows(), x.cols(), [&](i64 first, i64 last) {
     for (i64 r = first; r < last; ++r) {
       if (same) {

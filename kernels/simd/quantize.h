@@ -115,7 +115,8 @@ inline void round_rows_in_pairs(const Rounding& job) {
       Group pair[2];
       for (int g = 0; g < 2; ++g) pair[g].read(job, row, lanes, (first + g) * kQuantGroup);
       const V step = max(fit(pair[0].weights, 128), fit(pair[1].weights, 128));
-      const Halves stored = to_f16(step + pair[0].nan_if_not_finite() + pair[1].nan_if_not_finite());
+      const Halves stored =
+          to_f16(step + pair[0].nan_if_not_finite() + pair[1].nan_if_not_finite());
       for (int g = 0; g < 2; ++g) {
         pair[g].step = step;
         pair[g].write_codes(job.codes, row, lanes, 128);

@@ -225,7 +225,9 @@ inline void rotate_halves(const Tensor& out, const Tensor& x, const Tensor& cos,
   });
 }
 
-inline void activate(float* to, const float* from, i64 count, Activation function) {
+// Only floats may be given a cosine or a sine.
+template <class T>
+void activate(T* to, const T* from, i64 count, Activation function) {
   const auto apply = [&](auto f) {
     for (i64 i = 0; i < count; i += kLanes) store(to + i, f(load(from + i)));
   };
@@ -246,11 +248,12 @@ inline void activate(float* to, const float* from, i64 count, Activation functio
       return apply([](V x) { return tanh(x); });
     case Activation::sigmoid:
       return apply([](V x) { return sigmoid(x); });
-    // Rotary angles reach millions of radians and come once a step, so libm's exactness wins.
-    case Activation::cos:
-      return void(std::transform(from, from + count, to, [](float x) { return std::cos(x); }));
     default:
-      return void(std::transform(from, from + count, to, [](float x) { return std::sin(x); }));
+      // Rotary angles reach millions of radians and come once a step, so libm's exactness wins.
+      if constexpr (std::is_same_v<T, float>) {
+        for (i64 i = 0; i < count; ++i)
+          to[i] = function == Activation::cos ? std::cos(from[i]) : std::sin(from[i]);
+      }
   }
 }
 
@@ -258,9 +261,14 @@ inline void activation(const Tensor& out, const Tensor& x, const MaybeTensor& ga
                        Activation function) {
   each_part(x, 4, [&](i64 row, auto columns, float* a, float* spare) {
     const Tensor &part = columns(out), &given = columns(x);
+    if (part.type == DType::bf16 && given.type == DType::bf16 && part.cols() % kLanes == 0 &&
+        !gated && function < Activation::cos) {
+      return activate(reinterpret_cast<BF16*>(part.row(row)),
+                      reinterpret_cast<const BF16*>(given.row(row)), part.cols(), function);
+    }
     const bool direct = is_whole_vectors(part) && !gated;
     float* to = direct ? reinterpret_cast<float*>(part.row(row)) : a;
-    activate(to, floats_of(a, given, row), given.cols(), function);
+    activate<float>(to, floats_of(a, given, row), given.cols(), function);
     if (gated) combine(a, spare, columns(*gated), row, Arithmetic::multiply);
     if (!direct) write(part, row, a);
   });

@@ -114,23 +114,19 @@ def with_a_stray_weight(folder):
 
 
 T5 = {"vocab_size": 100, "d_model": 32, "d_ff": 32, "num_layers": 1, "num_heads": 2}
-MPNET = {"vocab_size": 100, "hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1}
+ENCODER = {"vocab_size": 100, "hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1}
 MODELS = {
     "unknown": (
-        lambda folder: saved(folder, hf.MPNetForMaskedLM, **MPNET),
-        "cannot run the architecture 'MPNetForMaskedLM'",
+        lambda folder: saved(folder, hf.DebertaForMaskedLM, **ENCODER),
+        "cannot run the architecture 'DebertaForMaskedLM'",
     ),
     "t5": (
         lambda folder: saved(folder, hf.T5ForConditionalGeneration, **T5),
         "T5ForConditionalGeneration, which has an encoder and a decoder",
     ),
     "no-head": (
-        lambda folder: saved(folder, hf.DistilBertForMaskedLM, **SMALL),
-        "DistilBertForMaskedLM as a generator, since it has no head for that. Pass --runner",
-    ),
-    "distilbert": (
-        lambda folder: saved(folder, hf.DistilBertForSequenceClassification, **SMALL),
-        "it has weights for 'pre_classifier'",
+        lambda folder: saved(folder, hf.ElectraForMaskedLM, **ENCODER),
+        "ElectraForMaskedLM as a generator, since it has no head for that. Pass --runner",
     ),
     "stray": (with_a_stray_weight, "it has weights for 'extra'"),
 }
@@ -143,7 +139,7 @@ def test_a_model_that_cannot_run(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "distilbert" else pytest.param(name, marks=full) for name in MODELS]
+    "name", [name if name == "stray" else pytest.param(name, marks=full) for name in MODELS]
 )
 def test_the_doctor_agrees(name, tmp_path):
     make, message = MODELS[name]
@@ -154,7 +150,7 @@ def test_the_doctor_agrees(name, tmp_path):
 
 def test_xlm_roberta_without_a_head_is_an_embedder(tmp_path):
     hijacks.install()
-    folder = saved(tmp_path, hf.XLMRobertaForMaskedLM, **MPNET)
+    folder = saved(tmp_path, hf.XLMRobertaForMaskedLM, **ENCODER)
     config = forecast.configure(str(folder), ["--skip-tokenizer-init"])
     assert config.model_config.runner_type == "pooling"
 

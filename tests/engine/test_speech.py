@@ -64,5 +64,5 @@ def test_the_transcription_route():
         assert requests.post(route, form, files={"file": ("a.wav", b"noise")}).status_code == 400
         reply = requests.post(route, form, files={"file": ("a.wav", file.getvalue())})
         assert reply.json()["usage"]["seconds"] == 3
-        assert reply.json()["text"]
+        assert reply.json()["text"] == ""  # It is no speech.
         assert "Slow path: The multimodal" not in server.log.read_text()

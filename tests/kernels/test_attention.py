@@ -252,6 +252,27 @@ def test_packed_sequences_attend_both_ways(rng, dtype):
             assert_attended(out, partial(masked, mask=mask, scale=0.3), *parts)
 
 
+@pytest.mark.parametrize("by_key", [False, True])
+def test_a_bias_for_each_distance(rng, dtype, by_key):
+    size, reach, columns = rng.choice([5, 16, 40]), rng.randint(0, 60), rng.randint(1, 30)
+    lengths = [rng.randint(1, 3), 0, rng.randint(4, 60), rng.randint(130, 220)]
+    qkv = [strided(rng, sum(lengths), 2, size, dtype=dtype) for _ in range(3)]
+    tables = [
+        strided(rng, sum(lengths), 2, columns, dtype=torch.float32) for _ in range(1 + by_key)
+    ]
+    buckets = torch.randint(columns, [2 * reach + 1], dtype=torch.int32)
+    starts, out = torch.tensor([0, *itertools.accumulate(lengths)]), torch.empty_like(qkv[0])
+    ops.relative_attention(out, qkv, starts, 0.3, ops.RelativeBias(buckets, *tables))
+    for own, q, k, v, *rows in zip(*(x.split(lengths) for x in (out, *qkv, *tables)), strict=True):
+        place = torch.arange(len(own))
+        column = buckets[(place - place[:, None]).clamp(-reach, reach) + reach].long()
+        bias = rows[0][place[:, None], :, column] + (rows[1][place, :, column] if by_key else 0)
+        attend = partial(masked, mask=bias.double().permute(2, 0, 1), scale=0.3)
+        assert_attended(own, attend, q, k, v)
+    with pytest.raises(KernelError, match=r"bucket .* is outside"):
+        ops.relative_attention(out, qkv, starts, 1, ops.RelativeBias(buckets + columns, *tables))
+
+
 @pytest.mark.parametrize(
     ("key_starts", "message"),
     [

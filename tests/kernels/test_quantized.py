@@ -91,13 +91,13 @@ def packed_from(source, outputs, columns):
     return packed._replace(order=chosen.order, input_scales=chosen.input_scales)
 
 
-def exact_inputs(rng, rows, inputs, dtype=torch.float32):
+def exact_inputs(rng, rows, inputs, dtype=torch.float32, group=32):
     """Whole multiples of each group's step, so that rounding them to 8 bits loses nothing."""
     steps = torch.randint(-127, 128, (rows, inputs))
     steps[:, ::32] = rng.choice([-127, 127])
     first, second = steps[:, : inputs - 1 : 2], steps[:, 1::2]
     second.copy_((first + second).clamp(-127, 127) - first)  # Wide codes need each pair to fit.
-    sizes = 2.0 ** torch.randint(-9, -5, (rows, inputs // 32 + 1)).repeat_interleave(32, 1)
+    sizes = 2.0 ** torch.randint(-9, -5, (rows, inputs // group + 1)).repeat_interleave(group, 1)
     return strided(rng, rows, inputs, dtype=dtype).copy_(steps * sizes[:, :inputs])
 
 
@@ -176,6 +176,29 @@ def check_product(rng, dtype, bits, rows, inputs, outputs):
     torch.testing.assert_close(
         out, (expected + (0 if bias is None else bias)).float(), rtol=0, atol=3e-5
     )
+
+
+def test_paired_scales(rng, dtype):
+    outputs, inputs = rng.randint(1, 100), 64 * rng.randint(9, 18)
+    weight, int8 = torch.randn(outputs, inputs) / 30, quantized.integer_format(8)
+    plain = quantized.pack(int8, quantized.quantize(weight, 8, paired=True))
+    packed, values = quantized.in_pairs(plain), restored(plain, weight.shape)
+    assert packed.format.name == "paired_int8"
+    assert torch.equal(restored(packed, weight.shape), values)
+    steps = weight.view(outputs, -1, 64).abs().amax(-1, keepdim=True) / 127
+    assert ((values - weight).view(outputs, -1, 64).abs() <= 0.51 * steps + 1e-7).all()
+    x = exact_inputs(rng, 21, inputs, dtype, group=64)
+    together = ops.linear(x, packed, outputs, dtype=torch.float32)
+    torch.testing.assert_close(
+        together, (x.double() @ values.double().T).float(), rtol=0, atol=3e-5
+    )
+    for rows in range(1, 18):
+        assert torch.equal(
+            ops.linear(x[-rows:], packed, outputs, dtype=torch.float32), together[-rows:]
+        )
+    x[3, -1], x[5, 0] = torch.nan, torch.inf
+    assert (~ops.linear(x, packed, outputs).isfinite()).all(1).nonzero().tolist() == [[3], [5]]
+    assert quantized.in_pairs(ops.pack(weight, bits=8)).format == int8
 
 
 def test_every_tile_height(rng, dtype, bits):

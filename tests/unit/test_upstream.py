@@ -39,6 +39,7 @@ NOT_VLLM = (
     torch.nn.Module(),
     torch.ops.aten.add.Tensor,
     collections.namedtuple("Row", ""),
+    importlib.import_module("atexit"),
     importlib.import_module("os"),
     importlib.import_module("hashlib"),
 )

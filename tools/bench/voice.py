@@ -26,10 +26,10 @@ SENTENCES = [
 ]
 
 
-def speak(text: str) -> np.ndarray:
+def speak(text: str, voice: str = "en-us") -> np.ndarray:
     if not shutil.which("espeak-ng"):
         raise Refusal("Making speech needs espeak-ng on the PATH. Debian has it.")
-    spoken = subprocess.check_output(["espeak-ng", "-v", "en-us", "-s", "150", "--stdout", text])
+    spoken = subprocess.check_output(["espeak-ng", "-v", voice, "-s", "150", "--stdout", text])
     samples, rate = soundfile.read(io.BytesIO(spoken))
     return resample_poly(samples, RATE, rate)
 

@@ -70,7 +70,9 @@ class BatchRunner:
         counts = np.array([len(ids) for ids, _ in batch], np.int32)
         firsts = np.array([0, *itertools.accumulate(counts)], np.int32)
         lengths, starts = torch.from_numpy(counts), torch.from_numpy(firsts)
-        attention = dict.fromkeys(self._layers, HwAttentionMetadata(starts, lengths, *self._no_cache))
+        attention = dict.fromkeys(
+            self._layers, HwAttentionMetadata(starts, lengths, *self._no_cache)
+        )
         runner.report = StepReport()
         with set_forward_context(attention, runner.vllm_config, num_tokens=int(firsts[-1])):
             # The model's own __call__ looks for the request at fault, among those of a step.

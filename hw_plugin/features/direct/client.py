@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import tempfile
 import time
 from collections import OrderedDict
@@ -34,7 +35,11 @@ CONNECT = "connect_direct_client"  # The engine core's name for engine.connect.
 
 def _applies(config: VllmConfig) -> bool:
     """The engine has the last word, since only it has seen the model."""
-    model, parallel, scheduler = config.model_config, config.parallel_config, config.scheduler_config
+    model, parallel, scheduler = (
+        config.model_config,
+        config.parallel_config,
+        config.scheduler_config,
+    )
     needs_the_scheduler = (
         config.lora_config,
         config.kv_transfer_config,
@@ -54,7 +59,7 @@ def _applies(config: VllmConfig) -> bool:
 
 @contextlib.contextmanager
 def _listening() -> Iterator[Listener]:
-    """The engine unpickles what it is sent, so the socket is in a folder that is this user's alone."""
+    """The engine unpickles what it is sent, so the socket is in a private folder."""
     with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket") as listener:
         yield listener
 
@@ -118,7 +123,9 @@ class _Batches:
         outputs = [self._output(request, x, queued, sent_at) for (request, queued), x in pairs]
         stats = None
         if self._collect_stats:
-            stats = SchedulerStats(num_running_reqs=len(self.sent), num_waiting_reqs=len(self.waiting))
+            stats = SchedulerStats(
+                num_running_reqs=len(self.sent), num_waiting_reqs=len(self.waiting)
+            )
         return EngineCoreOutputs(
             outputs=outputs, scheduler_stats=stats, weight_version=results.weight_version
         )
@@ -179,12 +186,17 @@ class _AsyncClient(AsyncMPClient):
 
     async def _answered(self) -> None:
         assert self.batches.engine
-        loop, ready, socket = asyncio.get_running_loop(), asyncio.Event(), self.batches.engine.fileno()
+        loop, ready, socket = (
+            asyncio.get_running_loop(),
+            asyncio.Event(),
+            self.batches.engine.fileno(),
+        )
         loop.add_reader(socket, ready.set)
         try:
             await ready.wait()
         finally:
             loop.remove_reader(socket)
+            os.set_blocking(socket, True)  # uvloop has changed that, and a message is read whole.
 
     async def _exchange(self) -> None:
         try:

@@ -7,18 +7,15 @@ import queue
 import select
 import time
 from multiprocessing.connection import Client, Connection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.logger import init_logger
-from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.engine.core import EngineCoreProc, EngineShutdownState
 
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.direct.batch import Batch, BatchRunner, can_run
 from hw_plugin.features.direct.results import Results
 from hw_plugin.utilities.steps import StepLog
-
-if TYPE_CHECKING:
-    from vllm.v1.engine.core import EngineCoreProc
 
 logger = init_logger("vllm.hw_plugin")
 
@@ -78,10 +75,16 @@ class _AnsweringQueue(queue.Queue[Any]):
                 os.eventfd_read(self.doorbell)
             else:
                 self.answerer.answer()
-        item = super().get(block, timeout)
-        if item[0] == EngineCoreRequestType.WAKEUP:  # It follows a signal to stop.
-            self.answerer.drain()
-        return item
+        return super().get(block, timeout)
+
+
+class _DrainingCore(EngineCoreProc):
+    input_queue: _AnsweringQueue
+
+    def _handle_shutdown(self) -> bool:
+        if self.shutdown_state == EngineShutdownState.REQUESTED:
+            self.input_queue.answerer.drain()
+        return super()._handle_shutdown()
 
 
 def connect(core: EngineCoreProc, address: str) -> bool:
@@ -95,4 +98,5 @@ def connect(core: EngineCoreProc, address: str) -> bool:
     for readable in inputs.doorbell, inputs.answerer.client:
         inputs.poller.register(readable, select.POLLIN)
     extend(inputs, _AnsweringQueue)
+    extend(core, _DrainingCore)
     return True

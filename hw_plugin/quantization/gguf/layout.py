@@ -22,7 +22,7 @@ _ALTERNATE_HALVES = {
     *("nemotron_h", "nemotron_h_moe"),
 }
 # The models that keep queries, keys and values in one matrix.
-_ONE_QKV = ("phi3", "gpt2", "gpt_neox", "bloom")
+_ONE_QKV = ("phi3", "gpt2", "gpt_neox", "bloom", "nomic_bert")
 
 
 def _change(layer: Layer, stem: str, change: Callable[[Tensor], Tensor]) -> None:

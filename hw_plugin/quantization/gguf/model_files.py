@@ -22,6 +22,7 @@ from hw_plugin.quantization.gguf import (
     blocks,
     codebooks,
     configs,
+    heads,
     locate,
     names,
     ollama_files,
@@ -74,20 +75,7 @@ def _tower(file: File, own: File | None, found: Found) -> File | None:
 
 
 def _write_json(path: Path, value: object) -> None:
-    path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(value, indent=2))
-
-
-def _write_pooling(file: File, folder: Path, width: int) -> None:
-    """As sentence-transformers has it, which is how vLLM knows an embedder."""
-    if mode := configs.POOLING[file.get(".pooling_type", 0)]:
-        steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
-        modules = [
-            {"type": f"sentence_transformers.models.{s}", "path": p} for s, p in steps.items()
-        ]
-        _write_json(folder / "modules.json", modules)
-        pooling = {"word_embedding_dimension": width, f"pooling_mode_{mode}": True}
-        _write_json(folder / "1_Pooling/config.json", pooling)
 
 
 def _write_folder(file: File, tower: File | None, folder: Path, with_tokenizer: bool) -> None:
@@ -104,7 +92,9 @@ def _write_folder(file: File, tower: File | None, folder: Path, with_tokenizer: 
     elif with_tokenizer:
         tokenizer.build(file).save_pretrained(folder)
     # An encoder has no KV cache to keep small.
-    is_wide = file.architecture == "bert" or {kind.name for kind in types} == {"F32"}
+    is_wide = file.architecture in configs.encoders.ARCHITECTURES or {
+        kind.name for kind in types
+    } == {"F32"}
     scheme = {
         "quant_method": GGUF,
         "file": str(file.path),
@@ -118,7 +108,7 @@ def _write_folder(file: File, tower: File | None, folder: Path, with_tokenizer: 
     generation = {name: value for name, value in sampling.items() if value is not None}
     generation |= {"do_sample": True, "eos_token_id": special_tokens.ends_of_text(file) or None}
     _write_json(folder / "generation_config.json", generation)
-    _write_pooling(file, folder, text["hidden_size"])
+    heads.write_modules(file, folder, text)
 
 
 def _keep(made: Path, root: Path) -> Path:
@@ -157,7 +147,8 @@ def folder_for(name: str, with_tokenizer: bool = True, **hub_options: object) ->
 
 def _tensors(file: File) -> Layer:
     expand = codebooks.should_expand(file.tensors.values())
-    return {name: blocks.tensor_of(tensor, expand) for name, tensor in file.tensors.items()}
+    body = (item for item in file.tensors.items() if not heads.is_part(file, item[0]))
+    return {name: blocks.tensor_of(tensor, expand) for name, tensor in body}
 
 
 def weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -168,7 +159,13 @@ def weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
             tower = File(Path(scheme["mmproj"]))
         prefix = vision.PROJECTORS[vision.projector_name(tower)].text_prefix
         yield from vision.tower_weights(tower, _tensors(tower))
-    for name, weight in names.text_weights(file, _tensors(file), configs.text_config(file)):
+    config = configs.text_config(file)
+    yield from heads.weights(file, config).items()
+    if file.architecture == "gemma-embedding":
+        prefix = ""
+    for name, weight in names.text_weights(file, _tensors(file), config):
+        if file.architecture == "bert" and configs.is_classifier(config):
+            name = f"bert.{name}"
         if name.startswith("lm_head") and prefix.startswith("language_model."):
             name = f"language_model.{name}"
         yield re.sub(r"^model\.", prefix, name), weight

@@ -147,6 +147,10 @@ _BERT = table(
     "attn_output=attention.output.dense attn_output_norm=attention.output.LayerNorm "
     "ffn_up=intermediate.dense ffn_down=output.dense layer_output_norm=output.LayerNorm"
 )
+_NOMIC = _BERT | table(
+    "blk=encoder.layers attn_qkv=attn.qkv_proj attn_output=attn.out_proj attn_output_norm=attn_ln "
+    "ffn_up=mlp.up_proj ffn_down=mlp.down_proj layer_output_norm=mlp_ln"
+)
 # By the start of transformers' model type. The first that fits counts.
 _NAMES = {
     "qwen": _QWEN,
@@ -176,6 +180,7 @@ _NAMES = {
     "jamba": _JAMBA,
     **dict.fromkeys(("mamba2", "nemotron_h"), _BACKBONE),
     "bert": _BERT,
+    "nomic_bert": _NOMIC,
 }
 
 

@@ -116,13 +116,16 @@ def _adds_start(file: File) -> bool:
 
 
 def _around_text(file: File, named: dict[str, str], core: Tokenizer) -> processors.PostProcessor:
-    is_encoder = file.architecture == "bert"
+    is_encoder = file.architecture in ("bert", "nomic-bert")
     starts, ends = is_encoder or _adds_start(file), is_encoder or _key(file, "add_eos_token", False)
     first = [named["bos_token"]] if starts and "bos_token" in named else []
     last = [named.get("sep_token") or named["eos_token"]] if ends else []
+    second = ["$B:1", *(f"{token}:1" for token in last)]
+    if is_encoder and _key(file, "model") != "bert":  # RoBERTa's, which has one type of token.
+        second = [*last, "$B", *last]
     return processors.TemplateProcessing(
         single=[*first, "$A", *last],
-        pair=[*first, "$A", *last, "$B:1", *(f"{token}:1" for token in last)],
+        pair=[*first, "$A", *last, *second],
         special_tokens=[(token, core.token_to_id(token)) for token in {*first, *last}],
     )
 

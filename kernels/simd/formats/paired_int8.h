@@ -1,7 +1,8 @@
 // The bytes of int8, for a weight whose groups of 32 inputs share their scale in pairs.
 //
 // x is then rounded with a scale for each 64 inputs, which halves the arithmetic on floats, and the
-// codes are multiplied where they lie. That suits an encoder, whose products are bound by arithmetic.
+// codes are multiplied where they lie. That suits an encoder, whose products are bound by
+// arithmetic.
 #pragma once
 
 #include "simd/formats/integers.h"
@@ -121,8 +122,8 @@ struct Tile {
 };
 
 constexpr Format format(const char* name) {
-  Format format = records::coded_format(name, Group::kCoding, multiply<Tile>,
-                                        integer_tile::unpack_row<Group>);
+  Format format =
+      records::coded_format(name, Group::kCoding, multiply<Tile>, integer_tile::unpack_row<Group>);
   format.step_inputs = Tile::kGroup, format.step_elements = Tile::kStepBytes;
   return format;
 }

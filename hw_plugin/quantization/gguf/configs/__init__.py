@@ -7,7 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hw_plugin.quantization.gguf.configs import common, dense, experts, gemma, hybrids, keys
+from hw_plugin.quantization.gguf.configs import (
+    common,
+    dense,
+    encoders,
+    experts,
+    gemma,
+    hybrids,
+    keys,
+)
 from hw_plugin.quantization.gguf.configs.common import Config
 from hw_plugin.quantization.gguf.container import File, refuse_file
 
@@ -55,17 +63,25 @@ ARCHITECTURES: dict[str, Callable[[File, Config], Config]] = {
     "falcon-h1": hybrids.falcon_h1,
     "mamba2": hybrids.mamba2,
     "jamba": hybrids.jamba,
-    "bert": dense.bert,
+    "bert": encoders.bert,
+    "nomic-bert": encoders.nomic,
+    "gemma-embedding": encoders.embedding_gemma,
 }
 # llama.cpp's numbers, with sentence-transformers' names.
 POOLING = {0: None, 1: "mean_tokens", 2: "cls_token", 3: "lasttoken"}
+_RANK = 4
 # The decoders that vLLM can run with every token seeing every other.
 _BIDIRECTIONAL = ("llama", "mistral", "qwen2", "qwen3", "apertus")
 
 
-def _direction(file: File, model_type: str) -> Config:
-    keys.expect(file, ".pooling_type", *POOLING)
-    if model_type == "bert":
+def is_classifier(config: Config) -> bool:
+    return config["architectures"][0].endswith("ForSequenceClassification")
+
+
+def _direction(file: File, own: Config) -> Config:
+    model_type = own["model_type"]
+    keys.expect(file, ".pooling_type", *POOLING, *[_RANK] * is_classifier(own))
+    if file.architecture in encoders.ARCHITECTURES:
         keys.expect(file, ".attention.causal", False)
     elif model_type not in _BIDIRECTIONAL or not file.get(".pooling_type", 0):
         keys.expect(file, ".attention.causal", True)
@@ -84,6 +100,7 @@ def text_config(file: File) -> Config:
         refuse_file(file.path, cause, "Use the original checkpoint")
     config = common.settings(file)
     own = ARCHITECTURES[file.architecture](file, config)
-    config |= own | _direction(file, own["model_type"])
+    own |= encoders.qwen3_scores(file) if encoders.is_qwen3_reranker(file) else {}
+    config |= own | _direction(file, own)
     keys.refuse_unread(file, config)
     return config

@@ -99,11 +99,3 @@ def gpt_neox(file: File, config: Config) -> Config:
 def bloom(file: File, config: Config) -> Config:
     del config["rope_parameters"]
     return named("bloom", "BloomForCausalLM") | {"layer_norm_epsilon": config["layer_norm_eps"]}
-
-
-def bert(file: File, config: Config) -> Config:
-    del config["rope_parameters"]
-    positions = file.shape("position_embd.weight")[0]
-    types = file.tensors["token_types.weight"].n_elements // config["hidden_size"]
-    found = {"max_position_embeddings": positions, "type_vocab_size": types, "hidden_act": "gelu"}
-    return named("bert", "BertModel") | found

@@ -1,11 +1,13 @@
 """Audio routes that stand ahead of vLLM's, and turn its JSON replies into text or subtitles."""
 
 import html
+import io
 import json
+import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Form, Request, Response
+from fastapi import APIRouter, Form, Request, Response, UploadFile
 from vllm.entrypoints.speech_to_text.transcription.api_router import create_transcriptions
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
 from vllm.entrypoints.speech_to_text.translation.api_router import create_translations
@@ -15,6 +17,10 @@ from vllm.exceptions import VLLMValidationError
 router = APIRouter(include_in_schema=False)
 
 Segments = Iterable[Mapping[str, Any]]
+
+
+def is_whisper(serving: Any) -> bool:
+    return serving is not None and serving.model_config.hf_config.model_type == "whisper"
 
 
 def _time(seconds: float, decimal_mark: str) -> str:
@@ -54,11 +60,17 @@ async def _answer(
     raw_request: Request,
     request: TranscriptionRequest | TranslationRequest,
 ) -> Response | None:
-    kind = request.response_format
+    kind, state = request.response_format, raw_request.app.state
+    if is_whisper(state.openai_serving_transcription):
+        # vLLM would read it all into memory. It gets an empty file, and the copy outlives the form.
+        request.file.file.rollover()  # type: ignore[attr-defined]
+        request.file.file.seek(0)
+        raw_request.state.recording = os.fdopen(os.dup(request.file.file.fileno()), "rb")
+        request.file = UploadFile(io.BytesIO())
     if kind in _SUBTITLES:
         if request.stream:
             raise VLLMValidationError(f"{kind} cannot be streamed.", parameter="stream")
-        model = raw_request.app.state.openai_serving_transcription.model_cls
+        model = state.openai_serving_transcription.model_cls
         if not model.supports_segment_timestamp:
             message = f"This model gives no timestamps, which {kind} needs. Use json or text."
             raise VLLMValidationError(message, parameter="response_format")

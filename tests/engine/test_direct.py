@@ -1,0 +1,183 @@
+"""An encoder's direct path gives what the scheduler's does, and keeps its features."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+from vllm import PoolingParams
+from vllm.exceptions import VLLMValidationError
+
+from tests.engine import http
+from tests.engine.parity import TEXTS, engine, on_runner
+from tests.engine.servers import launch
+from tests.engine.test_pooling import EMBEDDER, RERANKER
+
+full = pytest.mark.full
+MANY = [f"{text} {number}" for number in range(30) for text in TEXTS]
+TOO_LONG = ["short", "fine", "word " * 700]
+
+
+def scheduled(llm):
+    """The count of requests that the usual way has brought to the worker."""
+
+    def count(runner):
+        if not hasattr(runner, "seen"):
+            runner.seen, add = [], runner.add_requests
+            runner.add_requests = lambda step: (
+                runner.seen.extend(step.scheduled_new_reqs),
+                add(step),
+            )
+        return len(runner.seen)
+
+    return on_runner(llm, count)
+
+
+def embed(llm, texts, **options):
+    return torch.tensor([x.outputs.embedding for x in llm.embed(texts, use_tqdm=False, **options)])
+
+
+def vectors(llm):
+    raw = PoolingParams(use_activation=False)
+    return torch.cat(
+        [embed(llm, MANY), embed(llm, TEXTS[0]), embed(llm, TEXTS, pooling_params=raw)]
+    )
+
+
+def scores(llm):
+    return torch.tensor([x.outputs.score for x in llm.score("Which city?", MANY, use_tqdm=False)])
+
+
+def token_vectors(llm):
+    return torch.cat([x.outputs.data for x in llm.encode(TEXTS, pooling_task="token_embed")])
+
+
+@pytest.mark.parametrize(
+    ("model", "run", "options"),
+    [
+        (EMBEDDER, vectors, {}),
+        pytest.param(RERANKER, scores, {}, marks=full),
+        pytest.param(
+            EMBEDDER, token_vectors, {"pooler_config": {"task": "token_embed"}}, marks=full
+        ),
+    ],
+)
+def test_without_the_hijack_the_scheduler_gives_the_same_bits(model, run, options):
+    with engine(model, max_num_seqs=16, **options) as llm:
+        scheduled(llm)
+        direct = run(llm)
+        assert scheduled(llm) == 0
+        llm.llm_engine.engine_core.batches.engine = None  # As it is with the hijack off.
+        assert torch.equal(run(llm), direct)
+        assert scheduled(llm) > 0
+
+
+def spoil(runner, token, how):
+    def hook(_, args, kwargs, hidden):
+        rows = kwargs["input_ids"] == token
+        if how == "raise" and rows.any():
+            raise RuntimeError("a spoilt token")
+        return torch.where(rows[:, None], torch.nan, hidden)
+
+    runner.spoiling = runner.model.register_forward_hook(hook, with_kwargs=True)
+
+
+def test_sleep_faults_and_the_utilities():
+    with engine(EMBEDDER, enable_sleep_mode=True) as llm:
+        expected, core = embed(llm, TEXTS), llm.llm_engine.engine_core
+        llm.sleep()
+        ids = llm.get_tokenizer()(TEXTS[0]).input_ids
+        llm.llm_engine.add_request("0", {"prompt_token_ids": ids}, PoolingParams(task="embed"))
+        assert not llm.llm_engine.step()  # It is declined, and waits in the scheduler.
+        llm.wake_up()
+        while not (outputs := llm.llm_engine.step()):
+            pass
+        assert torch.equal(outputs[0].outputs.data, expected[0])
+        token = llm.get_tokenizer().convert_tokens_to_ids("zebra")
+        for how in "raise", "nan":
+            on_runner(llm, lambda runner, how=how: spoil(runner, token, how))
+            for name, text in enumerate([TEXTS[0], "a zebra", TEXTS[1]]):
+                llm.llm_engine.add_request(str(name), text, PoolingParams(task="embed"))
+            done = {}
+            while llm.llm_engine.has_unfinished_requests():
+                done |= {x.request_id: x for x in llm.llm_engine.step()}
+            assert done["1"].outputs.data.numel() == 0
+            assert torch.equal(torch.stack([done[x].outputs.data for x in "02"]), expected[:2])
+            on_runner(llm, lambda runner: runner.spoiling.remove())
+        with pytest.raises(
+            VLLMValidationError, match=r"index 2 has 702 tokens.*truncate_prompt_tokens"
+        ):
+            embed(llm, TOO_LONG)
+        scheduled(llm)
+        embed(llm, TEXTS[0])
+        steps = core.get_latency()
+        assert steps["tokens"][-1] == len(ids)
+        assert len(steps["forward_s"]) == len(steps["step_s"])
+        assert 0 < steps["forward_s"][-1] <= steps["step_s"][-1]
+        assert scheduled(llm) == 0
+
+
+def embeddings(server, texts, **more):
+    return http.post(server.url, "/v1/embeddings", input=texts, **more)
+
+
+def engine_process(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    (found,) = [child for child in children if "EngineCor" in child.name()]
+    return found
+
+
+def test_a_server_batches_counts_and_drains():
+    with launch(EMBEDDER) as server:
+        server.wait_until_healthy()
+        together = embeddings(server, MANY).json()
+        with ThreadPoolExecutor(32) as pool:
+            alone = [*pool.map(lambda text: embeddings(server, text).json(), MANY)]
+        assert not [x for x in alone if "error" in x]
+        assert [x["data"][0]["embedding"] for x in alone] == [
+            x["embedding"] for x in together["data"]
+        ]
+        url, tokens = server.url, together["usage"]["prompt_tokens"]
+        assert http.metric(url, "vllm:prompt_tokens_total") == 2 * tokens
+        for name in "request_success_total", "e2e_request_latency_seconds_count":
+            assert http.metric(url, f"vllm:{name}") == 2 * len(MANY)
+        assert http.metric(url, "vllm:request_queue_time_seconds_sum") > 0
+        assert http.metric(url, "vllm:num_requests_running") == 0
+        assert http.metric(url, "vllm:iteration_tokens_total_count") < len(MANY)
+        # The engine's answers to these outgrow the socket's buffer.
+        assert len(embeddings(server, [[101, 102]] * 2000).json()["data"]) == 2000
+        refusal = embeddings(server, TOO_LONG)
+        assert refusal.status_code == 400
+        assert "index 2 has 702 tokens" in refusal.json()["error"]["message"]
+        assert embeddings(server, TOO_LONG, truncate_prompt_tokens=-1).status_code == 200
+        assert http.alarms(server) == []
+        # A service manager signals every process at once.
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(embeddings, server, ["word " * 250] * 400)
+            http.eventually(lambda: http.metric(url, "vllm:num_requests_waiting") > 0)
+            for pid in engine_process(server).pid, server.process.pid:
+                os.kill(pid, signal.SIGTERM)
+            assert len(reply.result().json()["data"]) == 400
+
+
+@full
+def test_a_dead_engine_fails_the_requests_that_its_client_holds():
+    with launch(RERANKER) as server:
+        server.wait_until_healthy()
+        refusal = http.post(server.url, "/rerank", query="why", documents=TOO_LONG).json()
+        assert "index 2 has 704 tokens with its query" in refusal["error"]["message"]
+        with ThreadPoolExecutor() as pool:
+            documents = ["word " * 250] * 400
+            reply = pool.submit(http.post, server.url, "/rerank", query="why", documents=documents)
+            http.eventually(lambda: http.metric(server.url, "vllm:num_requests_waiting") > 0)
+            engine_process(server).kill()
+            assert reply.result().status_code == 500
+
+
+@full
+def test_without_the_hijack_a_long_input_is_not_named():
+    with launch(EMBEDDER, env={"HW_PLUGIN_HIJACK_LONG_INPUTS": "off"}) as server:
+        server.wait_until_healthy()
+        assert "index" not in embeddings(server, TOO_LONG).json()["error"]["message"]

@@ -1,0 +1,140 @@
+"""Where a recording is cut, and how words are matched to its frames."""
+
+import io
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+from transformers import AutoTokenizer
+from vllm.exceptions import VLLMValidationError
+
+from hw_plugin.api.speech import decoding, words
+from hw_plugin.api.speech.chunks import Chunker
+from hw_plugin.api.speech.no_speech import without_notes
+
+RATE = 16_000
+
+
+def babble(seconds):
+    """Four syllables a second."""
+    time = np.arange(int(seconds * RATE)) / RATE
+    return 0.3 * np.sin(2 * np.pi * 700 * time) * np.sin(4 * np.pi * time) ** 4
+
+
+def cut(samples):
+    blocks = np.array_split(samples.astype(np.float32), len(samples) // 7000 + 1)
+    chunker = Chunker(iter(blocks), RATE, 30)
+    chunks = [*iter(chunker.next, None)]
+    assert chunker.seconds == len(samples) / RATE
+    return chunks
+
+
+@pytest.mark.parametrize("level", [0, 1e-4, 0.003, 0.2])
+def test_steady_sound_is_silence_however_loud(level):
+    noise = np.random.default_rng(0).normal(0, level, 70 * RATE)
+    assert cut(noise) == []
+    assert cut(noise + level * np.sin(np.arange(len(noise)) * 2 * np.pi * 120 / RATE)) == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_all_speech_is_kept_in_its_place_however_quiet(seed):
+    rng = np.random.default_rng(seed)
+    parts = [f(rng.uniform(0.3, 50)) for f in (babble, lambda s: np.zeros(int(s * RATE))) * 3]
+    speech = np.concatenate(parts[seed % 2 :])
+    samples = (speech + rng.normal(0, 0.03, len(speech))) * 10 ** rng.uniform(-3, 0)
+    kept = np.zeros(len(samples), int)
+    for start, chunk in cut(samples):
+        first = round(start * RATE)
+        assert len(chunk) <= 30 * RATE
+        assert (chunk == samples[first : first + len(chunk)].astype(np.float32)).all()
+        kept[first : first + len(chunk)] += 1
+    assert kept.max() == 1
+    assert kept[abs(speech) > 0.01].all()
+    assert kept.sum() < sum(map(len, parts[::2])) + 3 * 5 * RATE
+
+
+def saved(samples, rate, **options):
+    soundfile.write(file := io.BytesIO(), samples, rate, **{"format": "WAV"} | options)
+    return io.BytesIO(file.getvalue())
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "OGG", "MP3"])
+def test_any_rate_and_channels_are_decoded(format):
+    time = np.arange(3 * 44_100) / 44_100
+    stereo = np.stack([np.sin(2 * np.pi * 440 * time) / 2, 0 * time], 1)
+    found = np.concatenate([*decoding.samples(saved(stereo, 44_100, format=format), RATE)])
+    assert len(found) == pytest.approx(3 * RATE, abs=RATE / 10)
+    assert abs(np.fft.rfft(found[: 2 * RATE])).argmax() == 2 * 440
+
+
+def test_bad_audio_is_refused_by_name(monkeypatch, tmp_path):
+    def refusal(file):
+        with pytest.raises(VLLMValidationError) as caught:
+            [*decoding.samples(file, RATE)]
+        return str(caught.value)
+
+    assert "Invalid or unsupported" in refusal(io.BytesIO(b"noise"))
+    assert "NaN" in refusal(saved(np.full(RATE, np.nan), RATE, subtype="FLOAT"))
+    assert "no audio" in refusal(saved(np.zeros(0), RATE))
+    (tmp_path / "a.wav").write_bytes(saved(babble(1), RATE).read())
+    monkeypatch.chdir(tmp_path)
+    assert "Invalid or unsupported" in refusal(io.BytesIO(b"ffconcat version 1.0\nfile a.wav\n"))
+    assert "longer than 14,400 seconds" in refusal(saved(np.zeros(14_401 * 100), 100))
+    monkeypatch.setenv("VLLM_MAX_AUDIO_DECODE_DURATION_S", "2")
+    assert "longer than 2 seconds" in refusal(saved(np.zeros(3 * RATE), RATE))
+
+
+def test_an_hour_is_never_held_whole():
+    chunker = Chunker(itertools.repeat(babble(1).astype(np.float32), 3600), RATE, 30)
+    tracemalloc.start()
+    try:
+        assert sum(len(chunk.samples) for chunk in iter(chunker.next, None)) == 3600 * RATE
+        assert tracemalloc.get_traced_memory()[1] < 3600 * RATE * 4 / 5
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_time_warping_finds_the_best_path(seed):
+    rng = np.random.default_rng(seed)
+    scores = rng.normal(size=rng.integers(1, 6, 2))
+
+    def paths(row, frame, firsts):
+        if row == len(scores) or frame == scores.shape[1]:
+            return
+        firsts = firsts if len(firsts) > row else [*firsts, frame]
+        if (row + 1, frame + 1) == scores.shape:
+            yield scores[row, frame], firsts
+        for down, right in (0, 1), (1, 0), (1, 1):
+            for total, found in paths(row + down, frame + right, firsts):
+                yield scores[row, frame] + total, found
+
+    assert words.first_frames(scores) == max(paths(0, 0, []))[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "language", "expected"),
+    [
+        (
+            ' "Well, it\'s 3.5 - antidisestablishment!"',
+            "en",
+            ["Well", "it's", "3.5", "antidisestablishment"],
+        ),
+        ("鬱蒼。", "ja", ["鬱", "蒼"]),
+    ],
+)
+def test_words_are_whole_and_bare(text, language, expected):
+    tokenizer = AutoTokenizer.from_pretrained("openai/whisper-tiny")
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    found = words.split(tokenizer, tokens, language)
+    assert [word for word, _, _ in found] == expected
+    assert [tokenizer.decode(tokens[first:end]).strip() for _, first, end in found] == expected
+
+
+def test_only_notes_of_silence_are_dropped():
+    assert (
+        without_notes(" Yes. [BLANK_AUDIO] ( silence ) Silence! [Music]")
+        == " Yes. Silence! [Music]"
+    )
