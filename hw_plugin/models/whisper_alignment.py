@@ -47,9 +47,8 @@ def _cross_attention(
         qkv = _project(own.qkv_proj, layer.self_attn_layer_norm(hidden)).view(
             len(tokens), 3, -1, size
         )
-        mixed = nn.functional.scaled_dot_product_attention(
-            *qkv.permute(1, 2, 0, 3).float(), is_causal=True
-        )
+        query, key, value = qkv.permute(1, 2, 0, 3).float()
+        mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         hidden = hidden + _project(own.out_proj, mixed.transpose(0, 1).flatten(1).to(hidden.dtype))
         query = _project(cross.q_proj, layer.encoder_attn_layer_norm(hidden)).view(
             len(tokens), -1, size

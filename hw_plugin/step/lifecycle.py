@@ -55,6 +55,9 @@ class WorkerFeature(ABC):
     def after_step(self) -> None:
         """This worker is about to answer. An earlier pipeline stage may never do so."""
 
+    def after_direct_step(self) -> None:
+        """An encoder has run a batch that no scheduler made, with none of the events above."""
+
     def sleep(self) -> None:
         """The weights are about to go, so nothing may go on reading them."""
 
@@ -78,6 +81,8 @@ class Runner(StandaloneCPUModelRunner):
     tower_blocks: TowerBlocks | None = None
     # Whether this step has run its requests alone, which overwrites the batch's input buffers.
     has_retried = False
+    steps_run = 0
+    takes_token_types = False
     _is_asleep = False
 
     def feature(self, kind: type[Kind]) -> Kind | None:

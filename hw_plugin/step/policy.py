@@ -66,6 +66,9 @@ class Policy:
     def after_update(self, step: Step) -> None:
         """Requests that finished in this step are gone."""
 
+    def after_direct_step(self, lengths: list[int], start: float) -> None:
+        """An encoder has run prompts of these lengths, which the scheduler never saw."""
+
     def between_steps(self, executor: Executor) -> None:
         """The engine is awake, and has sent the last step's tokens to their clients."""
 

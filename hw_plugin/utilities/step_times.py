@@ -53,9 +53,12 @@ class StepTimes(WorkerFeature):
 
     def before_step(self, step: SchedulerOutput) -> None:
         if step.total_num_scheduled_tokens:
-            self.add_step()
+            self._add()
 
-    def add_step(self) -> None:
+    def after_direct_step(self) -> None:
+        self._add()
+
+    def _add(self) -> None:
         self._reports.append(self.runner.report)
         self._count += 1
 

@@ -82,8 +82,7 @@ class StepLog(Policy):
         if logged := self._in_flight.pop(step, None):
             self._add(logged, step.passes)
 
-    def add_whole_prompts(self, lengths: list[int], start: float) -> None:
-        """For a step that has just ended, and that did not go through the scheduler."""
+    def after_direct_step(self, lengths: list[int], start: float) -> None:
         keys = sum(length * (length + 1) // 2 for length in lengths)
         self._add(LoggedStep(sum(lengths), prefill_keys=keys, number=self._count, start=start), 1)
         self._count += 1

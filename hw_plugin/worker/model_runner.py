@@ -57,7 +57,6 @@ FEATURES: tuple[type[WorkerFeature], ...] = (
 
 class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
     sampler: HwSampler | None
-    steps_run = 0
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with unknown_layers.refused(self.vllm_config):

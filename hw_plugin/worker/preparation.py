@@ -118,7 +118,8 @@ class Graphs(WorkerFeature):
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
         model = runner.model
-        if "token_type_ids" in inspect.signature(model.forward).parameters:
+        runner.takes_token_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        if runner.takes_token_types:
             extend(runner.model_state, _WithTokenTypes)  # type: ignore[type-abstract]
         compiled = compiled_modules(model, runner.vllm_config)
         if runner.model_config.enforce_eager or runner.vllm_config.is_mm_encoder_only:

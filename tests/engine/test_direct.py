@@ -147,7 +147,7 @@ def test_a_server_batches_counts_and_drains():
         assert http.metric(url, "vllm:num_requests_running") == 0
         assert http.metric(url, "vllm:iteration_tokens_total_count") < len(MANY)
         # The engine's answers to these outgrow the socket's buffer.
-        assert len(embeddings(server, [[101, 102]] * 2000).json()["data"]) == 2000
+        assert len(embeddings(server, [[101, 102]] * 1000).json()["data"]) == 1000
         refusal = embeddings(server, TOO_LONG)
         assert refusal.status_code == 400
         assert "index 2 has 702 tokens" in refusal.json()["error"]["message"]

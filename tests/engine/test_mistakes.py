@@ -21,7 +21,6 @@ from tests.engine.parity import SMOL
 from tests.engine.test_start_up import run
 
 full = pytest.mark.full
-SMALL = {"vocab_size": 100, "dim": 64, "hidden_dim": 64, "n_layers": 1, "n_heads": 2}
 
 
 def last_words(model, *flags, launch=servers.launch, **env):

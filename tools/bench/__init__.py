@@ -33,7 +33,7 @@ SUITES = {
     "long_prompt": "a stream's worst gap beside a long prompt, and that prompt's time",
     "prompt_cache": "a prompt restored after a restart, and the cost of saving it",
     "image": "an image's time to its first token, against llama.cpp, and a stream's gaps meanwhile",
-    "embed": "embedding or reranking, against ONNX Runtime and OpenVINO, and through vllm serve",
+    "embed": "embedding or reranking, against ONNX Runtime and OpenVINO, and llama-server",
     "speech": "Whisper through vllm serve, against faster-whisper (needs espeak-ng)",
     "perplexity": "the perplexity of --text, under our quantizations or against a --gguf file",
 }
@@ -86,8 +86,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--llama-cpp",
         type=Path,
         metavar="BINARY",
-        help="llama.cpp's llama-batched-bench, its llama-server for `speculate` and `image`, or "
-        "its llama-perplexity for `perplexity`",
+        help="llama.cpp's llama-batched-bench, its llama-server for `speculate`, `image` and "
+        "`embed`, or its llama-perplexity for `perplexity`",
     )
     add("--ik-llama-cpp", type=Path, metavar="BINARY", help="ik_llama.cpp's llama-batched-bench")
     add("--vllm-cpu", type=Path, metavar="PYTHON", help="the python that has vLLM's own CPU build")

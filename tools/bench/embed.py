@@ -2,10 +2,12 @@
 
 import argparse
 import asyncio
+import itertools
 import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +21,7 @@ from hw_plugin import Refusal
 from hw_plugin.native.machine import seconds
 
 from .harness import OURS, Result, turns
+from .llama_cpp import LlamaCpp
 from .server import launch, precision_options
 
 _TEXTS, _SHORTEST, _LONGEST = 1024, 4, 250
@@ -26,7 +29,8 @@ _QUERIES, _QUERY_WORDS = 300, 10
 _BATCHES = 1, 2, 4, 8, 16, 32
 _CLIENTS = 32
 _BULK, _SINGLE = "texts of mixed lengths", f"one {_QUERY_WORDS}-word text at a time"
-_SERVED = f"vllm serve, {_CLIENTS} clients"
+_SERVED, _SERVED_ALONE = f"served to {_CLIENTS} clients", "short texts served to one client"
+_LLAMA_CPP = "llama-server"
 
 Run = Callable[[Sequence[str]], object]
 
@@ -109,12 +113,12 @@ def _best_peers(
     }
 
 
-async def _post_all(url: str, query: str | None, texts: Sequence[str]) -> None:
+async def _post_all(url: str, query: str | None, texts: Sequence[str], clients: int) -> None:
     async def client(session: aiohttp.ClientSession, waiting: Iterator[str]) -> None:
         for text in waiting:
             # base64 is what OpenAI's own client asks for.
             route, body = (
-                ("/score", {"queries": query, "documents": text})
+                ("/rerank", {"query": query, "documents": [text]})
                 if query
                 else ("/v1/embeddings", {"input": text, "encoding_format": "base64"})
             )
@@ -123,7 +127,29 @@ async def _post_all(url: str, query: str | None, texts: Sequence[str]) -> None:
 
     waiting = iter(texts)
     async with aiohttp.ClientSession(raise_for_status=True) as session:
-        await asyncio.gather(*(client(session, waiting) for _ in range(_CLIENTS)))
+        await asyncio.gather(*(client(session, waiting) for _ in range(clients)))
+
+
+def _served(url: str, query: str | None, clients: int, texts: Sequence[str]) -> None:
+    asyncio.run(_post_all(url, query, texts, clients))
+
+
+def _best_llama_server(peer: LlamaCpp, work: _Workload, servers: ExitStack) -> dict[str, Run]:
+    """For each served row, with its fastest number of slots and kind of attention."""
+    found = {}
+    for label, clients, texts in (_SERVED_ALONE, 1, work.short), (_SERVED, _CLIENTS, work.sample):
+        trials = []
+        for slots, flash in itertools.product({1, min(4, clients), clients}, ("on", "off")):
+            sizes = "-c", str(512 * slots), "-b", "2048", "-ub", "512", "--cache-ram", "0"
+            options = "--rerank" if work.query else "--embeddings", "-fa", flash, *sizes
+            with peer.serving(*options, slots=slots) as server:
+                run = partial(_served, server.url, work.query, clients)
+                run(work.short[:20])
+                trials.append((_rate(run, texts), slots, options))
+        _, slots, options = max(trials)
+        server = servers.enter_context(peer.serving(*options, slots=slots))
+        found[label] = partial(_served, server.url, work.query, clients)
+    return found  # type: ignore[return-value]
 
 
 def measure(arguments: argparse.Namespace) -> Result:
@@ -132,6 +158,7 @@ def measure(arguments: argparse.Namespace) -> Result:
     if arguments.onnx and not arguments.onnx.is_file():
         raise Refusal(f"--onnx names {arguments.onnx}, which is not a file.")
     model, dtype, quantization = arguments.model, arguments.dtype, arguments.quantization
+    peer = arguments.llama_cpp and LlamaCpp(arguments.llama_cpp, arguments.gguf, _LLAMA_CPP)
     llm = LLM(
         model, runner="pooling", dtype=dtype, quantization=quantization, enable_prefix_caching=False
     )
@@ -140,15 +167,15 @@ def measure(arguments: argparse.Namespace) -> Result:
     runs[_BULK] = {OURS: ours, **runs[_BULK]}
     runs[_SINGLE] = {OURS: partial(_one_at_a_time, ours), **runs[_SINGLE]}
     options = ["--runner", "pooling", "--no-enable-prefix-caching", *precision_options(arguments)]
-    with launch(model, *options) as server:
+    with launch(model, *options) as server, ExitStack() as servers:
         server.wait_until_healthy()
-
-        def served(texts: Sequence[str]) -> None:
-            asyncio.run(_post_all(server.url, work.query, texts))
-
-        served(work.short)
-        runs[_SERVED] = {OURS: served, "offline": ours}
+        runs[_SERVED_ALONE] = {OURS: partial(_served, server.url, work.query, 1)}
+        runs[_SERVED] = {OURS: partial(_served, server.url, work.query, _CLIENTS)}
+        runs[_SERVED][OURS](work.short)
+        for label, run in _best_llama_server(peer, work, servers).items() if peer else ():
+            runs[label][_LLAMA_CPP] = run
+        result.peers = [name for name in runs[_BULK] if name != OURS]
         for label, name, run in turns(arguments.rounds, runs):
-            texts = work.short if label == _SINGLE else work.texts
+            texts = work.short if label in (_SINGLE, _SERVED_ALONE) else work.texts
             result.add(label, "texts/s", name, _rate(run, texts))
     return result

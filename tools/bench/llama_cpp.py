@@ -39,10 +39,11 @@ class LlamaCpp:
         self._command = [found, "-m", str(gguf), "-t", threads, "-tb", threads, "-fa", "on"]
 
     @contextmanager
-    def serving(self, *options: str) -> Iterator[Server]:
-        """For one request at a time."""
+    def serving(self, *options: str, slots: int = 1) -> Iterator[Server]:
+        """For so many requests at a time."""
         port = str(get_open_port())
-        command = [*self._command, "--host", "127.0.0.1", "--port", port, "-np", "1", *options]
+        command = [*self._command, "--host", "127.0.0.1", "--port", port, "-np", str(slots)]
+        command += options
         with running(command, f"http://127.0.0.1:{port}") as server:
             server.wait_until_healthy()
             yield server

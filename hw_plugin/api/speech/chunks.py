@@ -65,7 +65,8 @@ def _first_cut(samples: np.ndarray, rate: int, is_last: bool) -> tuple[int, bool
 class Chunker:
     def __init__(self, blocks: Iterator[np.ndarray], rate: int, chunk_seconds: float) -> None:
         self._blocks, self._rate, self._size = blocks, rate, int(chunk_seconds * rate)
-        self._held, self._taken = np.empty(0, np.float32), 0
+        self._held: np.ndarray = np.empty(0, np.float32)
+        self._taken = 0
 
     @property
     def seconds(self) -> float:

@@ -69,7 +69,7 @@ class CheckedClient:
         return self._serving.tokenizer.decode(tokens)
 
     def _is_doubtful(self, parts: list[CompletionOutput], text: str) -> bool:
-        steps = (
+        steps: Any = (
             pair
             for part in parts
             for pair in zip(part.token_ids, part.logprobs or (), strict=False)

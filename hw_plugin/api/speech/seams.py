@@ -69,7 +69,8 @@ async def _heard(listener: Listener, samples: np.ndarray) -> list[SpeechToTextSe
 
 async def segments_of(listener: Listener, samples: np.ndarray) -> list[SpeechToTextSegment]:
     """Those of one chunk, with times from its start."""
-    _resume_at.set(times := [])
+    times: list[float] = []
+    _resume_at.set(times)
     segments = await _heard(listener, samples)
     # What the second pass leaves is not resumed, which bounds the work.
     for resume in times[:1]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,6 @@ from vllm.v1.worker.cpu.model_states.encoder_only import EncoderOnlyModelState
 
 from hw_plugin.layers.attention import HwAttentionMetadata
 from hw_plugin.step.lifecycle import Runner, StepReport
-from hw_plugin.utilities.step_times import StepTimes
 
 if TYPE_CHECKING:
     from vllm.pooling_params import PoolingParams
@@ -40,9 +38,8 @@ def can_run(runner: Runner) -> bool:
 
 class BatchRunner:
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._times = runner, runner.feature(StepTimes)
+        self._runner = runner
         self._layers = [*runner.vllm_config.compilation_config.static_forward_context]
-        self._takes_types = "token_type_ids" in inspect.signature(runner.model.forward).parameters
         self._positions = np.arange(runner.model_config.max_model_len)
         self._no_cache = torch.zeros(1, 1, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)
 
@@ -55,7 +52,7 @@ class BatchRunner:
             "inputs_embeds": None,
             "intermediate_tensors": None,
         }
-        if self._takes_types:
+        if self._runner.takes_token_types:
             types = np.zeros(len(positions), np.int32)
             for start, (ids, params) in zip(starts, batch, strict=False):
                 if second := (params.extra_kwargs or {}).get("compressed_token_type_ids"):
@@ -85,5 +82,5 @@ class BatchRunner:
 
     def count_step(self) -> None:
         self._runner.steps_run += 1
-        if self._times:
-            self._times.add_step()
+        for feature in self._runner.features:
+            feature.after_direct_step()

@@ -15,7 +15,6 @@ from vllm.v1.engine.core import EngineCoreProc, EngineShutdownState
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.direct.batch import Batch, BatchRunner, can_run
 from hw_plugin.features.direct.results import Results
-from hw_plugin.utilities.steps import StepLog
 
 logger = init_logger("vllm.hw_plugin")
 
@@ -26,8 +25,6 @@ _DRAINED_SECONDS = 0.5
 class _Answerer:
     def __init__(self, core: EngineCoreProc, runner: BatchRunner, client: Connection) -> None:
         self._core, self._runner, self.client = core, runner, client
-        policies = getattr(core.scheduler, "policies", ())
-        self._logs = [policy for policy in policies if isinstance(policy, StepLog)]
 
     def _results(self, batch: Batch) -> Results | None:
         if self._core.is_sleeping():
@@ -39,8 +36,8 @@ class _Answerer:
             logger.debug("A batch failed, and goes to the scheduler.", exc_info=True)
             return None
         self._runner.count_step()
-        for log in self._logs:
-            log.add_whole_prompts([len(ids) for ids, _ in batch], start)
+        for policy in getattr(self._core.scheduler, "policies", ()):
+            policy.after_direct_step([len(ids) for ids, _ in batch], start)
         return results
 
     def answer(self) -> None:
@@ -89,7 +86,7 @@ class _DrainingCore(EngineCoreProc):
 
 def connect(core: EngineCoreProc, address: str) -> bool:
     """Connects to a client that listens there, if this model can take the direct path."""
-    runner = core.model_executor.driver_worker.model_runner  # type: ignore[attr-defined]
+    runner = core.model_executor.driver_worker.model_runner
     if not can_run(runner):
         return False
     inputs: Any = core.input_queue
