@@ -40,8 +40,7 @@ def build_response(proceed: Proceed, serving: Any, *, ctx: Any) -> Response:
 @hijack.around(
     f"{shared.OFFLINE_POOLING}.encode",
     signature="(self, prompts, pooling_params=..., *, use_tqdm=..., lora_request=..., "
-    "pooling_task=..., tokenization_kwargs=..., cache_salt=..., media_io_kwargs=..., "
-    "mm_processor_kwargs=...)",
+    "pooling_task=..., tokenization_kwargs=...)",
 )
 def encode(proceed: Proceed, llm: Any, *, prompts: object, pooling_task: str | None) -> object:
     outputs = proceed()

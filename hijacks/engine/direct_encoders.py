@@ -20,7 +20,8 @@ hijack = Hijack(
 hijack.relies_on(
     *members("vllm.v1.engine.core:EngineCoreProc", "input_queue _handle_shutdown"),
     *members(shared.CORE, "is_sleeping get_weight_version"),
-    f"{shared.CLIENTS}:AsyncMPClient.outputs_queue",
+    *members(f"{shared.CLIENTS}:AsyncMPClient", "outputs_queue call_utility_async"),
+    *members(f"{shared.CLIENTS}:SyncMPClient", "outputs_queue call_utility"),
     "vllm.v1.worker.cpu.model_states.encoder_only:EncoderOnlyModelState",
     "vllm.v1.pool.metadata:PoolingMetadata.build_pooling_cursor",
     f"{shared.OFFLINE_POOLING}._executor",

@@ -110,6 +110,9 @@ def test_sleep_faults_and_the_utilities():
             VLLMValidationError, match=r"index 2 has 702 tokens.*truncate_prompt_tokens"
         ):
             embed(llm, TOO_LONG)
+        # This leaves a batch with the engine, whose answer outgrows the socket's buffer.
+        with pytest.raises(VLLMValidationError, match="index 600 "):
+            embed(llm, ["a"] * 600 + TOO_LONG[-1:])
         scheduled(llm)
         embed(llm, TEXTS[0])
         steps = core.get_latency()
@@ -130,7 +133,7 @@ def engine_process(server):
 
 
 def test_a_server_batches_counts_and_drains():
-    with launch(EMBEDDER) as server:
+    with launch(EMBEDDER, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
         server.wait_until_healthy()
         together = embeddings(server, MANY).json()
         with ThreadPoolExecutor(32) as pool:
@@ -152,14 +155,22 @@ def test_a_server_batches_counts_and_drains():
         assert refusal.status_code == 400
         assert "index 2 has 702 tokens" in refusal.json()["error"]["message"]
         assert embeddings(server, TOO_LONG, truncate_prompt_tokens=-1).status_code == 200
-        assert http.alarms(server) == []
-        # A service manager signals every process at once.
-        with ThreadPoolExecutor() as pool:
-            reply = pool.submit(embeddings, server, ["word " * 250] * 400)
-            http.eventually(lambda: http.metric(url, "vllm:num_requests_waiting") > 0)
+        assert [line for line in http.alarms(server) if "SECURITY" not in line] == []
+
+        def pause():
+            assert http.post(url, "/pause?mode=wait").ok
+            assert http.post(url, "/resume").ok
+
+        def stop():  # A service manager signals every process at once.
             for pid in engine_process(server).pid, server.process.pid:
                 os.kill(pid, signal.SIGTERM)
-            assert len(reply.result().json()["data"]) == 400
+
+        for interrupt in pause, stop:
+            with ThreadPoolExecutor() as pool:
+                reply = pool.submit(embeddings, server, [[101] * 250] * 120)
+                http.eventually(lambda: http.metric(url, "vllm:num_requests_waiting") > 0)
+                interrupt()
+                assert len(reply.result().json()["data"]) == 120
 
 
 @full

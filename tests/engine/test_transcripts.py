@@ -191,6 +191,12 @@ def test_words_with_other_features(server, flags):
         assert starts(other) == pytest.approx(starts(server), abs=0.1)
 
 
+def test_a_long_recording_that_repeats_itself_is_not_sampled_again(server):
+    said = " ".join([SENTENCES[1]] * 8)
+    heard = post(server, wav(speak(said)), "json").json()["text"]
+    assert {*words(heard)} <= {*words(said), "listen"}
+
+
 def test_an_hours_recording(server, tmp_path):
     minute = np.concatenate([speak(SENTENCES[1]), np.zeros(60 * RATE)])[: 60 * RATE]
     with soundfile.SoundFile(file := tmp_path / "a.wav", "w", RATE, 2) as writer:

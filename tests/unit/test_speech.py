@@ -69,6 +69,20 @@ def test_any_rate_and_channels_are_decoded(format):
     assert abs(np.fft.rfft(found[: 2 * RATE])).argmax() == 2 * 440
 
 
+def test_files_as_people_have_them():
+    def seconds(data):
+        return sum(map(len, decoding.samples(io.BytesIO(data), RATE))) / RATE
+
+    with soundfile.SoundFile(file := io.BytesIO(), "w", RATE, 1, format="WAV") as writer:
+        writer.title = "Cafe"
+        writer.write(babble(2))
+    assert seconds(file.getvalue().replace(b"Cafe", "Café".encode("latin-1"))) == 2
+    mp3 = saved(babble(4), RATE, format="MP3").read()
+    middle = len(mp3) // 2
+    assert seconds(mp3[:middle] + bytes(600) + mp3[middle + 600 :]) > 3
+    assert seconds(mp3 + saved(np.stack([babble(4)] * 2, 1), 2 * RATE, format="MP3").read()) > 5.5
+
+
 def test_bad_audio_is_refused_by_name(monkeypatch, tmp_path):
     def refusal(file):
         with pytest.raises(VLLMValidationError) as caught:

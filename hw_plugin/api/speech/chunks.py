@@ -73,6 +73,10 @@ class Chunker:
         """Of the recording so far."""
         return self._taken / self._rate
 
+    @property
+    def has_more(self) -> bool:
+        return bool(len(self._held))
+
     def _fill(self) -> None:
         parts = [self._held]
         while sum(map(len, parts)) <= self._size and (more := next(self._blocks, None)) is not None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import operator
 import os
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from vllm.exceptions import VLLMValidationError
@@ -20,18 +23,28 @@ def _check_length(seconds: float) -> None:
         raise VLLMValidationError(message, parameter="file")
 
 
+def _decoded(container: Any) -> Iterator[Any]:
+    import av
+
+    for packet in container.demux(container.streams.audio[0]):
+        with contextlib.suppress(av.InvalidDataError):  # Players skip a damaged frame too.
+            yield from packet.decode()
+
+
 def _frames(file: BinaryIO, rate: int) -> Iterator[np.ndarray]:
     import av  # Late, since it comes with the audio extra.
 
+    # A playlist could otherwise name a file or an address for the decoder to open.
+    options = {"protocol_whitelist": "none"}
     try:
-        # A playlist could otherwise name a file or an address for the decoder to open.
-        with av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
-            stream = container.streams.audio[0]
+        with av.open(file, "r", options=options, metadata_errors="ignore") as container:
             _check_length((container.duration or 0) / av.time_base)
-            resampler = av.AudioResampler("flt", "mono", rate, frame_size=rate)
-            for frame in container.decode(stream):
-                yield from (each.to_ndarray()[0] for each in resampler.resample(frame))
-            yield from (each.to_ndarray()[0] for each in resampler.resample(None))
+            # Files that were joined end to end may differ in these.
+            kind = operator.attrgetter("sample_rate", "layout.name", "format.name")
+            for _, frames in itertools.groupby(_decoded(container), kind):
+                resampler = av.AudioResampler("flt", "mono", rate, frame_size=rate)
+                for frame in itertools.chain(frames, [None]):
+                    yield from (each.to_ndarray()[0] for each in resampler.resample(frame))
     except (av.FFmpegError, IndexError) as error:
         raise VLLMValidationError("Invalid or unsupported audio file.", parameter="file") from error
 

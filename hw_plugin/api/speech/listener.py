@@ -23,6 +23,7 @@ class Listener:
         """`handle` is vLLM's handler, which takes a `serving`, a file's bytes and a request."""
         self._handle, self.serving, self.request = handle, serving, request
         self.rate = int(serving.asr_config.sample_rate)
+        self.is_long = False  # Whether the recording goes on after its first chunk.
         self.language: str | None = None  # Of the latest chunk, as vLLM checked or detected it.
 
     async def transcribe(self, samples: np.ndarray, **changes: object) -> Any:
@@ -30,7 +31,7 @@ class Listener:
 
         soundfile.write(file := io.BytesIO(), samples, self.rate, "FLOAT", format="WAV")
         serving, request = copy.copy(self.serving), self.request.model_copy(update=changes)
-        serving.engine_client = CheckedClient(self.serving, samples)
+        serving.engine_client = CheckedClient(self.serving, samples, self.is_long)
         reply = await self._handle(serving, file.getvalue(), request)
         if isinstance(reply, ErrorResponse):
             raise Refused(reply)

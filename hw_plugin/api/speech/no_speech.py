@@ -36,8 +36,10 @@ class CheckedClient:
     It must come between the two, since vLLM answers a doubtful text by sampling a wilder one.
     """
 
-    def __init__(self, serving: Any, samples: np.ndarray) -> None:
-        self._serving, self._samples, self._has_checked = serving, samples, False
+    def __init__(self, serving: Any, samples: np.ndarray, is_long: bool) -> None:
+        """`is_long` says that the recording has more than this chunk."""
+        self._serving, self._samples, self._is_long = serving, samples, is_long
+        self._first: list[RequestOutput] = []
         self._end = serving.tokenizer.eos_token_id  # Every later token is a mark or a time.
 
     def __getattr__(self, name: str) -> Any:
@@ -48,11 +50,28 @@ class CheckedClient:
     ) -> AsyncIterator[RequestOutput]:
         generate = self._serving.engine_client.generate
         # A single token is the choice of a language, or a step of a beam search.
-        if self._has_checked or params.max_tokens == 1:
+        if params.max_tokens == 1 or (self._first and self._may_retry(params)):
             return generate(prompt, params, request_id, **options)
-        self._has_checked, params = True, params.clone()
+        if self._first:
+            return self._again()
+        params = params.clone()
         params.logprobs = params.logprobs or 0
         return self._checked(generate(prompt, params, request_id, **options), request_id, options)
+
+    def _may_retry(self, params: SamplingParams) -> bool:
+        """vLLM retries a part of a long recording only if it loops, and keeps no last resort.
+
+        It cannot tell that this chunk is such a part. Only releases that retry have this module.
+        """
+        from vllm.entrypoints.speech_to_text.base.temperature_fallback import needs_fallback
+
+        size = self._serving.model_config.get_vocab_size()
+        loops = needs_fallback(self._first[-1].outputs[0], size, long_form=True)
+        return not self._is_long or (loops and params.temperature < 1)
+
+    async def _again(self) -> AsyncIterator[RequestOutput]:
+        for result in self._first:
+            yield result
 
     async def _no_speech_probability(self, request_id: str, options: dict[str, Any]) -> float:
         """It takes another pass of the encoder."""
@@ -97,6 +116,7 @@ class CheckedClient:
                     last.text, last.token_ids, last.cumulative_logprob = "", [self._end], 0.0
                 if len(text) > _SHORT_CHARACTERS:
                     break
+            self._first = held
             for result in held:
                 yield result
             async for result in results:

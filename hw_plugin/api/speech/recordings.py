@@ -97,6 +97,8 @@ async def _transcribe(listener: Listener, file: BinaryIO, kind: type) -> object:
             silence, language=language, max_completion_tokens=1, temperature=1
         )
 
+    listener.is_long = chunker.has_more
+
     async def chunks() -> AsyncIterator[Chunk]:
         chunk = first
         while chunk:

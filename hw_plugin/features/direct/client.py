@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, Listener
 from typing import TYPE_CHECKING, Any
 
+from vllm import envs
 from vllm.v1.engine import (
     EngineCoreEvent,
     EngineCoreEventType,
@@ -59,8 +60,11 @@ def _applies(config: VllmConfig) -> bool:
 
 @contextlib.contextmanager
 def _listening() -> Iterator[Listener]:
-    """The engine unpickles what it is sent, so the socket is in a private folder."""
-    with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket") as listener:
+    """Beside vLLM's own sockets. The folder is private, since the engine unpickles what comes."""
+    with (
+        tempfile.TemporaryDirectory(dir=envs.VLLM_RPC_BASE_PATH) as folder,
+        Listener(f"{folder}/socket") as listener,
+    ):
         yield listener
 
 
@@ -86,6 +90,12 @@ class _Batches:
         """The output processor ignores a result for one that has already been sent."""
         for name in request_ids:
             self.waiting.pop(name, None)
+
+    def give_back(self) -> list[EngineCoreRequest]:
+        """Those that are waiting, to be sent the usual way."""
+        requests = [request for request, _ in self.waiting.values()]
+        self.waiting.clear()
+        return requests
 
     def is_full(self) -> bool:
         return len(self.waiting) >= self._limits.max_num_seqs
@@ -115,9 +125,7 @@ class _Batches:
             self.engine, results = None, None
         batch, sent_at, self.sent = self.sent, self._sent_at, []
         if not results:
-            batch += self.waiting.values()
-            self.waiting.clear()
-            return [request for request, _ in batch]
+            return [request for request, _ in batch] + self.give_back()
         self.send()  # The engine works on the next batch while these outputs are processed.
         pairs = zip(batch, results.tensors(), strict=True)
         outputs = [self._output(request, x, queued, sent_at) for (request, queued), x in pairs]
@@ -163,21 +171,31 @@ class _SyncClient(SyncMPClient):
         self.batches.drop(request_ids)
         super().abort_requests(request_ids)
 
+    def _receive(self) -> EngineCoreOutputs:
+        if not isinstance(answer := self.batches.receive(), list):
+            return answer
+        for request in answer:
+            super().add_request(request)
+        return EngineCoreOutputs()
+
     def get_output(self) -> EngineCoreOutputs:
         self.batches.send()
+        return self._receive() if self.batches.sent else super().get_output()
+
+    def call_utility(self, method: str, *args: Any) -> Any:
+        """An engine whose answer to a batch is unread may be stuck writing it."""
+        for request in self.batches.give_back():
+            super().add_request(request)
         if self.batches.sent:
-            if not isinstance(answer := self.batches.receive(), list):
-                return answer
-            for request in answer:
-                super().add_request(request)
-            return EngineCoreOutputs()
-        return super().get_output()
+            self.outputs_queue.put_nowait(self._receive())
+        return super().call_utility(method, *args)
 
 
 class _AsyncClient(AsyncMPClient):
     batches: _Batches
     _connecting: asyncio.Task[None] | None = None
     _exchanging: asyncio.Task[None] | None = None
+    _pausing = 0
 
     async def _connect(self) -> None:
         with _listening() as listener:
@@ -214,10 +232,24 @@ class _AsyncClient(AsyncMPClient):
     async def add_request_async(self, request: EngineCoreRequest) -> None:
         self._connecting = self._connecting or asyncio.create_task(self._connect())
         await asyncio.shield(self._connecting)
-        if not self.batches.add(request):
+        if self._pausing or not self.batches.add(request):
             await super().add_request_async(request)
         elif not self._exchanging or self._exchanging.done():
             self._exchanging = asyncio.create_task(self._exchange())
+
+    async def call_utility_async(self, method: str, *args: Any) -> Any:
+        """A pause finishes, keeps or ends only the requests that the scheduler has."""
+        if method not in ("pause_generation", "pause_scheduler", "sleep"):
+            return await super().call_utility_async(method, *args)
+        self._pausing += 1
+        try:
+            for request in self.batches.give_back():
+                await super().add_request_async(request)
+            if self._exchanging:
+                await asyncio.shield(self._exchanging)
+            return await super().call_utility_async(method, *args)
+        finally:
+            self._pausing -= 1
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
         self.batches.drop(request_ids)
