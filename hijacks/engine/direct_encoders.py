@@ -23,7 +23,8 @@ hijack.relies_on(
     *members(f"{shared.CLIENTS}:AsyncMPClient", "outputs_queue call_utility_async"),
     *members(f"{shared.CLIENTS}:SyncMPClient", "outputs_queue call_utility"),
     "vllm.v1.worker.cpu.model_states.encoder_only:EncoderOnlyModelState",
-    "vllm.v1.pool.metadata:PoolingMetadata.build_pooling_cursor",
+    *members("vllm.v1.pool.metadata:PoolingCursor", "partial_prefill finished_mask"),
+    "vllm.forward_context:override_forward_context",
     f"{shared.OFFLINE_POOLING}._executor",
 )
 hijack.adds(shared.CORE, name="connect_direct_client")(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import threading
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -124,12 +126,19 @@ def check_processed(request: EngineCoreRequest, config: VllmConfig) -> None:
     check_nixl((extra or {}).get("kv_transfer_params"), config)
 
 
+@functools.lru_cache(maxsize=64)
+def _codec(thread: int) -> tuple[MsgpackEncoder, MsgpackDecoder]:
+    """They are slow to make, and each may serve only one thread."""
+    return MsgpackEncoder(), MsgpackDecoder(EngineCoreRequest)
+
+
 def check_travels(request: EngineCoreRequest) -> None:
     """One that fails to encode stays in the API server, and one that fails to decode ends the
     thread that reads the engine's input."""
+    encoder, decoder = _codec(threading.get_ident())
     light = msgspec.structs.replace(request, prompt_token_ids=None, mm_features=None)
     try:
-        MsgpackDecoder(EngineCoreRequest).decode(MsgpackEncoder().encode(light))
+        decoder.decode(encoder.encode(light))
     except (OverflowError, TypeError, ValueError, RecursionError) as error:
         # ascii, because the error may quote text that cannot be encoded.
         message = f"The request holds a value that cannot be sent to the engine: {error!a}"

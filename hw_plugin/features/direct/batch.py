@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from vllm.forward_context import set_forward_context
-from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
+from vllm.forward_context import create_forward_context, override_forward_context
+from vllm.v1.pool.metadata import PoolingCursor, PoolingMetadata, PoolingStates
 from vllm.v1.worker.cpu.model_states.encoder_only import EncoderOnlyModelState
 
 from hw_plugin.layers.attention import HwAttentionMetadata
@@ -39,9 +39,13 @@ def can_run(runner: Runner) -> bool:
 class BatchRunner:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._layers = [*runner.vllm_config.compilation_config.static_forward_context]
         self._positions = np.arange(runner.model_config.max_model_len)
-        self._no_cache = torch.zeros(1, 1, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)
+        unused = torch.zeros(1, dtype=torch.int32)
+        self._attention = HwAttentionMetadata(unused, unused, unused[None], unused.long())
+        layers = runner.vllm_config.compilation_config.static_forward_context
+        self._context = create_forward_context(
+            dict.fromkeys(layers, self._attention), runner.vllm_config
+        )
 
     def _inputs(self, batch: Batch, starts: np.ndarray) -> dict[str, Tensor | None]:
         tokens = itertools.chain.from_iterable(ids for ids, _ in batch)
@@ -67,18 +71,16 @@ class BatchRunner:
         counts = np.array([len(ids) for ids, _ in batch], np.int32)
         firsts = np.array([0, *itertools.accumulate(counts)], np.int32)
         lengths, starts = torch.from_numpy(counts), torch.from_numpy(firsts)
-        attention = dict.fromkeys(
-            self._layers, HwAttentionMetadata(starts, lengths, *self._no_cache)
-        )
+        self._attention.query_start_loc, self._attention.seq_lens = starts, lengths
         runner.report = StepReport()
-        with set_forward_context(attention, runner.vllm_config, num_tokens=int(firsts[-1])):
+        with override_forward_context(self._context):
             # The model's own __call__ looks for the request at fault, among those of a step.
             hidden = nn.Module.__call__(model, **self._inputs(batch, firsts))
+        ends = torch.from_numpy(firsts[:-1]), torch.from_numpy(firsts[1:] - 1)
+        cursor = PoolingCursor(*ends, lengths, lengths, lengths, False, [True] * len(batch))
         params, states = [each for _, each in batch], [PoolingStates() for _ in batch]
-        metadata = PoolingMetadata(lengths, None, None, params, states)
-        metadata.build_pooling_cursor(counts, lengths, hidden.device, starts)
         pooler: Any = model.pooler
-        return pooler(hidden, metadata)
+        return pooler(hidden, PoolingMetadata(lengths, None, None, params, states, cursor))
 
     def count_step(self) -> None:
         self._runner.steps_run += 1
