@@ -15,7 +15,6 @@ from contextlib import suppress
 from multiprocessing import resource_tracker
 from types import TracebackType
 from typing import NoReturn
-from unittest import mock
 
 import psutil
 
@@ -86,11 +85,13 @@ def prepare() -> None:
 
 
 def imports_done() -> None:
+    from vllm.utils.system_utils import set_env_var
+
     if gc.get_threshold()[0] == _WHILE_IMPORTING:
         gc.freeze()  # Later collections skip these objects, and so leave their pages shared.
         gc.set_threshold(*_usual_thresholds)
         # It removes what dead processes leave in /dev/shm. A forked engine would start its own,
         # which would be killed along with that engine.
         # Its warning that it has done so would follow our last line.
-        with mock.patch.dict(os.environ, PYTHONWARNINGS="ignore"):
+        with set_env_var("PYTHONWARNINGS", "ignore"):
             resource_tracker.ensure_running()

@@ -158,6 +158,7 @@ def with_tools(url, model=SMOL):
     ]
 
 
+@pytest.mark.full
 def test_a_model_without_tools_refuses_them_and_its_processes_share_responses():
     with launch(SMOL, "--api-server-count", "2") as server:
         server.wait_until_healthy()
