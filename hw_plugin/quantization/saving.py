@@ -195,7 +195,8 @@ def save(name: str, method: str, out: Path, **options: Any) -> None:
                 max_model_len=min(model.max_model_len, 1024),
                 max_num_seqs=1,
                 skip_mm_profiling=True,
-                skip_tokenizer_init=not model.is_multimodal_model,
+                skip_tokenizer_init=model.runner_type == "generate"
+                and not model.is_multimodal_model,
                 kv_cache_memory_bytes=1 << 30,
                 **options,
             )

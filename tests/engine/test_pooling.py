@@ -11,6 +11,7 @@ from vllm.engine.arg_utils import EngineArgs
 from hw_plugin.native import library
 from tests import support
 from tests.engine.parity import TEXTS, engine, graph_breaks, graph_steps
+from tests.engine.test_quantization import quantize
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 
@@ -74,3 +75,13 @@ def test_a_cross_encoder_scores_pairs():
         assert graph_breaks(llm) == []
     torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
     support.matched(llm.llm_engine.vllm_config)
+
+
+@pytest.mark.full
+def test_a_saved_embedder_has_the_bits_of_quantizing_at_load(tmp_path):
+    def embeddings(model, **options):
+        with engine(model, **options) as llm:
+            return [output.outputs.embedding for output in llm.embed(TEXTS)]
+
+    quantize(EMBEDDER, tmp_path / "saved", "hw_int8")
+    assert embeddings(tmp_path / "saved") == embeddings(EMBEDDER, quantization="hw_int8")
