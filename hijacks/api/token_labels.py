@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
-from hw_plugin.api import token_labels
 
 if TYPE_CHECKING:
     from starlette.responses import Response
@@ -25,10 +24,12 @@ hijack = Hijack(
 def build_response(proceed: Proceed, serving: Any, *, ctx: Any) -> Response:
     from starlette.responses import JSONResponse
 
+    from hw_plugin.api import token_labels
+
     response, request = proceed(), ctx.request
     if request.task != "token_classify" or request.encoding_format not in ("float", "base64"):
         return response
-    prompts = getattr(request, "input", None)  # A chat has none.
+    prompts = getattr(request, "input", [None])  # A chat is one prompt, with no text.
     if not (described := token_labels.describe(serving.renderer, prompts, ctx.final_res_batch)):
         return response
     reply = json.loads(response.body)
@@ -45,6 +46,8 @@ def build_response(proceed: Proceed, serving: Any, *, ctx: Any) -> Response:
 def encode(proceed: Proceed, llm: Any, *, prompts: object, pooling_task: str | None) -> object:
     outputs = proceed()
     if pooling_task == "token_classify":
+        from hw_plugin.api import token_labels
+
         described = token_labels.describe(llm.renderer, prompts, outputs)
         for output, tokens in zip(outputs, described, strict=False):
             output.outputs.tokens = tokens

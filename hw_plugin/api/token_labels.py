@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from vllm.renderers.inputs.preprocess import prompt_to_seq
+
 if TYPE_CHECKING:
     from vllm.outputs import PoolingRequestOutput
 
@@ -42,7 +44,7 @@ def _places(tokenizer: Any, prompt: object, ids: list[int]) -> list[Span]:
 
 
 def describe(
-    renderer: Any, prompts: object, outputs: Sequence[PoolingRequestOutput]
+    renderer: Any, prompts: Any, outputs: Sequence[PoolingRequestOutput]
 ) -> list[list[dict[str, object]]]:
     """For each prompt, its tokens. There are none if the rows are not labels' scores."""
     labels, tokenizer = renderer.model_config.hf_config.id2label, renderer.tokenizer
@@ -51,10 +53,8 @@ def describe(
         each.outputs.data.shape != (len(each.prompt_token_ids), len(labels)) for each in outputs
     ):
         return []
-    is_batch = isinstance(prompts, Sequence) and not isinstance(prompts, str)
-    given: Any = prompts if is_batch and not isinstance(prompts[0], int) else [prompts]  # type: ignore[index]
     found = []
-    for prompt, output in zip(given, outputs, strict=True):
+    for prompt, output in zip(prompt_to_seq(prompts), outputs, strict=True):
         ids, (scores, best) = [*output.prompt_token_ids], output.outputs.data.max(1)
         columns = tokenizer.convert_ids_to_tokens(ids), best.tolist(), scores.tolist()
         found.append(

@@ -32,3 +32,8 @@ def has_eight_bits(config: VllmConfig) -> bool:
 
 def is_recurrent(model: ModelConfig | None) -> bool:
     return bool(model and (model.is_hybrid or model.is_attention_free))
+
+
+def is_encoder(model: ModelConfig) -> bool:
+    """Whether it pools, and each token of a text sees every other."""
+    return model.runner_type == "pooling" and model.attn_type == "encoder_only"

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _SMOOTHED_FRAMES = 7
 
 
-def _heads(config: ModelConfig) -> list[tuple[int, int]]:
+def alignment_heads(config: ModelConfig) -> list[tuple[int, int]]:
     """By layer and head. Whisper takes the upper half of the layers if a checkpoint names none."""
     sizes = config.hf_config
     upper = range(sizes.decoder_layers // 2, sizes.decoder_layers)
@@ -69,14 +69,16 @@ def _sharpened(weights: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def scores(model: Any, config: ModelConfig, mel: bytes, tokens: list[int], frames: int) -> bytes:
+def scores(
+    model: Any, heads: list[tuple[int, int]], mel: bytes, tokens: list[int], frames: int
+) -> bytes:
     """[tokens, frames] in float32, summed over this rank's heads."""
     features = torch.frombuffer(bytearray(mel), dtype=torch.float32)
     with Lowered():
         (audio,) = model.embed_multimodal(
-            input_features=features.view(1, config.hf_config.num_mel_bins, -1)
+            input_features=features.view(1, model.config.num_mel_bins, -1)
         )
-    total, heads = torch.zeros(len(tokens), frames), _heads(config)
+    total = torch.zeros(len(tokens), frames)
     layers = _cross_attention(model.model.decoder, torch.tensor(tokens), audio)
     for number, (query, key) in zip(range(max(heads)[0] + 1), layers, strict=False):
         first = get_tensor_model_parallel_rank() * query.shape[1]

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from hw_plugin.config.model import is_encoder
 from hw_plugin.quantization.copies import Target
 
 # Set on the layers for which the model has asked how to quantize them.
@@ -60,5 +61,4 @@ def bits_for(target: Target, model: nn.Module, usual: int, may_be_tied: bool) ->
 
 def is_paired(target: Target, config: ModelConfig) -> bool:
     """An encoder is bound by arithmetic, and a scale for 64 inputs needs less than one for 32."""
-    is_encoder = config.runner_type == "pooling" and config.attn_type == "encoder_only"
-    return is_encoder and not isinstance(target.layer, VocabParallelEmbedding)
+    return is_encoder(config) and not isinstance(target.layer, VocabParallelEmbedding)

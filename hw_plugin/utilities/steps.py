@@ -83,7 +83,7 @@ class StepLog(Policy):
             self._add(logged, step.passes)
 
     def after_direct_step(self, lengths: list[int], start: float) -> None:
-        keys = sum(length * (length + 1) // 2 for length in lengths)
+        keys = sum(keys_seen(0, length) for length in lengths)
         self._add(LoggedStep(sum(lengths), prefill_keys=keys, number=self._count, start=start), 1)
         self._count += 1
 

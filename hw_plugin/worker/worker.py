@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 import socket
 from collections.abc import Iterator
@@ -162,10 +163,14 @@ class HwWorker(Worker):
                 encoder.begin(*new)
             return seconds > 0 and encoder.encode_for(seconds)
 
+    @functools.cached_property
+    def _alignment_heads(self) -> list[tuple[int, int]]:
+        return whisper_alignment.alignment_heads(self.model_config)
+
     def align_speech(self, mel: bytes, tokens: list[int], frames: int) -> bytes:
         with self._telling_the_others(), self.model_runner.awake():
             return whisper_alignment.scores(
-                self.model_runner.model, self.model_config, mel, tokens, frames
+                self.model_runner.model, self._alignment_heads, mel, tokens, frames
             )
 
     def prompt_cache_identity(self) -> str:

@@ -64,11 +64,8 @@ class _Stream:
                 self._usage = event["usage"]
             for choice in event.get("choices", ()):
                 if text := choice["delta"]["content"]:
-                    choice["delta"]["content"], separator, self._has_text = (
-                        separator + text,
-                        "",
-                        True,
-                    )
+                    choice["delta"]["content"] = separator + text
+                    separator, self._has_text = "", True
                     self._listener.keep_language()
             if "error" in event:
                 yield _line(event)

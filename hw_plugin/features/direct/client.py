@@ -24,6 +24,7 @@ from vllm.v1.engine import (
 from vllm.v1.engine.core_client import AsyncMPClient, SyncMPClient
 from vllm.v1.metrics.stats import PrefillStats, SchedulerStats
 
+from hw_plugin.config.model import is_encoder
 from hw_plugin.config.subclassing import extend
 
 if TYPE_CHECKING:
@@ -54,8 +55,7 @@ def _applies(config: VllmConfig) -> bool:
         parallel.distributed_executor_backend != "uni",
         (parallel.data_parallel_size, parallel.data_parallel_size_local) != (1, 1),
     )
-    is_encoder = model.runner_type == "pooling" and model.attn_type == "encoder_only"
-    return is_encoder and not any(needs_the_scheduler)
+    return is_encoder(model) and not any(needs_the_scheduler)
 
 
 @contextlib.contextmanager

@@ -66,11 +66,10 @@ def weights(file: File, config: Config) -> dict[str, Tensor]:
             yes, no = _floats(file, table, rows)
         # The sigmoid of this is the share of "yes" in a softmax over the two.
         return {"score.weight": (yes - no)[None]}
-    found = {}
+    if not configs.is_classifier(config):
+        return {}
+    found, width = {}, config["hidden_size"]
     for stem, layer in ("cls", "bert.pooler.dense"), ("cls.output", "classifier"):
-        if configs.is_classifier(config):
-            found[f"{layer}.weight"] = _floats(file, f"{stem}.weight").view(
-                -1, config["hidden_size"]
-            )
-            found[f"{layer}.bias"] = _floats(file, f"{stem}.bias")
+        found[f"{layer}.weight"] = _floats(file, f"{stem}.weight").view(-1, width)
+        found[f"{layer}.bias"] = _floats(file, f"{stem}.bias")
     return found
