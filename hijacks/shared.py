@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from argparse import ArgumentParser
 
     from fastapi import FastAPI
+    from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.engine.core import EngineCore
 
 CORE = "vllm.v1.engine.core:EngineCore"
@@ -69,6 +70,19 @@ def middleware(proceed: Proceed, *, app: FastAPI) -> None:
 
     add(app, middleware.members)  # Added first, so it runs after the API key is checked.
     proceed()
+
+
+# Not EngineArgs.__post_init__, since vLLM loads its plugins only within the first call of that.
+@SharedCut.around("vllm.engine.arg_utils:EngineArgs.create_model_config", signature="(self)")
+def model_arguments(proceed: Proceed, arguments: EngineArgs) -> object:
+    from hw_plugin.models import qwen3_reranker
+    from hw_plugin.quantization.gguf import engine_args
+
+    if "gguf_files" in model_arguments.members:
+        engine_args.use_folders(arguments)
+    if "qwen3_reranker" in model_arguments.members:
+        qwen3_reranker.configure(arguments)
+    return proceed()
 
 
 # By hijack, the defaults that it gives to flags. None tells a flag left out from one switched off.

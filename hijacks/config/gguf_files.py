@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from hijacks import shared
 from hijacks.registry import Hijack, Proceed
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ hijack = Hijack(
     "calls such a name an invalid repository.",
     retire_when="vLLM lets a plugin turn a model's name into a folder.",
 )
+hijack.joins(shared.model_arguments)
 _ARGUMENTS = "vllm.engine.arg_utils"
 
 
@@ -21,7 +23,6 @@ _ARGUMENTS = "vllm.engine.arg_utils"
     f"{_ARGUMENTS}:EngineArgs.create_engine_config",
     signature="(self, usage_context=..., headless=...)",
 )
-@hijack.around(f"{_ARGUMENTS}:EngineArgs.create_model_config", signature="(self)")
 def create_config(proceed: Proceed, arguments: EngineArgs) -> object:
     from hw_plugin.quantization.gguf import engine_args
 

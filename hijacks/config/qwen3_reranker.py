@@ -1,12 +1,10 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hijacks import shared
 from hijacks.registry import Hijack, Proceed
 from hw_plugin.models import qwen3_reranker
-
-if TYPE_CHECKING:
-    from vllm.engine.arg_utils import EngineArgs
 
 hijack = Hijack(
     "qwen3_reranker",
@@ -15,26 +13,23 @@ hijack = Hijack(
     "scores without the prompt that it was trained on unless it is given a `--chat-template`.",
     retire_when="vLLM reads both from the checkpoint.",
 )
+_PROCESSOR = "vllm.entrypoints.pooling.scoring.io_processor:CrossEncoderIOProcessor"
+hijack.joins(shared.model_arguments)
 hijack.relies_on("vllm.transformers_utils.repo_utils:get_hf_file_to_dict")
 
 
-@hijack.around(
-    "vllm.engine.arg_utils:EngineArgs.__post_init__", signature="(self)", outside="unreachable_hub"
-)
-def new_arguments(proceed: Proceed, arguments: EngineArgs) -> None:
-    from hw_plugin.quantization.gguf import locate
-
-    proceed()
-    if not locate.is_gguf(str(arguments.model)):  # Such a file's reader sees to it.
-        qwen3_reranker.configure(arguments)
-
-
-@hijack.around(
-    "vllm.entrypoints.pooling.scoring.io_processor:CrossEncoderIOProcessor._get_saved_chat_template",
-    signature="(self)",
-)
+@hijack.around(f"{_PROCESSOR}._get_saved_chat_template", signature="(self)")
 def get_saved_template(proceed: Proceed, processor: Any) -> object:
     config, (template, options) = processor.model_config.hf_config, proceed()
     marks = qwen3_reranker.MARK, "is_original_qwen3_reranker"
     is_reranker = config.model_type == "qwen3" and any(getattr(config, x, False) for x in marks)
     return template or (qwen3_reranker.TEMPLATE if is_reranker else None), options
+
+
+@hijack.around(f"{_PROCESSOR}.render", signature="(self, render_params)")
+def render(proceed: Proceed, processor: Any, *, render_params: dict[str, Any]) -> object:
+    rendered = proceed()
+    template = render_params["chat_template"] or processor.saved_chat_template
+    if template == qwen3_reranker.TEMPLATE and render_params["tok_params"].truncate_prompt_tokens:
+        qwen3_reranker.restore_ending(rendered["prompts"]["prompt_token_ids"], processor.tokenizer)
+    return rendered

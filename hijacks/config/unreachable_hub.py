@@ -31,7 +31,7 @@ def new_arguments(proceed: Proceed) -> None:
     signature="(self, usage_context=..., headless=...)",
     outside="gguf_files",
 )
-@hijack.around(f"{_ARGUMENTS}.create_model_config", signature="(self)", outside="gguf_files")
+@hijack.around(f"{_ARGUMENTS}.create_model_config", signature="(self)", outside="shared")
 def create_config(proceed: Proceed, arguments: EngineArgs) -> object:
     from hw_plugin.host import hub
 

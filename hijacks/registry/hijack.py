@@ -103,6 +103,7 @@ class Hijack:
         the original, and `proceed(name=value)` does so with an argument changed. A wrapper that
         `replaces` the original never calls it, so for it a new optional parameter is drift too.
         `outside` names a hijack that wraps the same function, whose wrapper this one must call.
+        For a SharedCut it is "shared".
         """
 
         def declare(wrapper: Declared) -> Declared:
@@ -232,7 +233,8 @@ class Hijack:
     def _apply_in_order(self, target: Target, module: ModuleType) -> None:
         """Goes under a wrapper that belongs outside it, whichever hijack was installed first."""
         applied = (each for hijack in Hijack.everywhere for each in hijack.targets if each.applied)
-        outer = [each for each in applied if (each.path, each.outside) == (target.path, self.name)]
+        name = "shared" if isinstance(target, Membership) else self.name
+        outer = [each for each in applied if (each.path, each.outside) == (target.path, name)]
         for each in outer:
             each.undo()
         try:

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
 
+# The model's answer follows this, so a prompt that lacks it gets a score that means nothing.
+_ENDING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 # The prompt that it was trained on, from its model card. Jinja drops a template's last newline.
 TEMPLATE = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
     'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
     "<|im_start|>user\n<Instruct>: {{ instruction | default('Given a web search query, retrieve "
     "relevant passages that answer the query', true) }}\n<Query>: {{ messages[0]['content'] }}\n"
-    "<Document>: {{ messages[1]['content'] }}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
+    "<Document>: {{ messages[1]['content'] }}" + _ENDING + "\n"
 )
 # In the configuration of a model that needs that template, and whose head is already one score.
 MARK = "is_qwen3_reranker"
+
+
+def restore_ending(tokens: list[int], tokenizer: Any) -> None:
+    """Of a prompt that may have been truncated. The end of the document makes room for it."""
+    ending = tokenizer.encode(_ENDING, add_special_tokens=False)[-len(tokens) :]
+    tokens[-len(ending) :] = ending
 
 
 def is_named(name: str) -> bool:

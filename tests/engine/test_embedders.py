@@ -1,5 +1,8 @@
 """Each family of embedder and reranker: right, replayed, and bit-identical in any batch."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers as hf
@@ -239,6 +242,11 @@ def test_qwen3s_reranker_as_published(tmp_path, tied, quantization):
         params = PoolingParams(extra_kwargs={"chat_template_kwargs": {"instruction": "Find it"}})
         expected = [score(document, "Find it") for document in DOCUMENTS]
         assert scores(llm, pooling_params=params) == pytest.approx(expected, abs=limit)
+        # Truncating shortens the document, and keeps the prompt's end. A token here is a byte.
+        (whole,) = llm.score(QUERY, "Nobody", use_tqdm=False)
+        cut = {"truncate_prompt_tokens": len(whole.prompt_token_ids)}
+        (truncated,) = llm.score(QUERY, "Nobody at all." * 9, tokenization_kwargs=cut)
+        assert truncated.prompt_token_ids == whole.prompt_token_ids
     support.matched(llm.llm_engine.vllm_config)
 
 
@@ -252,4 +260,7 @@ def test_qwen3s_reranker_is_told_by_its_name_or_its_card(tmp_path):
     (folder / "README.md").write_text("---\nlicense: x\n---\r\n# Qwen3-Reranker-4B\r\n")
     assert runner() == "pooling"
     assert runner(runner="generate") == "generate"
+    # Also as a program's first model, before which vLLM has not loaded its plugins.
+    first = f"vllm.EngineArgs({str(folder)!r}).create_model_config().runner_type"
+    subprocess.run([sys.executable, "-c", f"import vllm; assert {first} == 'pooling'"], check=True)
     assert ModelConfig(str(folder)).runner_type == "generate"  # As it is without the hijack.
