@@ -7,5 +7,6 @@ hijack = Hijack(
     "`--no-enable-prompt-tokens-details`.",
     reason="vLLM leaves them out, so a client cannot tell whether its prompts are being reused.",
     retire_when="vLLM reports them by default.",
+    dispensable=True,
 )
 hijack.joins(shared.flag_defaults)

@@ -20,6 +20,7 @@ hijack = Hijack(
     reason="vLLM drops a rank header that it cannot parse, never reads it on pooling routes, and "
     "ignores the rank in DPAsyncMPClient. A proxy's mistake then shows only as lost cache hits.",
     retire_when="vLLM validates and obeys the rank everywhere, and reports it.",
+    dispensable=True,
 )
 
 

@@ -15,6 +15,7 @@ hijack = Hijack(
     "`/metrics`.",
     reason="vLLM's metrics come from its scheduler, and a platform can add nothing from a worker.",
     retire_when="vLLM lets a worker report metrics of its own.",
+    dispensable=True,
 )
 shared.add_policies(hijack)
 hijack.joins(shared.middleware)

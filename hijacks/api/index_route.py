@@ -12,6 +12,7 @@ hijack = Hijack(
     summary="Answers `GET /` with the models that are served, and the routes.",
     reason="The address that the log prints gives 404 in a browser.",
     retire_when="vLLM answers there.",
+    dispensable=True,
 )
 
 

@@ -7,5 +7,6 @@ hijack = Hijack(
     reason="A long prompt takes minutes on a CPU, and clients and proxies time out. vLLM's "
     "`--sse-keep-alive-interval` is off by default, and reaches only chat and completions.",
     retire_when="vLLM keeps every stream alive by default.",
+    dispensable=True,
 )
 hijack.joins(shared.flag_defaults, shared.middleware)

@@ -11,6 +11,7 @@ hijack = Hijack(
     summary="Says which input of a batch is too long, its length, and how to truncate it.",
     reason="vLLM refuses the whole batch, and names neither the input nor its true length.",
     retire_when="vLLM's error does.",
+    dispensable=True,
 )
 
 

@@ -14,6 +14,7 @@ hijack = Hijack(
     reason="`vllm.LLM` first reads an adapter in the middle of a step, where a wrong path or rank "
     "ends the engine. Only the server reads it beforehand.",
     retire_when="`LLMEngine.add_request` checks a new adapter.",
+    dispensable=True,
 )
 
 

@@ -18,6 +18,7 @@ hijack = Hijack(
     reason="vLLM prints up to three tracebacks for a port in use, a mistyped name or Ctrl-C, and "
     "the last of them does not have the cause.",
     retire_when="vLLM reports a failed start in a few lines.",
+    dispensable=True,
 )
 _engines_are_up = threading.Event()
 

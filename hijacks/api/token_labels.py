@@ -14,6 +14,7 @@ hijack = Hijack(
     summary="Gives each token of a token classifier's result its label and its character offsets.",
     reason="vLLM returns only a row of numbers for each token.",
     retire_when="vLLM's `token_classify` task names labels and offsets.",
+    dispensable=True,
 )
 
 

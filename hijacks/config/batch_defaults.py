@@ -6,6 +6,7 @@ hijack = Hijack(
     reason="vLLM takes a host with 70 GiB for a large GPU, and gives it steps of up to 16,384 "
     "tokens and 1,024 requests.",
     retire_when="vLLM asks the platform for these defaults.",
+    dispensable=True,
 )
 
 

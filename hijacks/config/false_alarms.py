@@ -23,6 +23,7 @@ hijack = Hijack(
     "prints a traceback for each note to itself that it cannot save. At exit it can take its "
     "engine's end for a crash.",
     retire_when="vLLM's start-up has no warning on a platform that does not compile.",
+    dispensable=True,
 )
 
 # Each connection takes one. With fewer than this, vLLM's warning stands.

@@ -14,6 +14,7 @@ hijack = Hijack(
     reason="vLLM looks for config.json and the tokenizer before it asks a plugin anything, and "
     "calls such a name an invalid repository.",
     retire_when="vLLM lets a plugin turn a model's name into a folder.",
+    dispensable=True,
 )
 hijack.joins(shared.model_arguments)
 _ARGUMENTS = "vllm.engine.arg_utils"

@@ -13,6 +13,7 @@ hijack = Hijack(
     reason="The first time that it meets an architecture, vLLM starts a process and imports "
     "itself again, so as not to initialise CUDA. That can double the time to start.",
     retire_when="vLLM does so only where there is an accelerator.",
+    dispensable=True,
 )
 
 

@@ -13,6 +13,7 @@ hijack = Hijack(
     reason="vLLM reads `position_embedding_type` from its config.json, where transformers no "
     "longer writes it, and fails with an AttributeError.",
     retire_when="vLLM takes a missing value to mean absolute positions.",
+    dispensable=True,
 )
 
 

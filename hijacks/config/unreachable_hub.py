@@ -14,6 +14,7 @@ hijack = Hijack(
     summary="Starts a cached model at once when the hub cannot be reached.",
     reason="vLLM retries each of its requests to the hub for minutes, and then fails.",
     retire_when="vLLM falls back to the cache.",
+    dispensable=True,
 )
 _ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 

@@ -27,6 +27,7 @@ hijack = Hijack(
     "is gone, and that adapter needs hooks between layers, which a replayed graph does not call.",
     retire_when="LMCache lets a plugin register a connector, and vLLM finds its adapter.",
     requires=["lmcache"],
+    dispensable=True,
 )
 
 

@@ -21,6 +21,7 @@ hijack = Hijack(
     "decoder's engine dies on block ids that it cannot read.",
     retire_when="vLLM hashes the weights, and catches what starting a read raises.",
     requires=["nixl"],
+    dispensable=True,
 )
 
 

@@ -15,6 +15,7 @@ hijack = Hijack(
     "long as the server runs, and our kernels need that core.",
     retire_when="nixl_agent_config takes the progress thread's delay, and vLLM passes it on.",
     requires=["nixl"],
+    dispensable=True,
 )
 
 

@@ -25,6 +25,7 @@ hijack = Hijack(
     "will not push tells nobody, so the decoder's blocks are lost for good.",
     retire_when="Every proxy sets `transfer_id`, and a prefiller says when it will not push.",
     requires=["nixl"],
+    dispensable=True,
 )
 hijack.relies_on(
     *members(

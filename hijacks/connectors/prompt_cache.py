@@ -18,6 +18,7 @@ hijack = Hijack(
     "step has left.",
     retire_when="vLLM keys offloaded blocks by content, and stores only those of a step that ended "
     "well.",
+    dispensable=True,
 )
 shared.add_policies(hijack, "get_kv_connector")
 

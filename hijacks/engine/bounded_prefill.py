@@ -7,6 +7,7 @@ hijack = Hijack(
     reason="vLLM limits a step by its tokens. On a CPU, a step of 2,048 can freeze every stream "
     "for half a minute.",
     retire_when="vLLM can limit a step by its time.",
+    dispensable=True,
 )
 shared.add_policies(hijack, uses="running")
 hijack.relies_on("vllm.v1.request:Request.is_prefill_chunk")

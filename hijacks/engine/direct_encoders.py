@@ -16,6 +16,7 @@ hijack = Hijack(
     reason="vLLM takes them through nine threads, a scheduler and a KV manager, which on a CPU "
     "takes several times as long as a short text's forward pass.",
     retire_when="vLLM has a short path for models with one step and no KV cache.",
+    dispensable=True,
 )
 hijack.relies_on(
     *members("vllm.v1.engine.core:EngineCoreProc", "input_queue _handle_shutdown"),

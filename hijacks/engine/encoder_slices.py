@@ -8,6 +8,7 @@ hijack = Hijack(
     reason="vLLM runs a whole tower within one step, which on a CPU stops every other request for "
     "many seconds.",
     retire_when="vLLM can spread the encoding of one item over several steps.",
+    dispensable=True,
 )
 hijack.relies_on(
     *members("vllm.v1.core.encoder_cache_manager:EncoderCacheManager", "can_allocate cache_size"),

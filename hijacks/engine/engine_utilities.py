@@ -9,6 +9,7 @@ hijack = Hijack(
     reason="vLLM has no way to add a method to its clients or its engine core, and reports no "
     "timing for single steps.",
     retire_when="vLLM lets a plugin register engine utilities and observe each step.",
+    dispensable=True,
 )
 
 

@@ -15,6 +15,7 @@ hijack = Hijack(
     summary="Lets a server report each hijack's state in its engine cores and workers.",
     reason="A client can call only methods that the engine core and the workers already have.",
     retire_when="vLLM lets a plugin register engine utilities.",
+    dispensable=True,
 )
 
 

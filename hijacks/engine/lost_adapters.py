@@ -7,6 +7,7 @@ hijack = Hijack(
     reason="vLLM reads an evicted adapter again in the middle of a step, and the engine dies if "
     "its files have gone.",
     retire_when="vLLM's runner recovers from a failed load of an adapter.",
+    dispensable=True,
 )
 shared.add_policies(hijack, uses="_preempt_request")
 # The runner takes its part only while this hijack is on.

@@ -7,6 +7,7 @@ hijack = Hijack(
     reason="vLLM schedules and prepares every token in Python, which takes up to a fifth of a "
     "small model's step.",
     retire_when="vLLM's scheduler can give a model runner several decode steps at once.",
+    dispensable=True,
 )
 shared.add_policies(hijack, uses="get_request_counts hash_block_size max_model_len")
 hijack.relies_on(

@@ -8,6 +8,7 @@ hijack = Hijack(
     "chart.",
     reason="vLLM's metrics are averages over seconds, in which a burst or a preemption is lost.",
     retire_when="vLLM can record its scheduler step by step.",
+    dispensable=True,
 )
 shared.add_policies(hijack)
 shared.add_utilities(hijack, calls.PROFILE, "hw_plugin.utilities.profile")

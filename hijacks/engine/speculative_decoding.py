@@ -16,6 +16,7 @@ hijack = Hijack(
     reason="vLLM refuses speculative decoding on its CPU runner, and shortens the model's context "
     "to the draft's.",
     retire_when="vLLM's CPU runner speculates, or lets a subclass say that it does.",
+    dispensable=True,
 )
 hijack.joins(shared.unsupported_features)
 hijack.relies_on("vllm.v1.request:Request.resumable")

@@ -13,6 +13,7 @@ hijack = Hijack(
     summary="Under `hw-plugin serve`, holds a model back until there is memory for it.",
     reason="vLLM goes from a model's configuration straight to loading its weights.",
     retire_when="vLLM has a hook between the two.",
+    dispensable=True,
 )
 
 

@@ -10,6 +10,7 @@ hijack = Hijack(
     "on the first host with enough cores.",
     retire_when="vLLM's Ray executor takes its resources, strategy and actor from the platform.",
     requires=["ray"],
+    dispensable=True,
 )
 
 

@@ -14,6 +14,7 @@ hijack = Hijack(
     reason="vLLM cancels a wait on shared memory but not one on a socket, so requests hang for "
     "five minutes after a remote rank dies.",
     retire_when="MessageQueue.shutdown wakes a remote reader.",
+    dispensable=True,
 )
 
 _QUEUE = "vllm.distributed.device_communicators.shm_broadcast:MessageQueue"

@@ -15,6 +15,7 @@ hijack = Hijack(
     reason="vLLM 0.35 stops at the first failure, such as a bad LoRA adapter's, so each later call "
     "gets the other ranks' replies to the call before it.",
     retire_when="The plugin no longer supports vLLM 0.35.",
+    dispensable=True,
 )
 
 

@@ -63,14 +63,19 @@ class Hijack:
         retire_when: str,
         requires: Iterable[str] = (),
         prefix: str = "HW_PLUGIN",
+        dispensable: bool = False,
     ) -> None:
-        """`requires` names the optional packages without which there is nothing to patch."""
+        """`requires` names the optional packages without which there is nothing to patch.
+
+        A `dispensable` hijack keeps no answer right and no server safe, or else serves only a
+        feature that refuses to start without it.
+        """
         if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
             raise ValueError(f"A hijack's name is lower-case letters, digits and _, not {name!r}")
         self.name = name
         self.summary, self.reason, self.retire_when = summary, reason, retire_when
         self.requires = tuple(requires)
-        self.prefix = prefix
+        self.prefix, self.dispensable = prefix, dispensable
         self.toggle = f"{prefix}_HIJACK_{name.upper()}"
         self.targets: list[Target] = []
         self.relied_on: list[str] = []

@@ -18,6 +18,7 @@ hijack = Hijack(
     reason="vLLM makes two operator calls and several tensors for each KV group on every step, "
     "and more for a sliding window.",
     retire_when="vLLM's CPU runner prepares all groups in one operator.",
+    dispensable=True,
 )
 
 

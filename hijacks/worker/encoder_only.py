@@ -8,6 +8,7 @@ hijack = Hijack(
     reason="vLLM refuses --mm-encoder-only, and an EC producer that is not a consumer, on its CPU "
     "runner.",
     retire_when="vLLM has a CPU counterpart of MMEncoderModelRunner.",
+    dispensable=True,
 )
 # The worker then chooses the runner in connectors/encoder/encoder_only_runner.py.
 hijack.joins(shared.unsupported_features)

@@ -16,6 +16,7 @@ hijack = Hijack(
     summary="Applies LoRA adapters to a mixture's experts, in our kernel.",
     reason="vLLM's LoRA layer for experts works only with its own Triton kernels.",
     retire_when="vLLM lets a platform supply that layer.",
+    dispensable=True,
 )
 hijack.relies_on("vllm.lora.layers.fused_moe:FusedMoEWithLoRA._ep_check")
 

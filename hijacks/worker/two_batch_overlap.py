@@ -7,6 +7,7 @@ hijack = Hijack(
     "all-reduces.",
     reason="vLLM refuses --enable-dbo on its CPU runner, and its own overlap needs CUDA streams.",
     retire_when="vLLM's CPU runner runs microbatches.",
+    dispensable=True,
 )
 hijack.joins(shared.unsupported_features)
 hijack.adds(shared.WORKER, name="split_history")(

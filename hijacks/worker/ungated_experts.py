@@ -8,6 +8,7 @@ hijack = Hijack(
     reason="The last check of a mixture's configuration refuses such experts on every platform "
     "that is not one of vLLM's own.",
     retire_when="vLLM leaves that check to the method that runs the experts.",
+    dispensable=True,
 )
 
 
