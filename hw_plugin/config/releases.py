@@ -94,3 +94,12 @@ def append_output(outputs: Any, output: object) -> None:
         # They are held for all outputs together, and found by each output's place in the list.
         packed.cu_num_generated_tokens.append(len(packed.logprobs))
     outputs.outputs.append(output)
+
+
+def transcript_needs_retry(output: Any, vocab_size: int, is_long: bool) -> bool:
+    """Whether a greedy transcript loops or is unlikely. vLLM 0.35 retries none."""
+    if _is_0_35():
+        return False
+    from vllm.entrypoints.speech_to_text.base.temperature_fallback import needs_fallback
+
+    return needs_fallback(output, vocab_size, long_form=is_long)
