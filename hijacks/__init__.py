@@ -28,9 +28,10 @@ def install() -> None:
     """The vllm.general_plugins entry point, which vLLM calls in each of its processes."""
     if activation.decide().active:
         registries.register()
-        # Drift in a hijack stops only a configuration that needs it, which asks through this table.
+        # Drift is refused where a configuration is checked, which asks through these tables.
         declared().install(raises=False)
         features.hijack_checks.update({hijack.name: hijack.drift for hijack in declared()})
+        features.essential_hijacks.update(each.name for each in declared() if not each.dispensable)
 
 
 def of_other_packages() -> list[Hijack]:

@@ -26,6 +26,8 @@ PARSERS = "hw_plugin_parsers"
 # By a hijack's name, a function that tries it on the installed vLLM and returns what is wrong.
 # The hijacks fill this in as they are installed, since this package may not import them.
 hijack_checks: dict[str, Callable[[], str | None]] = {}
+# The names of the hijacks that keep answers right or the server safe, filled in likewise.
+essential_hijacks: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ def uses_hijack(feature: str, name: str) -> Rule:
     """For a hijack that the user may switch off, but must not lose without knowing it."""
     problem = _hijack_drift(name)
     return problem, f"{feature} on this vLLM", (problem or "").removesuffix(".")
+
+
+def check_essential_hijacks() -> None:
+    """Refuses to start if an essential hijack is switched on and does not fit this vLLM."""
+    refuse(uses_hijack("safely", name) for name in sorted(essential_hijacks))
 
 
 def needs_hijack(feature: str, name: str) -> Rule:

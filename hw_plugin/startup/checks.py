@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from hw_plugin.config import releases
-from hw_plugin.config.features import refuse
+from hw_plugin.config.features import check_essential_hijacks, refuse
 from hw_plugin.connectors.encoder.feature import EC_CONNECTORS, ENCODER_ONLY
 from hw_plugin.connectors.feature import KV_CONNECTORS
 from hw_plugin.connectors.lmcache.feature import LMCACHE
@@ -41,6 +41,7 @@ FEATURES = (
 
 
 def check_config(config: VllmConfig) -> None:
+    check_essential_hijacks()
     used = [feature for feature in FEATURES if feature.in_use(config)]
     refuse(rule for feature in used for rule in feature.rules(config))
     # Checking the platform imports the worker, which takes seconds. The worker checks it anyway.
