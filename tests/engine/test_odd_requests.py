@@ -22,6 +22,7 @@ from tests.engine.http import eventually, metric, post
 from tests.engine.servers import launch
 from tests.engine.sweep import Sweep, as_json
 from tests.unit.test_fairness import optional_strings
+from tests.unit.test_public_media import picture_site
 
 full = pytest.mark.full
 ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
@@ -57,6 +58,21 @@ def server(tmp_path_factory):
     with serve(folder, "--chat-template", TEMPLATE, "--max-num-seqs", "16", *tools) as started:
         started.wait_until_healthy()
         yield started
+
+
+def test_no_route_fetches_a_picture_from_loopback(server):
+    with picture_site() as site:
+        chat = {"messages": asking({"type": "image_url", "image_url": {"url": site.url}})}
+        source = {"type": "image", "source": {"type": "url", "url": site.url}}
+        image = {"type": "input_image", "image_url": site.url, "detail": "auto"}
+        for route, body in {
+            **dict.fromkeys((CHAT, "/tokenize", "/invocations"), chat),
+            "/v1/messages": {"messages": asking(source), "max_tokens": 1},
+            "/v1/responses": {"input": [{"role": "user", "content": [image]}]},
+        }.items():
+            reply = post(server.url, route, model="m", **body)
+            assert (reply.status_code, "--allowed-media-domains" in reply.text) == (400, True)
+        assert not site.seen
 
 
 def assert_idle(url):
