@@ -1,31 +1,36 @@
-"""What `hw-plugin proxy` and `hw-plugin serve` share: the key, the limits, and passing bytes on."""
+"""What `hw-plugin proxy` and `hw-plugin serve` share: access, limits, and passing bytes on."""
 
 import asyncio
-import os
-import secrets
-from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable
 from typing import Any
 
 import aiohttp
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 from yarl import URL
 
 from hw_plugin.api import access, body_limits
+from hw_plugin.api.body_budget import BadBody, Body, Budget
+
+from . import backlog
 
 _CONNECT_SECONDS = _HEALTH_SECONDS = 5
+# A client that takes no more of its reply for this long is disconnected.
+_STALLED_SECONDS = 600
+_BODY = web.RequestKey("body", Body)
 # These describe one connection, not the message.
 _PER_HOP = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"),
     *("proxy-authenticate", "proxy-authorization", "host", "expect"),
 }
+# The gateway alone decides which web pages may call it.
+_OF_ORIGINS = {"origin", "access-control-allow-origin", "access-control-allow-credentials"}
 
 
 def _end_to_end(headers: Any) -> list[tuple[str, str]]:
     named = {name.strip().lower() for name in headers.get("Connection", "").split(",")}
-    return [
-        (name, value) for name, value in headers.items() if name.lower() not in _PER_HOP | named
-    ]
+    dropped = _PER_HOP | _OF_ORIGINS | named
+    return [(name, value) for name, value in headers.items() if name.lower() not in dropped]
 
 
 def error_body(status: int, message: str) -> dict[str, object]:
@@ -36,54 +41,63 @@ def error(status: int, message: str) -> web.Response:
     return web.json_response(error_body(status, message), status=status)
 
 
-class Keys:
-    def __init__(self, given: Sequence[str] | None) -> None:
-        keys = filter(None, given or [os.environ.get("VLLM_API_KEY", "")])
-        self._keys = [key.encode(errors="surrogateescape") for key in keys]
-
-    def __bool__(self) -> bool:
-        return bool(self._keys)
-
-    def admit(self, request: web.Request) -> bool:
-        scheme, _, text = request.headers.get("Authorization", "").partition(" ")
-        given = text.encode(errors="surrogateescape")
-        matches = [secrets.compare_digest(given, key) for key in self._keys]
-        return not self._keys or (scheme.lower() == "bearer" and any(matches))
-
-
 def is_upload(request: web.Request) -> bool:
     return request.content_type.startswith("multipart/")
 
 
-def _guard(keys: Keys, max_body: int) -> Middleware:
+def body_of(request: web.Request) -> bytes:
+    """Returns the body, which is kept only until `send_on` has delivered it."""
+    return request[_BODY].data
+
+
+class Gate:
+    """Admits a request by its key and its origin, and reads its body within the limits."""
+
+    def __init__(self, keys: access.Keys, origins: access.Origins, max_body: int) -> None:
+        self._keys, self._origins, self._max_body = keys, origins, max_body
+        self._budget = Budget()
+
+    def denial(self, request: web.Request) -> access.Denial | None:
+        asked = request.method, request.headers
+        return self._origins.denial(*asked) or self._keys.denial(*asked)
+
+    def application(self, health: Handler) -> web.Application:
+        made = web.Application(middlewares=[self._admit])
+        made.on_response_prepare.append(self._allow_origin)
+        for path in access.OPEN_PATHS:
+            made.router.add_route("*", path, health)
+        return made
+
+    async def _allow_origin(self, request: web.Request, response: web.StreamResponse) -> None:
+        if (origin := request.headers.get("Origin")) and self._origins.lists(origin):
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers.add("Vary", "Origin")
+
+    def _preflight(self, request: web.Request) -> web.Response:
+        if not self._origins.lists(request.headers["Origin"]):
+            return error(403, "That origin is not in --allowed-origins.")
+        asked = request.headers.get("Access-Control-Request-Headers", "*")
+        allowed = {"Access-Control-Allow-Methods": "*", "Access-Control-Allow-Headers": asked}
+        return web.Response(headers=allowed)
+
     @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if access.is_preflight(request.method, request.headers):
+            return self._preflight(request)
         if request.path in access.OPEN_PATHS:
             return await handler(request)
-        is_preflight = access.is_preflight(request.method, request.headers)
-        if not (keys.admit(request) or (is_preflight and not request.body_exists)):
-            return error(401, "The API key is missing or wrong.")
-        too_large = f"The body is over the proxy's limit of {max_body >> 20} MiB."
-        if (request.content_length or 0) > max_body:
-            return error(413, too_large)
+        if denial := self.denial(request):
+            return error(*denial)
+        body = request[_BODY] = Body(self._budget)
         try:
-            body = await request.read()
+            await body.read(request.content.readany, request.content_length or 0, self._max_body)
             if not is_upload(request):
-                body_limits.check_values(body)
-        except web.HTTPRequestEntityTooLarge:
-            return error(413, too_large)
-        except body_limits.BadBody as bad:
+                body_limits.check_values(body.data)
+            return await handler(request)
+        except BadBody as bad:
             return error(bad.status, str(bad))
-        return await handler(request)
-
-    return guard
-
-
-def application(keys: Keys, max_body: int, health: Handler) -> web.Application:
-    made = web.Application(client_max_size=max_body, middlewares=[_guard(keys, max_body)])
-    for path in access.OPEN_PATHS:
-        made.router.add_route("*", path, health)
-    return made
+        finally:
+            body.release()
 
 
 def session(connector: Callable[..., aiohttp.BaseConnector]) -> aiohttp.ClientSession:
@@ -108,13 +122,15 @@ async def healthy(client: aiohttp.ClientSession, url: str) -> bool:
 async def send_on(
     client: aiohttp.ClientSession, request: web.Request, backend: str
 ) -> aiohttp.ClientResponse:
-    return await client.request(
+    reply = await client.request(
         request.method,
         URL(backend + request.rel_url.raw_path_qs, encoded=True),
         headers=_end_to_end(request.headers),
-        data=await request.read() or None,
+        data=body_of(request) or None,
         allow_redirects=False,
     )
+    request[_BODY].release()
+    return reply
 
 
 def response_like(reply: aiohttp.ClientResponse) -> web.StreamResponse:
@@ -131,9 +147,14 @@ async def relay(
     """`response` may have begun already. `last_words` may add to it if it is cut short."""
     try:
         await response.prepare(request)
-        async for chunk in chunks:
-            await response.write(chunk)
-    except (aiohttp.ClientError, ConnectionError) as cause:
+        async with backlog.read_ahead(chunks) as pieces:
+            async for piece in pieces:
+                async with asyncio.timeout(_STALLED_SECONDS):
+                    await response.write(piece)
+    except TimeoutError:
+        if request.transport:
+            request.transport.abort()
+    except (aiohttp.ClientError, OSError) as cause:
         if last_words and not isinstance(cause, ConnectionResetError):
             await last_words(response)
         # Ending the reply in good order would pass half an answer off as whole.

@@ -7,8 +7,11 @@ from contextlib import suppress
 
 import msgspec
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from hw_plugin.api.body_budget import BadBody, Body, Budget
 
 MAX_BODY_BYTES = 256 << 20
 MAX_UPLOAD_MIB, _UPLOAD_SETTING = 2048, "VLLM_MAX_AUDIO_CLIP_FILESIZE_MB"
@@ -23,12 +26,6 @@ _TEXTS = {"prompt", "input", "texts", "query", "queries", "documents"} | {
 
 _WHOLE_ESCAPES = re.compile(r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-
-
-class BadBody(ValueError):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def check_values(body: bytes) -> None:
@@ -60,11 +57,6 @@ def check_total_text(body: bytes) -> None:
         raise BadBody(413, f"The texts have over {MAX_TEXT_CHARACTERS} characters. Send fewer.")
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise BadBody(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
-
-
 def _limit_upload(headers: dict[bytes, bytes], receive: Receive) -> Receive:
     most, received = int(os.environ.get(_UPLOAD_SETTING, MAX_UPLOAD_MIB)), 0
     message = f"The upload is over {most} MiB. Compress or split it, or raise {_UPLOAD_SETTING}."
@@ -82,43 +74,50 @@ def _limit_upload(headers: dict[bytes, bytes], receive: Receive) -> Receive:
     return counting
 
 
-async def _read(headers: dict[bytes, bytes], receive: Receive) -> bytes | None:
-    """None if the client has left."""
-    _check_size(int(headers.get(b"content-length", 0)))
-    body = bytearray()
-    while (message := await receive())["type"] == "http.request":
-        body += message.get("body", b"")
-        _check_size(len(body))
-        if not message.get("more_body"):
-            return bytes(body)
-    return None
+async def _read(body: Body, headers: dict[bytes, bytes], receive: Receive) -> None:
+    has_more = True
+
+    async def next_part() -> bytes:
+        nonlocal has_more
+        part = b""
+        while has_more and not part:
+            if (message := await receive())["type"] != "http.request":
+                raise ClientDisconnect
+            part, has_more = message.get("body", b""), message.get("more_body", False)
+        return part
+
+    await body.read(next_part, int(headers.get(b"content-length", 0)), MAX_BODY_BYTES)
 
 
 class BodyLimitsMiddleware:
     def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+        self._app, self._budget = app, Budget()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"]) if scope["type"] == "http" else None
         if headers is None:
             return await self._app(scope, receive, send)
+        body = Body(self._budget)
         try:
             # An upload is spooled to disk, and not parsed.
             if headers.get(b"content-type", b"").lower().startswith(b"multipart/"):
                 return await self._app(scope, _limit_upload(headers, receive), send)
-            if (body := await _read(headers, receive)) is None:
+            try:
+                await _read(body, headers, receive)
+            except ClientDisconnect:
                 return
-            check_values(body)
-            check_total_text(body)
-            check_text(body)
+            for check in (check_values, check_total_text, check_text):
+                check(body.data)
             await self._pass_on(body, scope, receive, send)
         except BadBody as error:
             fault = {"message": str(error), "type": "BadRequestError", "param": None}
             reply = JSONResponse({"error": fault | {"code": error.status}}, error.status)
             await reply(scope, receive, send)
+        finally:
+            body.release()
 
-    async def _pass_on(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        held, started = [{"type": "http.request", "body": body}], False
+    async def _pass_on(self, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
+        held, started = [{"type": "http.request", "body": body.data}], False
 
         async def replay() -> Message:
             return held.pop() if held else await receive()
@@ -126,13 +125,15 @@ class BodyLimitsMiddleware:
         async def watch(message: Message) -> None:
             nonlocal started
             started = True
+            body.release()  # Or a client that stops reading would keep its share.
             await send(message)
 
         try:
             await self._app(scope, replay, watch)
         except AttributeError as error:
             # Some of vLLM's validators call .get on a value before its type has been checked.
-            misplaced = type(error.obj) in (list, str, int, float, bool) or body.strip() == b"null"
+            is_null = body.data.strip() == b"null"
+            misplaced = type(error.obj) in (list, str, int, float, bool) or is_null
             if started or error.name != "get" or not misplaced:
                 raise
             kind = type(error.obj).__name__

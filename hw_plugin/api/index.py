@@ -1,8 +1,8 @@
-"""`GET /`: what is served, and on which routes."""
+"""The routes that say what is served: `GET /`, and one model's card."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException
 
 
 def add(app: FastAPI, tasks: Sequence[str]) -> None:
@@ -22,3 +22,18 @@ def add(app: FastAPI, tasks: Sequence[str]) -> None:
         }
 
     app.add_api_route("/", index, summary="What is served, and on which routes.")
+
+
+def add_model(app: FastAPI) -> None:
+    async def retrieve(model: str) -> object:
+        cards = (await app.state.openai_serving_models.show_available_models()).data
+        for card in cards:
+            if card.id == model:
+                return card.model_dump()
+        raise HTTPException(404, no_such_model(model, (card.id for card in cards)))
+
+    app.add_api_route("/v1/models/{model:path}", retrieve, summary="One model's card.")
+
+
+def no_such_model(name: str, names: Iterable[str]) -> str:
+    return f"There is no model {name[:200]!r}. These exist: {', '.join(map(repr, names))}."

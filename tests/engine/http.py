@@ -10,6 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.engine.parity import LIMITS, SMOL, reference_logprobs
 
 RANK = "X-data-parallel-rank"
+LISTED = "https://app.example"
+ALLOW_LISTED = "--allowed-origins", f'["{LISTED}"]'
 
 
 def metric(url, name, **labels):
@@ -52,3 +54,21 @@ def assert_scores(*choices, model=SMOL, dtype=torch.bfloat16):
     errors = torch.cat(differences)
     assert errors.mean() <= LIMITS[dtype][0], errors
     assert errors.max() <= LIMITS[dtype][1], errors
+
+
+def assert_refuses_web_pages(url, route="/v1/completions"):
+    """For a server on loopback with no key, whose --allowed-origins has only LISTED."""
+    for name, value in (("Origin", "http://site.example"), ("Host", "site.example")):
+        reply = requests.post(url + route, "{}", headers={name: value}, timeout=60)
+        assert reply.status_code == 403
+        assert """--allowed-origins '["http://site.example"]'""" in reply.json()["error"]["message"]
+        assert "Access-Control-Allow-Origin" not in reply.headers
+        assert requests.get(f"{url}/health", headers={name: value}, timeout=60).ok
+    for origin, status in (("http://site.example", 403), (LISTED, 200)):
+        asked = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        reply = requests.options(url + route, headers=asked, timeout=60)
+        assert reply.status_code == status
+        assert reply.headers.get("Access-Control-Allow-Origin") == (LISTED if reply.ok else None)
+    proxied = {"Origin": LISTED, "Host": "app.example"}
+    reply = requests.get(f"{url}/v1/models", headers=proxied, timeout=60)
+    assert (reply.status_code, reply.headers["Access-Control-Allow-Origin"]) == (200, LISTED)

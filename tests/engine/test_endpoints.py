@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import anthropic
 import pytest
 import requests
 
@@ -108,6 +109,17 @@ def test_no_key_no_answer(url):
     preflight = requests.options(f"{url}/metrics", headers=asked)
     assert "access-control-allow-methods" in preflight.headers
     assert requests.get(f"{url}/metrics", headers=KEY).ok
+
+
+def test_anthropics_client_sends_the_key_in_its_own_header(url):
+    def ask_with(key):
+        client = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0)
+        said = [{"role": "user", "content": "Hi"}]
+        return client.messages.create(model=SMOL, messages=said, max_tokens=2)
+
+    assert ask_with("secret").content
+    with pytest.raises(anthropic.AuthenticationError):
+        ask_with("other")
 
 
 def test_patches_in_every_process(url, capsys):

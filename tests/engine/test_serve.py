@@ -1,13 +1,18 @@
 """`hw-plugin serve`: real models behind one port."""
 
 import contextlib
+import http.client
 import io
+import json
 import os
 import random
+import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pytest
 import requests
@@ -17,7 +22,7 @@ from vllm.utils.network_utils import get_open_port
 
 from hw_plugin_tools.bench.server import running
 from tests.engine import tiny
-from tests.engine.http import eventually, metric, post
+from tests.engine.http import ALLOW_LISTED, assert_refuses_web_pages, eventually, metric, post
 from tests.engine.parity import SMOL
 from tests.engine.test_mistakes import is_alive, with_a_stray_weight
 from tests.engine.test_speech import RATE, sound
@@ -51,12 +56,17 @@ def front(folder, models, *flags, **env):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def temporary(tmp_path_factory):
+    return tmp_path_factory.mktemp("a_name_that_leaves_no_room_for_a_socket_" * 2)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, temporary):
     folder = tmp_path_factory.mktemp("front")
     broken = {"model": str(with_a_stray_weight(folder / "broken")), "skip-tokenizer-init": True}
     models = MODELS | {"broken": broken}
-    env = {"HW_PLUGIN_PROMPT_CACHE": str(folder / "prompts")}
-    with front(folder, models, "--memory-gib", "1.4", **env) as started:
+    env = {"HW_PLUGIN_PROMPT_CACHE": str(folder / "prompts"), "TMPDIR": str(temporary)}
+    with front(folder, models, "--memory-gib", "1.4", *ALLOW_LISTED, **env) as started:
         yield started
 
 
@@ -86,6 +96,20 @@ def test_a_request_can_load_only_what_is_listed(server):
         assert requests.post(f"{server.url}/v1/completions", body, timeout=60).status_code == 400
     assert not loaded(server)
     assert not engines(server)
+
+
+def test_only_listed_web_pages_may_call_it(server):
+    assert_refuses_web_pages(server.url)
+
+
+def test_each_model_has_its_context_before_it_is_loaded(server):
+    client = client_of(server)
+    expected = {"chat": 2048, "small": 2048, "embed": 256, "rerank": 512, "speech": 448}
+    eventually(lambda: client.models.retrieve("speech").max_model_len, 300)
+    assert expected.items() <= {x.id: x.max_model_len for x in client.models.list()}.items()
+    with pytest.raises(openai.NotFoundError, match="These exist: 'chat'"):
+        client.models.retrieve(SMOL)
+    assert not loaded(server)
 
 
 def test_four_kinds_of_model_take_turns_in_memory_and_lose_no_request(server):
@@ -126,12 +150,50 @@ def test_a_conversation_resumes_after_its_model_has_been_put_away(server):
         return client_of(server).responses.create(model="chat", max_output_tokens=4, **options)
 
     first = ask(input="Count these words. " + "word " * 400)
-    post(server.url, "/v1/embeddings", timeout=300, model="embed", input="Hi").raise_for_status()
-    post(server.url, "/tokenize", timeout=300, model="speech", prompt="Hi").raise_for_status()
-    assert "chat" not in loaded(server)
+    unload_chat(server)
     second = ask(input="Go on.", previous_response_id=first.id)
     assert second.usage.input_tokens_details.cached_tokens >= 400
     assert client_of(server).responses.retrieve(second.id).output_text == second.output_text
+
+
+def unload_chat(server):
+    post(server.url, "/v1/embeddings", timeout=300, model="embed", input="Hi").raise_for_status()
+    post(server.url, "/tokenize", timeout=300, model="speech", prompt="Hi").raise_for_status()
+    assert "chat" not in loaded(server)
+
+
+def test_a_client_that_stops_reading_blocks_no_other_model_and_a_reload_samples_anew(server):
+    def sample():
+        asked = ENDLESS | {"max_tokens": 20, "temperature": 2}
+        return post(server.url, timeout=300, **asked).json()["choices"][0]["text"]
+
+    unload_chat(server)
+    first = sample()
+    stalled = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=300)
+    stalled.connect()
+    stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    # Every event has the request's id, so these are far more than the sockets' buffers hold.
+    asked = ENDLESS | {"max_tokens": 40, "n": 8, "stream": True, "request_id": "x" * 100_000}
+    stalled.request(
+        "POST", "/v1/completions", json.dumps(asked), {"Content-Type": "application/json"}
+    )
+    reply = stalled.getresponse()
+    unload_chat(server)
+    events = reply.read()
+    assert len(events) > 16 << 20
+    assert events.endswith(b"data: [DONE]\n\n")
+    assert sample() != first
+
+
+def test_sockets_go_with_their_model_and_survive_a_cleaner(server, temporary):
+    assert post(server.url, timeout=300, model="chat", prompt="Hi", max_tokens=1).ok
+    folders = {path.parent for path in temporary.rglob("*") if path.is_socket()}
+    assert folders == {*temporary.glob("hw-plugin-*")}
+    assert len(folders) == len(loaded(server) - {"small"})
+    for path in temporary.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert post(server.url, timeout=300, model="chat", prompt="Hi", max_tokens=1).ok
+    unload_chat(server)
 
 
 def test_metrics_are_labelled_and_a_client_that_leaves_cancels_its_request(server):
@@ -178,12 +240,13 @@ def test_a_model_that_dies_fails_its_stream_and_starts_again(server):
     assert post(server.url, timeout=300, model="chat", prompt="Hi", max_tokens=1).ok
 
 
-def test_sigterm_drains(server):
+def test_sigterm_drains(server, temporary):
     family = server.processes()
     with post(server.url, timeout=300, stream=True, **ENDLESS | {"max_tokens": 60}) as reply:
         server.process.terminate()
         assert [line for line in reply.iter_lines() if line][-1] == b"data: [DONE]"
     assert server.process.wait(60) == 0
+    assert not [path for path in temporary.rglob("*") if path.is_socket()]
     eventually(lambda: not any(map(is_alive, family)))
 
 
@@ -205,6 +268,7 @@ def test_the_key_idling_keep_alives_and_sigkill(tmp_path):
         assert next(lines) == b": keep-alive"
         zygote.resume()
         assert b"data: [DONE]" in [*lines]
+        assert anthropic.Anthropic(base_url=server.url, api_key="secret").models.retrieve("tiny").id
         eventually(lambda: not next(iter(client.models.list())).loaded)
         assert not engines(server)
         client.completions.create(model="tiny", prompt=[1], max_tokens=1)

@@ -9,12 +9,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anthropic
 import openai
 import pytest
 import requests
 
 from hw_plugin.host import Host, claims
-from tests.engine.http import alarms, assert_scores, eventually, metric
+from tests.engine.http import (
+    ALLOW_LISTED,
+    alarms,
+    assert_refuses_web_pages,
+    assert_scores,
+    eventually,
+    metric,
+)
 from tests.engine.parity import SMOL, TEXTS
 from tests.engine.servers import launch
 
@@ -27,7 +35,7 @@ def servers():
     bare = {"PATH": os.path.dirname(sys.executable), "CXX": "/nonexistent", "CC": "/nonexistent"}
     with (
         launch(SMOL, env={"VLLM_LOGGING_LEVEL": "INFO"}) as first,
-        launch(SMOL, env=bare | {"HW_PLUGIN_ISA": "portable"}) as second,
+        launch(SMOL, *ALLOW_LISTED, env=bare | {"HW_PLUGIN_ISA": "portable"}) as second,
     ):
         first.wait_until_healthy()
         second.wait_until_healthy()
@@ -57,6 +65,18 @@ def test_two_default_servers_answer_side_by_side(servers):
             model=SMOL, messages=QUESTION, temperature=0, logprobs=True, top_logprobs=2
         )
         assert "Paris" in reply.choices[0].message.content
+
+
+def test_only_listed_web_pages_may_call_it(servers):
+    assert_refuses_web_pages(servers[1].url)
+    assert requests.get(servers[0].url, headers={"Host": "app.example"}).status_code == 403
+
+
+def test_one_model_can_be_retrieved(servers, client):
+    assert client.models.retrieve(SMOL).max_model_len == 8192
+    assert anthropic.Anthropic(base_url=servers[0].url, api_key="none").models.retrieve(SMOL).id
+    with pytest.raises(openai.NotFoundError, match=f"These exist: '{SMOL}'"):
+        client.models.retrieve("other")
 
 
 def test_the_log_says_what_was_chosen_and_raises_no_alarm(servers):

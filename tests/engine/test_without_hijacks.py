@@ -26,6 +26,7 @@ from tests.engine import (
     vision,
 )
 from tests.engine.parity import SMOL, on_runner, random_prompts, scored
+from tests.unit import test_public_media
 
 full = pytest.mark.full
 # These need the helpers or the servers of another file.
@@ -43,6 +44,13 @@ ELSEWHERE = {
         "test_long_waits.py::test_without_the_hijacks_a_long_prompt_is_silent",
     ),
     "direct_encoders": "test_direct.py::test_without_the_hijack_the_scheduler_gives_the_same_bits",
+    **dict.fromkeys(
+        ("aborted_pooling", "foreign_tokens", "null_fields"),
+        "test_direct.py::test_without_the_hijacks_foreign_ids_pass_null_fails_and_a_sleep_kills",
+    ),
+    "dead_engines": "test_dead_engines.py::test_without_the_hijack_a_call_waits_for_ever",
+    "fair_batches": "test_fair_batches.py::test_a_short_request_is_in_the_next_step",
+    "sentence_transformers": "test_sentence_transformers.py::test_without_the_hijack_cls_is_pooled",
     "long_inputs": "test_direct.py::test_without_the_hijack_a_long_input_is_not_named",
     "token_labels": "test_published_encoders.py::test_without_the_hijack_tokens_have_no_labels",
     "qwen3_reranker": "test_embedders.py::test_qwen3s_reranker_is_told_by_its_name_or_its_card",
@@ -349,6 +357,28 @@ def test_without_guarded_routes():
 
     (app := Starlette()).add_middleware(AuthenticationMiddleware, tokens=["key"])
     assert TestClient(app).post("/invocations").status_code == 404
+
+
+def application():
+    from starlette.testclient import TestClient
+    from vllm.entrypoints.launchers.app import build_app
+
+    return TestClient(build_app(test_defaults.parsed(), ()), base_url="http://localhost")
+
+
+def test_without_foreign_origins():
+    assert application().get("/version", headers={"Host": "site.example"}).status_code == 200
+
+
+def test_without_model_route():
+    assert application().get("/v1/models/any").status_code == 404
+
+
+def test_without_public_media():
+    from vllm.multimodal.media import MediaConnector
+
+    with test_public_media.picture_site() as site:
+        assert MediaConnector().fetch_image(site.url).size == (3, 2)
 
 
 def test_without_media_uuids():

@@ -4,8 +4,11 @@ import contextlib
 import gzip
 import http.client
 import json
+import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +17,7 @@ from vllm.utils.network_utils import get_open_port
 
 from hw_plugin_tools import cli
 from hw_plugin_tools.proxy import media
-from tests.engine.http import eventually
+from tests.engine.http import ALLOW_LISTED, LISTED, assert_refuses_web_pages, eventually
 from tests.engine.servers import proxy
 
 CHAT = "/v1/chat/completions"
@@ -252,3 +255,59 @@ def test_with_a_key_only_the_probes_are_open():
         key = {"Authorization": "bearer two"}
         assert requests.post(front.url + CHAT, json=with_images("a"), headers=key).ok
         assert requests.get(f"{front.url}/health", headers=key).json()["backends"][backend.url]
+        assert requests.post(
+            front.url + CHAT, json=with_images("a"), headers={"x-api-key": "one"}
+        ).ok
+        assert encoder.seen[-1].headers["x-api-key"] == "one"
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with recorder() as backend, proxy([backend.url], [backend.url], *ALLOW_LISTED) as front:
+        front.wait_until_healthy()
+        yield front, backend
+
+
+def test_with_no_key_only_listed_web_pages_may_call_it(plain):
+    front, backend = plain
+    assert_refuses_web_pages(front.url)
+    assert (
+        backend.url not in requests.get(f"{front.url}/health", headers={"Host": "a.example"}).text
+    )
+    assert requests.post(front.url + CHAT, json={}, headers={"Origin": LISTED}).ok
+    assert "Origin" not in backend.seen[-1].headers  # The backend would refuse it in its turn.
+
+
+def test_a_client_that_stops_reading_holds_no_backend_and_loses_nothing(plain, monkeypatch):
+    front, backend = plain
+    answer, is_sent = random.Random(0).randbytes(64 << 20), threading.Event()
+    monkeypatch.setattr(backend, "on_post", lambda x: (x.reply(body=answer), is_sent.set()))
+    with requests.post(front.url + CHAT, json={}, stream=True, timeout=60) as reply:
+        assert is_sent.wait(60)
+        assert reply.content == answer
+
+
+def test_large_bodies_wait_unread_and_small_ones_pass(plain, monkeypatch):
+    front, backend = plain
+    body, go, held = bytes(60 << 20), threading.Event(), []
+
+    def hold(handler):
+        if len(vars(handler).pop("body")) > 2:
+            held.append(handler)
+            go.wait(120)
+        handler.reply()
+
+    def upload(_):
+        kind = {"Content-Type": "multipart/form-data"}
+        return requests.post(front.url + CHAT, body, headers=kind, timeout=120).ok
+
+    monkeypatch.setattr(backend, "on_post", hold)
+    before = front.process.memory_info().rss
+    with ThreadPoolExecutor(16) as clients:
+        uploads = clients.map(upload, range(16))
+        eventually(lambda: held)
+        assert all(requests.post(front.url + CHAT, json={}, timeout=60).ok for _ in range(200))
+        go.set()
+        assert all(uploads)
+    status = Path(f"/proc/{front.process.pid}/status").read_text()
+    assert (int(status.partition("VmHWM:")[2].split()[0]) << 10) - before < 600 << 20

@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 
 from hw_plugin import Refusal
 
+from ..access_flags import add_allowed_origins
+
 MAX_BODY_MIB = 64
 
 
@@ -36,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", type=str.strip, default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s")
     add("--api-key", nargs="+", metavar="KEY", help="default: $VLLM_API_KEY")
+    add_allowed_origins(parser)
     limit = "a larger request gets 413 (default: %(default)s)"
     add("--max-body-mib", type=int, default=MAX_BODY_MIB, metavar="MIB", help=limit)
 
@@ -43,7 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from aiohttp import web
 
-    from ..gateway import Keys
+    from hw_plugin.api.access import Keys, Origins
+
+    from ..gateway import Gate
     from .server import Proxy
 
     if arguments.max_body_mib < 1:
@@ -51,8 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.host:
         raise Refusal("--host is empty. Give an address, or 0.0.0.0 for all of them.")
     keys = Keys(arguments.api_key)
+    origins = Origins(arguments.allowed_origins, arguments.host, keys)
+    gate = Gate(keys, origins, arguments.max_body_mib << 20)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    proxy = Proxy(arguments.encoder, arguments.backend, arguments.max_body_mib << 20, keys)
+    proxy = Proxy(arguments.encoder, arguments.backend, gate)
     try:
         web.run_app(
             proxy.application(),

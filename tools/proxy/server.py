@@ -7,8 +7,10 @@ from collections.abc import AsyncIterator
 import aiohttp
 from aiohttp import web
 
+from hw_plugin.api.access import KEY_HEADERS
+
 from .. import gateway
-from ..gateway import Keys, error, healthy
+from ..gateway import Gate, error, healthy
 from . import media
 from .encoders import Encoders
 
@@ -16,13 +18,13 @@ logger = logging.getLogger(__name__)
 
 
 class Proxy:
-    def __init__(self, encoders: list[str], backends: list[str], max_body: int, keys: Keys) -> None:
-        self._encoder_urls, self._max_body, self._keys = [*dict.fromkeys(encoders)], max_body, keys
+    def __init__(self, encoders: list[str], backends: list[str], gate: Gate) -> None:
+        self._encoder_urls, self._gate = [*dict.fromkeys(encoders)], gate
         # Requests in flight on each, with the one chosen longest ago first.
         self._load = dict.fromkeys(backends, 0)
 
     def application(self) -> web.Application:
-        application = gateway.application(self._keys, self._max_body, self._health)
+        application = self._gate.application(self._health)
         application.cleanup_ctx.append(self._connections)
         application.router.add_route("*", "/{path:.*}", self._handle)
         return application
@@ -39,7 +41,12 @@ class Proxy:
         backends = {url: up[url] for url in self._load}
         report = {"encoders": {url: up[url] for url in self._encoder_urls}, "backends": backends}
         status = 200 if any(backends.values()) else 503
-        return web.json_response(report if self._keys.admit(request) else {}, status=status)
+        return web.json_response({} if self._gate.denial(request) else report, status=status)
+
+    async def _encode(self, request: web.Request) -> None:
+        headers = {name: request.headers[name] for name in KEY_HEADERS if name in request.headers}
+        items = media.encoder_requests(gateway.body_of(request))
+        await asyncio.gather(*(self._encoders.encode(item, headers) for item in items))
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         # Counting tokens, and the like, needs no embeddings.
@@ -48,10 +55,7 @@ class Proxy:
             and not gateway.is_upload(request)
             and not request.path.endswith(("/tokenize", "/render"))
         ):
-            key = request.headers.get("Authorization")
-            headers = {"Authorization": key} if key else {}
-            items = media.encoder_requests(await request.read())
-            await asyncio.gather(*(self._encoders.encode(item, headers) for item in items))
+            await self._encode(request)
         for backend in sorted(self._load, key=self._load.__getitem__):
             self._load[backend] = self._load.pop(backend) + 1
             try:

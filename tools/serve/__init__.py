@@ -7,6 +7,8 @@ from pathlib import Path
 
 from hw_plugin import Refusal
 
+from ..access_flags import add_allowed_origins
+
 
 def _above_zero(text: str) -> float:
     try:
@@ -23,8 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", type=str.strip, help="default: 127.0.0.1, or every interface if there is a key")
     add("--port", type=int, default=8000, help="default: %(default)s")
     add("--api-key", action="append", metavar="KEY", help="default: $VLLM_API_KEY")
+    add_allowed_origins(parser)
     add("--config", type=Path, metavar="FILE", help="YAML, with names, aliases and flags")
-    idle = "put a model away once it has been idle for this long (default: never)"
+    idle = "unload a model once it has been idle for this long (default: never)"
     add("--idle-seconds", type=_above_zero, default=math.inf, metavar="S", help=idle)
     memory = "the most that the loaded models may take together (default: what is free)"
     add("--memory-gib", type=_above_zero, metavar="GIB", help=memory)

@@ -26,6 +26,8 @@ class Model:
     names: list[str]  # Its own, and then its aliases.
     flags: dict[str, Any] = field(default_factory=dict)  # As in vLLM's own --config.
     adapters: list[str] = field(default_factory=list)
+    loads: int = 0  # How many of its servers have become ready.
+    max_model_len: int | None = None  # What the last of them had.
 
     @property
     def name(self) -> str:

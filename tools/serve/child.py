@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import gc
+import logging
 import multiprocessing
 import os
+import secrets
 import shutil
 import signal
 import sys
@@ -19,6 +21,7 @@ from hw_plugin import Refusal
 from hw_plugin.config.features import needs_hijack, refuse
 from hw_plugin.startup import activation, admission, command, mistakes
 
+from . import sockets
 from .catalogue import Model
 
 if TYPE_CHECKING:
@@ -44,12 +47,38 @@ def check(models: list[Model], front: Connection) -> None:
         front.send(str(refusal))
 
 
-def _end_with_front(folder: Path) -> None:
-    front = multiprocessing.parent_process()
-    assert front
-    front.join()
-    shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+def _end_with_front(*folders: Path) -> None:
+    """Makes this process a group of its own, which ends and removes `folders` if the front dies."""
+
+    def watch() -> None:
+        front = multiprocessing.parent_process()
+        assert front
+        front.join()
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+    os.setsid()  # A terminal's Ctrl-C then reaches only the front, which drains.
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def describe(models: list[Model], budget: int | None, front: Connection) -> None:
+    """Sends the name of each model with the context that it would get, and loads none."""
+    from . import flags, sizing
+
+    _end_with_front()
+    logging.disable(logging.WARNING)  # vLLM's lines would read as if the models were loading.
+    for model in models:
+        try:
+            front.send((model.name, sizing.context(flags.parse(model), budget)))
+        except Exception as error:
+            cause = mistakes.explain(error, model.source) or repr(error)
+            print(f"The context of {model.name} is unknown: {cause}", file=sys.stderr)
+
+
+def _seed(model: Model, given: int) -> int:
+    """Returns a seed that no earlier load had, or unseeded requests would repeat their samples."""
+    return (given + model.loads) % 2**32 if "seed" in model.flags else secrets.randbits(32)
 
 
 def _ask_for_room(front: Connection, budget: int | None, config: VllmConfig) -> None:
@@ -66,17 +95,19 @@ def serve(model: Model, address: Path, budget: int | None, front: Connection) ->
 
     from . import flags
 
-    os.setsid()  # So that a terminal's Ctrl-C reaches only the front, which drains.
+    _end_with_front(address.parent)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-    threading.Thread(target=_end_with_front, args=[address.parent], daemon=True).start()
     multiprocessing.set_start_method(None, force=True)
     command.fork_engines()
     admission.wait_for_room = lambda config: _ask_for_room(front, budget, config)
     try:
         arguments = flags.parse(model)
-        arguments.uds = str(address)
-        ServeSubcommand().validate(arguments)
-        ServeSubcommand.cmd(arguments)
+        arguments.seed = _seed(model, arguments.seed)
+        with sockets.pinned(address.parent) as folder:
+            # vLLM does not remove its own sockets, so they go in the folder that the front does.
+            arguments.uds, os.environ["VLLM_RPC_BASE_PATH"] = f"{folder}/{address.name}", folder
+            ServeSubcommand().validate(arguments)
+            ServeSubcommand.cmd(arguments)
     except KeyboardInterrupt:  # vLLM raises it for a SIGTERM that comes while it starts.
         sys.exit(1)
     except Exception as error:

@@ -7,24 +7,23 @@ import logging
 import os
 import signal
 import socket
-import tempfile
 import time
 from argparse import Namespace
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from pathlib import Path
 from typing import Any
 
 import aiohttp
 from aiohttp import web
 
-from hw_plugin.api import access, body_limits, response_store
+from hw_plugin.api import access, body_limits, index, response_store
 from hw_plugin.startup import command, mistakes
 
 from .. import gateway
-from ..gateway import Keys, error
+from ..gateway import Gate, error
 from . import catalogue, metrics, process, routing
 from .catalogue import Model
+from .contexts import Contexts
 from .process import URL, Failure, Server
 from .residency import Residency
 from .waiting import Stream
@@ -34,25 +33,20 @@ logger = logging.getLogger(__name__)
 _DRAIN_SECONDS = 20  # As `vllm serve` has it.
 
 
-async def _allow_any_origin(request: web.Request, response: web.StreamResponse) -> None:
-    if "Origin" in request.headers:  # As vLLM does by default.
-        response.headers.setdefault("Access-Control-Allow-Origin", "*")
-
-
 class Front:
-    def __init__(self, models: list[Model], residency: Residency) -> None:
+    def __init__(self, models: list[Model], residency: Residency, contexts: Contexts) -> None:
         self._models, self._named, self._residency = models, catalogue.by_name(models), residency
-        self._started = int(time.time())
+        self._contexts, self._started = contexts, int(time.time())
         # Every model reads the one store of responses, so any that has this route can fetch one.
         self._last_responder: Model | None = None
         self._requests: set[asyncio.Timeout] = set()
         self._is_draining = False
 
-    def application(self, keys: Keys) -> web.Application:
-        application = gateway.application(keys, body_limits.MAX_BODY_BYTES, self._health)
-        application.on_response_prepare.append(_allow_any_origin)
+    def application(self, gate: Gate) -> web.Application:
+        application = gate.application(self._health)
         application.router.add_get("/", self._index)
         application.router.add_get("/v1/models", self._list)
+        application.router.add_get("/v1/models/{name:.+}", self._retrieve)
         application.router.add_get("/metrics", self._metrics)
         application.router.add_route("*", "/{path:.*}", self._handle)
         return application
@@ -66,14 +60,23 @@ class Front:
         routes = "Those of `vllm serve`, by the request's `model`. GET /?model=NAME lists them."
         return web.json_response({"models": [*self._named], "routes": routes})
 
-    async def _list(self, request: web.Request) -> web.Response:
+    async def _cards(self) -> dict[str, dict[str, object]]:
+        lengths = await self._contexts.lengths()
         loaded = self._residency.loaded()
-        cards = [
-            {"id": name, "object": "model", "created": self._started, "owned_by": "vllm"}
+        return {
+            name: {"id": name, "object": "model", "created": self._started, "owned_by": "vllm"}
             | {"root": model.name, "loaded": model.name in loaded}
+            | {"max_model_len": model.max_model_len or lengths.get(model.name)}
             for name, model in self._named.items()
-        ]
-        return web.json_response({"object": "list", "data": cards})
+        }
+
+    async def _list(self, request: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [*(await self._cards()).values()]})
+
+    async def _retrieve(self, request: web.Request) -> web.Response:
+        if (name := request.match_info["name"]) not in self._named:
+            return error(404, index.no_such_model(name, self._named))
+        return web.json_response((await self._cards())[name])
 
     async def _metrics(self, request: web.Request) -> web.Response:
         text = await metrics.of([model.name for model in self._models], self._residency.loaded())
@@ -85,10 +88,6 @@ class Front:
         return self._last_responder if request.path.startswith("/v1/responses/") else None
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
-        if access.is_preflight(request.method, request.headers):
-            asked = request.headers.get("Access-Control-Request-Headers", "*")
-            allowed = {"Access-Control-Allow-Methods": "*", "Access-Control-Allow-Headers": asked}
-            return web.Response(headers=allowed)
         if self._is_draining:
             return error(503, "The server is shutting down.")
         if request.headers.get("Upgrade", "").lower() == "websocket":
@@ -98,9 +97,9 @@ class Front:
         except ValueError as cause:
             return error(400, f"The body cannot be read: {cause}")
         if not (model := self._named.get(name) if name else self._default(request)):
-            names = ", ".join(map(repr, self._named))
             if name:
-                return error(404, f"There is no model {name[:200]!r}. These exist: {names}.")
+                return error(404, index.no_such_model(name, self._named))
+            names = ", ".join(map(repr, self._named))
             return error(400, f"Name a `model`, in the body or as ?model=. These exist: {names}.")
         stream = Stream(request)
         try:
@@ -108,11 +107,12 @@ class Front:
                 self._requests.add(deadline)
                 return await self._pass_on(request, model, stream, streams)
         except Failure as failure:
-            return await stream.fail(503, str(failure))
+            message = str(failure)
         except TimeoutError:
-            return await stream.fail(503, "The server shut down before this request had finished.")
+            message = "The server shut down before this request had finished."
         finally:
             self._requests.discard(deadline)
+        return await stream.fail(503, message)  # Draining does not wait for a client to read this.
 
     async def _pass_on(
         self, request: web.Request, model: Model, stream: Stream, streams: bool
@@ -137,7 +137,8 @@ class Front:
 
             if stream.response is None:
                 stream.response = gateway.response_like(reply)
-            return await gateway.relay(request, _chunks(reply, server), stream.response, last_words)
+            chunks = _chunks(reply, server, held)
+            return await gateway.relay(request, chunks, stream.response, last_words)
 
     async def drain(self) -> None:
         self._is_draining = True
@@ -147,11 +148,15 @@ class Front:
             await asyncio.sleep(process.POLL_SECONDS)
 
 
-async def _chunks(reply: aiohttp.ClientResponse, server: Server) -> AsyncIterator[bytes]:
-    async for chunk in reply.content.iter_any():
-        if b'"error"' in chunk and not server.is_sound():  # vLLM's own does not say what happened.
-            raise aiohttp.ClientPayloadError
-        yield chunk
+async def _chunks(
+    reply: aiohttp.ClientResponse, server: Server, held: AsyncExitStack
+) -> AsyncIterator[bytes]:
+    """Lets go of the model once it has answered, however little the client has read."""
+    async with held:
+        async for chunk in reply.content.iter_any():
+            if b'"error"' in chunk and not server.is_sound():  # vLLM's own does not say why.
+                raise aiohttp.ClientPayloadError
+            yield chunk
 
 
 async def _cause_of_death(server: Server) -> str:
@@ -172,25 +177,25 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 async def serve(models: list[Model], arguments: Namespace) -> None:
-    keys = Keys(arguments.api_key)
+    keys = access.Keys(arguments.api_key)
     os.environ.pop("VLLM_API_KEY", None)  # Only the front can reach the models' servers.
     host = arguments.host or ("0.0.0.0" if keys else "127.0.0.1")
-    bound = _bound(host, arguments.port)
+    origins = access.Origins(arguments.allowed_origins, host, keys)
+    gate, bound = Gate(keys, origins, body_limits.MAX_BODY_BYTES), _bound(host, arguments.port)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, command.stop)
     response_store.share_with_children()
-    process.start_fork_server()
-    await process.check(models)
     budget = arguments.memory_gib and int(arguments.memory_gib * 2**30)
-    with tempfile.TemporaryDirectory(prefix="hw-plugin-") as folder:
-        residency = Residency(Path(folder), budget, arguments.idle_seconds)
-        front, stopping = Front(models, residency), asyncio.Event()
+    with process.fork_server():
+        await process.check(models)
+        residency, contexts = Residency(budget, arguments.idle_seconds), Contexts(models, budget)
+        front, stopping = Front(models, residency, contexts), asyncio.Event()
         options: dict[str, Any] = {
             "handler_cancellation": True,
             "auto_decompress": False,
             "access_log": None,
         }
-        runner = web.AppRunner(front.application(keys), shutdown_timeout=2, **options)
+        runner = web.AppRunner(front.application(gate), shutdown_timeout=2, **options)
         await runner.setup()
         await web.SockSite(runner, bound).start()
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -202,4 +207,4 @@ async def serve(models: list[Model], arguments: Namespace) -> None:
         await front.drain()
         idling.cancel()
         await runner.cleanup()
-        await residency.close()
+        await asyncio.gather(residency.close(), contexts.close())

@@ -9,13 +9,14 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import aiohttp
 import psutil
@@ -23,7 +24,7 @@ import psutil
 from hw_plugin import Refusal
 
 from .. import gateway
-from . import child
+from . import child, sockets
 from .catalogue import Model
 
 logger = logging.getLogger(__name__)
@@ -39,16 +40,25 @@ class Failure(Exception):
     """A model did not load, or has died."""
 
 
-def start_fork_server() -> None:
+@contextmanager
+def fork_server() -> Iterator[None]:
+    """Starts the process from which all others are forked, and keeps a way to its socket."""
     _CONTEXT.set_forkserver_preload([f"{__package__}.preloaded"])
     resource_tracker.ensure_running()
     # It inherits this, or a Ctrl-C during its imports would print a traceback.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    forkserver.ensure_running()
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    with ExitStack() as kept:
+        with sockets.private_folder() as folder, sockets.pinned(folder) as short:
+            with mock.patch("multiprocessing.util.get_temp_dir", return_value=short):
+                forkserver.ensure_running()
+            state = vars(vars(forkserver)["_forkserver"])
+            address = sockets.pinned(state["_forkserver_address"])
+            state["_forkserver_address"] = kept.enter_context(address)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        yield
 
 
-async def _fork(target: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Connection]:
+async def fork(target: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Connection]:
     ours, theirs = _CONTEXT.Pipe()
     process = _CONTEXT.Process(target=target, args=(*arguments, theirs), name="MainProcess")
     with theirs:
@@ -63,7 +73,7 @@ def _receive(connection: Connection) -> Any:
 
 async def check(models: list[Model]) -> None:
     """Has vLLM parse each model's flags, and notes the names of its adapters."""
-    _, connection = await _fork(child.check, models)
+    _, connection = await fork(child.check, models)
     with connection:
         await asyncio.to_thread(connection.poll, None)
         answer = _receive(connection) or "vLLM could not be imported. Its error is above."
@@ -80,9 +90,11 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 class Server:
-    def __init__(self, model: Model, address: Path, budget: int | None, admit: Admit) -> None:
-        self.model, self._address, self._budget, self._admit = model, address, budget, admit
-        self.session = gateway.session(functools.partial(aiohttp.UnixConnector, str(address)))
+    session: aiohttp.ClientSession  # Set once the server has made its socket.
+
+    def __init__(self, model: Model, budget: int | None, admit: Admit) -> None:
+        self.model, self._budget, self._admit = model, budget, admit
+        self._held = AsyncExitStack()
         self.users, self.last_used = 0, time.monotonic()
         self.bytes = 0  # Set once there is room for them.
         self.is_ready = self.is_leaving = False
@@ -100,7 +112,24 @@ class Server:
         if not self.is_ready:
             raise Failure(f"The model {self.model.name!r} did not load: {self.cause}")
 
-    async def _load(self, process: BaseProcess, connection: Connection) -> None:
+    async def _answers(self, address: Path) -> bool:
+        if not hasattr(self, "session"):
+            if not address.exists():
+                return False
+            path = self._held.enter_context(sockets.pinned(address))
+            session = gateway.session(functools.partial(aiohttp.UnixConnector, path))
+            self.session = await self._held.enter_async_context(session)
+        return await gateway.healthy(self.session, URL)
+
+    async def _note_context(self) -> None:
+        """Asks the server, since it shortens a context that does not fit in memory."""
+        try:
+            async with self.session.get(f"{URL}/v1/models", raise_for_status=True) as reply:
+                self.model.max_model_len = (await reply.json())["data"][0]["max_model_len"]
+        except aiohttp.ClientError as error:
+            raise Failure(f"it did not list its models: {error}") from error
+
+    async def _load(self, process: BaseProcess, connection: Connection, address: Path) -> None:
         start = time.monotonic()
         while process.is_alive() and not (self.is_leaving and not self.users):
             if isinstance(message := _receive(connection), int):
@@ -110,7 +139,9 @@ class Server:
             elif message:
                 self.cause = message
                 return
-            if self._address.exists() and await gateway.healthy(self.session, URL):
+            if await self._answers(address):
+                await self._note_context()
+                self.model.loads += 1
                 with suppress(psutil.NoSuchProcess):
                     own = psutil.Process(process.pid)
                     self._family = [own, *filter(_is_engine, own.children())]
@@ -134,9 +165,10 @@ class Server:
     async def _live(self) -> None:
         process = None
         try:
-            process, connection = await _fork(child.serve, self.model, self._address, self._budget)
+            address = self._held.enter_context(sockets.private_folder()) / "api"
+            process, connection = await fork(child.serve, self.model, address, self._budget)
             with connection:
-                await self._load(process, connection)
+                await self._load(process, connection, address)
             self.is_leaving |= not self.is_ready
             self._has_loaded_or_failed.set()
             while self.is_ready and self.is_sound() and (self.users or not self.is_leaving):
@@ -152,8 +184,7 @@ class Server:
             self._has_loaded_or_failed.set()
             if process:
                 await self._end(process)
-            await self.session.close()
-            self._address.unlink(missing_ok=True)
+            await self._held.aclose()
 
 
 Admit = Callable[[Server, int], Awaitable[None]]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from hw_plugin.host import Host, claims
 
@@ -22,8 +20,7 @@ _PATIENCE_SECONDS = 10
 
 
 class Residency:
-    def __init__(self, folder: Path, budget: int | None, idle_seconds: float) -> None:
-        self._addresses = (folder / str(number) for number in itertools.count())
+    def __init__(self, budget: int | None, idle_seconds: float) -> None:
         self._budget, self._idle_seconds = budget, idle_seconds
         self._servers: dict[str, Server] = {}
         self._admitting = asyncio.Lock()
@@ -45,7 +42,7 @@ class Residency:
         else:
             if self._is_closed:
                 raise Failure("The server is shutting down.")
-            server = Server(model, next(self._addresses), self._budget, self._admit)
+            server = Server(model, self._budget, self._admit)
             self._servers[model.name] = server
         server.users += 1
         try:

@@ -37,7 +37,7 @@ def _of_upload(kind: str, body: bytes) -> dict[str, Any]:
 
 async def wish_of(request: web.Request) -> Wish:
     """Raises ValueError for a body that cannot be read."""
-    body = (await request.read()).removeprefix(codecs.BOM_UTF8)
+    body = gateway.body_of(request).removeprefix(codecs.BOM_UTF8)
     if gateway.is_upload(request):
         fields = await asyncio.to_thread(_of_upload, request.headers["Content-Type"], body)
     elif "urlencoded" in request.content_type and not body.lstrip().startswith(b"{"):

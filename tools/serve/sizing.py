@@ -1,8 +1,14 @@
-"""How much memory to clear for a model, before it loads."""
+"""How much memory to clear for a model, and what context it will get, before it loads."""
 
+import functools
+from argparse import Namespace
+
+from vllm import AsyncEngineArgs
 from vllm.config import VllmConfig
+from vllm.usage.usage_lib import UsageContext
 
 from hw_plugin import Refusal
+from hw_plugin.quantization.gguf import locate
 from hw_plugin.worker import kv_cache
 from hw_plugin.worker.summary import size
 
@@ -33,3 +39,18 @@ def fit(config: VllmConfig, budget: int | None) -> int:
     if budget:
         each = cache.kv_cache_memory_bytes = min(each, (budget - fixed) // workers)
     return fixed + workers * each
+
+
+def context(flags: Namespace, budget: int | None) -> int | None:
+    """Returns the context in tokens, or None if it would take a download of weights to tell."""
+    flags.model = flags.model_tag
+    if locate.needs_download(flags.model):
+        return None
+    options = AsyncEngineArgs.from_cli_args(flags)
+    config = options.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if budget:
+        fit(config, budget)
+    if (asked := kv_cache.asked_for(config)) and config.model_config.original_max_model_len == -1:
+        per_request = functools.partial(forecast.cache_bytes, config)
+        return kv_cache.longest_that_fits(config, per_request, asked[0])
+    return config.model_config.max_model_len

@@ -83,6 +83,18 @@ def _download(repository: str, tag: str, **options: Any) -> Found:
     return Found(paths[0], [path for path in paths if is_mmproj(path.name)])
 
 
+def needs_download(name: str) -> bool:
+    """Tells whether the name means a GGUF file on the hub, and its repository has none cached."""
+    found = _ON_HUB.fullmatch(name.strip())
+    if not found or _local(name).exists() or ollama_store.NAME.fullmatch(name.strip()):
+        return False
+    try:
+        choose(cached_files(found[1]), found[2])
+    except (Refusal, OSError):
+        return True
+    return False
+
+
 def find(name: str, **hub_options: object) -> Found:
     if not (path := _local(name)).exists():
         if found := ollama_store.NAME.fullmatch(name.strip()):
