@@ -36,6 +36,7 @@ hijack.adds(shared.CORE, name="connect_direct_client")(
 @hijack.around(
     f"{shared.CLIENTS}:SyncMPClient.__init__",
     signature="(self, vllm_config, executor_class, collect_stats, renderer=...)",
+    outside="dead_engines",
 )
 @hijack.around(
     f"{shared.CLIENTS}:AsyncMPClient.__init__",

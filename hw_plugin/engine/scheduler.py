@@ -12,6 +12,7 @@ from hw_plugin.connectors.encoder.failures import EncoderFailures
 from hw_plugin.connectors.prompt_cache.policy import SpoiltEntries
 from hw_plugin.engine import failures
 from hw_plugin.features.containment.policy import FailedRequests, LostAdapters
+from hw_plugin.features.fairness.fair_batches import FairBatches
 from hw_plugin.features.multi_step.policy import SeveralPasses
 from hw_plugin.features.prefill_bound import PrefillBound
 from hw_plugin.features.prefill_progress import PrefillProgress
@@ -33,6 +34,7 @@ POLICIES: tuple[type[Policy], ...] = (
     # These two set the flags of a step, which those below obey.
     Profiler,
     Unchunked,
+    FairBatches,  # It only reorders the waiting requests.
     # Each of these can only lower the limits that it is given.
     EncoderSlices,
     PrefillBound,

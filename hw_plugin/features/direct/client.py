@@ -26,6 +26,7 @@ from vllm.v1.metrics.stats import PrefillStats, SchedulerStats
 
 from hw_plugin.config.model import is_encoder
 from hw_plugin.config.subclassing import extend
+from hw_plugin.features.fairness.fair_batches import in_turns
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -75,6 +76,8 @@ class _Batches:
         self.sent: list[tuple[EngineCoreRequest, float]] = []
         self._limits, self._collect_stats = config.scheduler_config, collect_stats
         self._sent_at = 0.0
+        # Whether a server has added texts that still need their turns. An offline caller has none.
+        self.has_newcomers = False
 
     def add(self, request: EngineCoreRequest) -> bool:
         """Returns False for a request that must go the usual way."""
@@ -104,7 +107,10 @@ class _Batches:
         """Sends the next batch, unless the engine still has one."""
         if self.sent or not self.waiting:
             return
-        room = self._limits.max_num_batched_tokens
+        if self.has_newcomers and len(self.waiting) > 1:
+            for name in in_turns(self.waiting):
+                self.waiting.move_to_end(name)
+        room, self.has_newcomers = self._limits.max_num_batched_tokens, False
         while self.waiting and len(self.sent) < self._limits.max_num_seqs:
             room -= len(next(iter(self.waiting.values()))[0].prompt_token_ids or ())
             if room < 0 and self.sent:
@@ -234,7 +240,9 @@ class _AsyncClient(AsyncMPClient):
         await asyncio.shield(self._connecting)
         if self._pausing or not self.batches.add(request):
             await super().add_request_async(request)
-        elif not self._exchanging or self._exchanging.done():
+            return
+        self.batches.has_newcomers = True
+        if not self._exchanging or self._exchanging.done():
             self._exchanging = asyncio.create_task(self._exchange())
 
     async def call_utility_async(self, method: str, *args: Any) -> Any:
