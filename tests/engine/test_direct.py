@@ -1,6 +1,7 @@
 """An encoder's direct path gives what the scheduler's does, and keeps its features."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,7 @@ from tests.engine.test_pooling import EMBEDDER, RERANKER
 
 full = pytest.mark.full
 MANY = [f"{text} {number}" for number in range(30) for text in TEXTS]
+LONG = [101, *[2773] * 248, 102]
 TOO_LONG = ["short", "fine", "word " * 700]
 
 
@@ -132,8 +134,34 @@ def engine_process(server):
     return found
 
 
+def check_what_clients_send(server):
+    (expected,) = embeddings(server, "word").json()["data"]
+    assert embeddings(server, "word", encoding_format=None).json()["data"] == [expected]
+    assert embeddings(server, [101, 2773, 102]).json()["data"] == [expected]
+    # "Hello world" and "Zebra crossings" as LangChain sends them, in OpenAI's cl100k_base.
+    for ids in [9906, 1917], [57, 51313, 93083]:
+        refusal = embeddings(server, [[101, 2773, 102], ids])
+        assert refusal.status_code == 400
+        assert re.search("index 1 .*check_embedding_ctx_length=False", refusal.text)
+    assert embeddings(server, [9906, 1917], add_special_tokens=False).ok
+
+
+def check_a_short_text_and_a_sleep_beside_a_batch(server):
+    url, count = server.url, 1000
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(embeddings, server, [LONG] * count)
+        http.eventually(lambda: http.metric(url, "vllm:num_requests_waiting") > count / 2)
+        before = embeddings(server, "Hello").json()["data"]
+        assert http.metric(url, "vllm:num_requests_waiting") > count / 4
+        assert http.post(url, "/sleep").ok
+        assert reply.result().status_code == 503
+        assert "put to sleep" in reply.result().text
+    assert http.post(url, "/wake_up").ok
+    assert embeddings(server, "Hello").json()["data"] == before
+
+
 def test_a_server_batches_counts_and_drains():
-    with launch(EMBEDDER, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+    with launch(EMBEDDER, "--enable-sleep-mode", env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
         server.wait_until_healthy()
         together = embeddings(server, MANY).json()
         with ThreadPoolExecutor(32) as pool:
@@ -156,6 +184,8 @@ def test_a_server_batches_counts_and_drains():
         assert "index 2 has 702 tokens" in refusal.json()["error"]["message"]
         assert embeddings(server, TOO_LONG, truncate_prompt_tokens=-1).status_code == 200
         assert [line for line in http.alarms(server) if "SECURITY" not in line] == []
+        check_what_clients_send(server)
+        check_a_short_text_and_a_sleep_beside_a_batch(server)
 
         def pause():
             assert http.post(url, "/pause?mode=wait").ok
@@ -167,10 +197,18 @@ def test_a_server_batches_counts_and_drains():
 
         for interrupt in pause, stop:
             with ThreadPoolExecutor() as pool:
-                reply = pool.submit(embeddings, server, [[101] * 250] * 120)
+                reply = pool.submit(embeddings, server, [LONG] * 120)
                 http.eventually(lambda: http.metric(url, "vllm:num_requests_waiting") > 0)
                 interrupt()
                 assert len(reply.result().json()["data"]) == 120
+
+
+@full
+def test_the_scheduler_is_as_fair_and_survives_a_sleep():
+    env = {"VLLM_SERVER_DEV_MODE": "1", "HW_PLUGIN_HIJACK_DIRECT_ENCODERS": "0"}
+    with launch(EMBEDDER, "--enable-sleep-mode", env=env) as server:
+        server.wait_until_healthy()
+        check_a_short_text_and_a_sleep_beside_a_batch(server)
 
 
 @full
@@ -192,3 +230,17 @@ def test_without_the_hijack_a_long_input_is_not_named():
     with launch(EMBEDDER, env={"HW_PLUGIN_HIJACK_LONG_INPUTS": "off"}) as server:
         server.wait_until_healthy()
         assert "index" not in embeddings(server, TOO_LONG).json()["error"]["message"]
+
+
+@full
+def test_without_the_hijacks_foreign_ids_pass_null_fails_and_a_sleep_kills():
+    names = "FOREIGN_TOKENS", "NULL_FIELDS", "ABORTED_POOLING"
+    env = {f"HW_PLUGIN_HIJACK_{name}": "off" for name in names} | {"VLLM_SERVER_DEV_MODE": "1"}
+    with launch(EMBEDDER, "--enable-sleep-mode", env=env) as server, ThreadPoolExecutor() as pool:
+        server.wait_until_healthy()
+        assert embeddings(server, [9906, 1917]).ok
+        assert embeddings(server, "word", encoding_format=None).status_code == 400
+        pool.submit(embeddings, server, [LONG] * 1000)
+        http.eventually(lambda: http.metric(server.url, "vllm:num_requests_waiting") > 0)
+        pool.submit(http.post, server.url, "/sleep")
+        http.eventually(lambda: "output_handler failed" in server.log.read_text())
