@@ -18,6 +18,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from hw_plugin import Refusal
 from hw_plugin.config.model import dtype_of
+from hw_plugin.features.sentence_transformers import pooler as saved_pooler
 from hw_plugin.layers.feature import check_loaded
 from hw_plugin.startup import mistakes
 from hw_plugin.worker import unknown_layers
@@ -52,6 +53,7 @@ def check(config: VllmConfig) -> None:
         with unknown_layers.refused(config), set_default_torch_dtype(dtype_of(model)):
             built: Any = initialize_model(config)
         check_loaded(built, config, worker.model_runner.supports_mm_inputs)
+        saved_pooler.install(built, model)
         try:
             with _CopyingNothing():
                 built.load_weights(_shapes(model))

@@ -74,7 +74,8 @@ def _to_lower(module: Any) -> list[nn.Module]:
     return [module]
 
 
-def _modules(model: nn.Module) -> Iterator[nn.Module]:
+def modules(model: nn.Module) -> Iterator[nn.Module]:
+    """Returns the model's modules, with those of its poolers."""
     return nn.ModuleList([model, *_poolers(model)]).modules()
 
 
@@ -83,14 +84,14 @@ def prepare_model(model: nn.Module) -> None:
         for module in _to_lower(pooler):
             extend(module, LoweredForward)
     mixins: dict[type, type] = {MeanPool: _Mean, PoolerNormalize: _Normalize}
-    for module in _modules(model):
+    for module in modules(model):
         if mixin := mixins.get(type(module)):
             extend(module, mixin)
 
 
 def pack_heads(model: nn.Module) -> None:
     """Keeps a packed copy of the weights in torch's own layers. Call it whenever they change."""
-    for module in _modules(model):
+    for module in modules(model):
         is_ours = type(module) is nn.Linear or isinstance(module, _PackedLinear)
         if is_ours and type(module.weight) is nn.Parameter and module.weight.numel():
             extend(module, _PackedLinear).packed = ops.pack(module.weight.data)

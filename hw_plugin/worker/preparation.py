@@ -12,6 +12,8 @@ from vllm.v1.worker.cpu.model_states.interface import ModelState
 
 from hw_plugin.config.model import halves_weights
 from hw_plugin.config.subclassing import extend
+from hw_plugin.features.sentence_transformers import layers as saved_layers
+from hw_plugin.features.sentence_transformers import pooler as saved_pooler
 from hw_plugin.features.slicing.pausable import checkpoint
 from hw_plugin.graph.compiled import compiled_modules
 from hw_plugin.graph.eager import LoweredForward
@@ -43,6 +45,10 @@ class PackedLayers(WorkerFeature):
                 from hw_plugin.layers import latent_attention
 
                 latent_attention.prepare_model(model, halves_weights(config))
+        if pooling_runner := runner.pooling_runner:
+            saved_pooler.install(runner.model, runner.model_config)
+            tasks = pooling_runner.get_supported_tasks(runner.model)
+            pooling_runner.supported_tasks = frozenset(tasks)
         self.weights_changed(from_checkpoint=True)
         for model, _ in runner.networks():
             experts.prepare_model(model, expert_parallel.experts)
@@ -59,6 +65,8 @@ class PackedLayers(WorkerFeature):
             linear.pack_model(model, halves_weights(config), prefill_only)
         recurrent.prepare_model(runner.model)
         if runner.pooling_runner is not None:
+            if from_checkpoint:
+                saved_layers.load_weights(pooling.modules(runner.model), runner.model_config)
             pooling.pack_heads(runner.model)
         for module in runner.model.modules():
             if hasattr(type(module), "derive_from_weights"):  # Some of those in models/.
