@@ -29,6 +29,11 @@ TEMPLATE_HELPERS = (
     "vllm.renderers.hf:_detect_content_format",
     "vllm.renderers.hf:_resolve_chat_template_kwargs",
 )
+ONLINE_RENDERER = "vllm.renderers.online_renderer:OnlineRenderer"
+RENDER_CHAT = "vllm.renderers.base:BaseRenderer.render_chat"
+RENDER_CHAT_SIGNATURE = (
+    "(self, conversations, chat_params, tok_params=..., *, prompt_extras=..., skip_mm_cache=...)"
+)
 PROCESS_INPUTS = "vllm.v1.engine.input_processor:InputProcessor.process_inputs"
 PROCESS_INPUTS_SIGNATURE = (
     "(self, request_id, prompt, params, supported_tasks, arrival_time=..., "

@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 
 hijack = Hijack(
     "dropped_tools",
-    summary="Writes past tool calls into the prompt where a template leaves them out, and refuses "
-    "tools that the model would not see or that no parser would read.",
-    reason="vLLM lets a template drop tools and calls without a word, and `/v1/responses` returns "
-    "a call as plain text.",
+    summary="Writes past tool calls and text parts into the prompt where a template leaves them "
+    "out. Refuses tools, roles and documents that the model would not see, and tools that no "
+    "parser would read.",
+    reason="vLLM lets a template drop all of these without a word, and `/v1/responses` returns a "
+    "call as plain text.",
     retire_when="vLLM checks what a template does with tools.",
 )
 hijack.relies_on(*shared.TEMPLATE_HELPERS)
-_ONLINE = "vllm.renderers.online_renderer:OnlineRenderer"
 
 
 @hijack.around(
@@ -34,20 +34,22 @@ def apply_template(
     conversation: list[Any],
     tools: Any,
     chat_template: str | None,
+    kwargs: dict[str, object],
 ) -> object:
-    from hw_plugin.api.tool_use.requests import conversation_for
+    from hw_plugin.api.tool_use import requests, template
 
-    whole = conversation_for(model_config, tokenizer, chat_template, tools, conversation)
+    found = template.resolve(model_config, tokenizer, chat_template, tools)
+    whole = requests.conversation_for(found, tools, kwargs.get("documents"), conversation)
     return proceed(conversation=whole)
 
 
 @hijack.around(
-    f"{_ONLINE}.render_responses",
+    f"{shared.ONLINE_RENDERER}.render_responses",
     signature="async (self, request, *, previous_messages=..., previous_response_outputs=..., "
     "tool_server=..., skip_mm_cache=...)",
 )
 @hijack.around(
-    f"{_ONLINE}.render_chat",
+    f"{shared.ONLINE_RENDERER}.render_chat",
     signature="async (self, request, *, skip_mm_cache=..., tok_params=...)",
 )
 async def render(proceed: Proceed, online: OnlineRenderer, *, request: Any) -> object:

@@ -22,6 +22,8 @@ Rule = tuple[object, str, str]
 
 # The key in `additional_config` of what the summary says about tools and reasoning.
 PARSERS = "hw_plugin_parsers"
+# The name of our own reasoning parser, for a model that may or may not reason.
+OPTIONAL_REASONING = "optional_think"
 
 # By a hijack's name, a function that tries it on the installed vLLM and returns what is wrong.
 # The hijacks fill this in as they are installed, since this package may not import them.

@@ -5,6 +5,7 @@ from types import ModuleType
 
 import wrapt
 
+from hw_plugin.config.features import OPTIONAL_REASONING
 from hw_plugin.connectors.encoder.options import CONNECTOR
 from hw_plugin.connectors.prompt_cache.feature import SPEC
 
@@ -39,6 +40,12 @@ def _add_prompt_cache(module: ModuleType) -> None:
     module.OffloadingSpecFactory.register_spec(SPEC, "hw_plugin.connectors.prompt_cache.spec", SPEC)
 
 
+def _add_reasoning_parser(module: ModuleType) -> None:
+    module.ReasoningParserManager.register_lazy_module(
+        OPTIONAL_REASONING, "hw_plugin.api.tool_use.optional_reasoning", "OptionalReasoningParser"
+    )
+
+
 def _add_quantization(module: ModuleType) -> None:
     from hw_plugin.quantization import methods
 
@@ -55,5 +62,6 @@ def register() -> None:
     # Plugins load while vLLM is still importing itself.
     wrapt.register_post_import_hook(_add_store, "vllm.distributed.ec_transfer.ec_connector.factory")
     wrapt.register_post_import_hook(_add_prompt_cache, "vllm.v1.kv_offload.factory")
+    wrapt.register_post_import_hook(_add_reasoning_parser, "vllm.reasoning")
     wrapt.register_post_import_hook(_add_models, "vllm.model_executor.models.registry")
     wrapt.register_post_import_hook(_add_quantization, "vllm.model_executor.layers.quantization")

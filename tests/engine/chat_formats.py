@@ -94,7 +94,7 @@ FORMATS = {
         ("hermes", "qwen3"), HERMES, "", TAGS, THINK, after_prompt=switched("", NO_THOUGHT)
     ),
     # Its template can write reasoning, but the model never does.
-    "qwen3-instruct": Format(("hermes", ""), HERMES, "", TAGS, THINK),
+    "qwen3-instruct": Format(("hermes", "optional_think"), HERMES, "", TAGS, THINK),
     "qwen3-thinking": Format(("hermes", "qwen3"), HERMES, "", TAGS, THINK, "<think>\n"),
     "qwen3-coder": Format(("qwen3_coder", ""), XML, plain=TAGS),
     "qwen3.5": Format(

@@ -13,14 +13,13 @@ from vllm.tool_parsers import ToolParserManager
 from hw_plugin.api.tool_use import sample
 from hw_plugin.api.tool_use.reading import Reader
 from hw_plugin.api.tool_use.sample import Reply
-from hw_plugin.api.tool_use.template import ChatTemplate, Options
+from hw_plugin.api.tool_use.template import SWITCHES, ChatTemplate, Options
+from hw_plugin.config.features import OPTIONAL_REASONING
 
 # Several parsers may read one format, so the usual one comes first, after the one that follows a
 # checkpoint's own response template. All of vLLM's others are tried after these.
 _TOOL_PARSERS = "hf hermes qwen3_coder llama3_json mistral gemma4 granite glm47 minimax_m2 lfm2"
 _REASONING_PARSERS = "hf qwen3 deepseek_r1 deepseek_v3"
-# What templates call their switch for reasoning.
-_SWITCHES = {"enable_thinking", "thinking"}
 
 
 class Parsers(NamedTuple):
@@ -36,20 +35,14 @@ class Case(NamedTuple):
     output: str
 
 
-def _reasons(template: ChatTemplate, options: Options) -> Sequence[bool]:
-    """Whether the model's replies to this prompt have reasoning: both, if there is no telling."""
-    if template.opens_reasoning(options):
-        return [True]
-    on, off = (template.prompt(options | dict.fromkeys(_SWITCHES, x)) for x in (True, False))
-    return [True, False] if on == off else [template.prompt(options) != off]
-
-
 def cases(template: ChatTemplate, defaults: Options, replies: Sequence[Reply]) -> Iterator[Case]:
     """Each reply as the model would write it: by default, and with its switch either way."""
-    switches = template.variables & _SWITCHES
-    switched = (defaults | dict.fromkeys(switches, x) for x in (True, False) if switches)
+    switches = template.variables & SWITCHES
+    switched = [defaults | dict.fromkeys(switches, x) for x in (True, False) if switches]
+    if not switches and "reasoning_effort" in template.variables:
+        switched = [defaults | {"reasoning_effort": "high"}]
     for options in (defaults, *switched):
-        for reasons in _reasons(template, options):
+        for reasons in template.reasons(options):
             for reply in replies:
                 reply = reply._replace(reasoning=sample.THOUGHT if reasons else "")
                 if output := template.output_for(reply, options):
@@ -60,7 +53,8 @@ def _reads(template: ChatTemplate, parsers: Parsers, expected: Iterable[Case]) -
     try:
         for options, reply, output in expected:
             reader = Reader(template, *parsers, options)
-            if not reply.reasoning and reader.awaits_reasoning():
+            before, answer, _ = output.partition(sample.ANSWER.content)
+            if answer and not reply.reasoning and reader.holds_grammar_back(before):
                 return False
             if not reader.whole(output) == reply == reader.streamed(output):
                 return False
@@ -74,7 +68,7 @@ def _in_order(preferred: str, registered: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable()
     try:
@@ -84,8 +78,14 @@ def _quietly() -> Iterator[None]:
 
 
 def _reads_a_call(template: ChatTemplate, defaults: Options, name: str) -> bool:
+    """Whether the parser reads a call, alone or beside the reasoning parser of the same name."""
     output = template.output_for(sample.CALL, defaults) or ""
-    return _reads(template, Parsers(name), [Case(defaults, sample.CALL, output)])
+    if _reads(template, Parsers(name), [Case(defaults, sample.CALL, output)]):
+        return True
+    if name not in ReasoningParserManager.list_registered():
+        return False
+    calls = [*cases(template, defaults, [sample.CALL])]
+    return bool(calls) and _reads(template, Parsers(name, name), calls)
 
 
 def _tool_parser(template: ChatTemplate, defaults: Options, reasoning: str | None) -> str:
@@ -104,15 +104,15 @@ def _reasoning_parser(template: ChatTemplate, defaults: Options, tools: str) -> 
         return ""
     registered = ReasoningParserManager.list_registered()
     names = _in_order(f"{tools} {_REASONING_PARSERS}", registered)
-    if len(_reasons(template, defaults)) > 1:
+    if len(template.reasons(defaults)) > 1:
         # The model may never reason, so it gets no parser that was made for another family.
-        names = [name for name in names if name in (tools, "hf")]
+        names = [name for name in names if name in (tools, "hf")] + [OPTIONAL_REASONING]
     # A user's tool parser may be for a format that the template does not write.
     expected = answers + calls if calls and _reads_a_call(template, defaults, tools) else answers
     return next((name for name in names if _reads(template, Parsers(tools, name), expected)), "")
 
 
-@_quietly()
+@quietly()
 def choose(
     template: ChatTemplate, defaults: Options, tools: str | None, reasoning: str | None
 ) -> Parsers:

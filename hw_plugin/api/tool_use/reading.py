@@ -37,26 +37,27 @@ class Reader:
         self._request = request
         self._request = self._parser().adjust_request(request)
 
-    def _parser(self) -> Any:
-        parser = self._kind(
+    def _new_parser(self) -> Any:
+        return self._kind(
             self._tokenizer,
             self._request.tools,
             chat_template_kwargs=self._options,
             model_config=self._template.model,
         )
+
+    def _parser(self) -> Any:
+        parser = self._new_parser()
         parser.set_prompt_token_ids(self._prompt)
         return parser
 
-    def awaits_reasoning(self) -> bool:
-        """If so, the engine applies no grammar until the reasoning has ended."""
-        parser = self._parser()
-        return bool(parser.reasoning_parser) and not parser.is_reasoning_end(self._prompt)
+    def holds_grammar_back(self, before_answer: str) -> bool:
+        """Whether the engine would still wait for reasoning to end, after the model wrote this."""
+        parser = self._new_parser()
+        tokens = self._prompt + self._tokenizer.encode(before_answer, add_special_tokens=False)
+        return bool(parser.reasoning_parser) and not parser.is_reasoning_end(tokens)
 
     def _deltas(self, output: str, size: int) -> Iterator[tuple[str, list[int], bool]]:
-        tokens = self._tokenizer.encode(output, add_special_tokens=False)
-        stops = self._template.stop_tokens
-        end = next((place for place, token in enumerate(tokens) if token in stops), len(tokens))
-        tokens, sent = tokens[: end + 1], ""
+        (tokens, end), sent = self._template.generated(output), ""
         for start in range(0, len(tokens), size):
             text = self._tokenizer.decode(
                 tokens[: min(start + size, end)],

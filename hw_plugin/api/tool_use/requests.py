@@ -1,4 +1,4 @@
-"""Sees that a request's tools and past calls reach the model, or else refuses the request."""
+"""Sees that all of a conversation reaches the model through its template, or else refuses it."""
 
 from __future__ import annotations
 
@@ -11,32 +11,33 @@ from vllm.renderers import hf
 
 from hw_plugin.api.tool_use import sample
 from hw_plugin.api.tool_use.sample import Message
-from hw_plugin.api.tool_use.template import ChatTemplate
+from hw_plugin.api.tool_use.template import ChatTemplate, resolve
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig
     from vllm.renderers.online_renderer import OnlineRenderer
 
 logger = init_logger("vllm.hw_plugin")
 
 _CLIENTS_TOOLS = {"function", "custom", "namespace", "tool_search"}
+# The hijack `system_messages` finds a place for the first two.
+_USUAL_ROLES, _MOST_ROLES = {"system", "developer", "user", "assistant"}, 64
 _NO_PLACE = (
     "This model's chat template has no place for {}, so the model would never see them. Serve a "
-    "model that was trained for tools, or pass --chat-template."
+    "model that was trained for them, or pass --chat-template."
 )
 
 
-@functools.lru_cache(1)
-def _templates(tokenizer: Any) -> dict[str, ChatTemplate]:
-    return {}
+_drops_role = functools.lru_cache(_MOST_ROLES)(ChatTemplate.drops_role)
 
 
-def _template(model: ModelConfig, tokenizer: Any, given: str | None, tools: Any) -> ChatTemplate:
-    source = hf.resolve_chat_template(tokenizer, given, tools, model_config=model) or ""
-    known = _templates(tokenizer)
-    if len(known) > 8:  # A server may let each request bring its own.
-        known.clear()
-    return known.get(source) or known.setdefault(source, ChatTemplate(model, tokenizer, source))
+def _check_roles(template: ChatTemplate, conversation: list[Message]) -> None:
+    roles = {message["role"] for message in conversation} - _USUAL_ROLES
+    if len(roles) > _MOST_ROLES:
+        raise VLLMValidationError(f"Messages may have {_MOST_ROLES} roles.", parameter="messages")
+    for role in roles:
+        if _drops_role(template, role):
+            what = f"messages with the role {role[:100]!r}"
+            raise VLLMValidationError(_NO_PLACE.format(what), parameter="messages")
 
 
 def _with_calls_as_text(message: Message, template: ChatTemplate) -> Message:
@@ -50,13 +51,14 @@ def _with_calls_as_text(message: Message, template: ChatTemplate) -> Message:
 
 
 def conversation_for(
-    model: ModelConfig, tokenizer: Any, given: str | None, tools: Any, conversation: list[Message]
+    template: ChatTemplate, tools: object, documents: object, conversation: list[Message]
 ) -> list[Message]:
-    """`given` is the template that the request or the server has named, if any."""
+    """Returns the conversation in a form of which the template loses nothing."""
+    _check_roles(template, conversation)
+    conversation = template.readable(conversation)
     has_calls = any(message.get("tool_calls") for message in conversation)
-    if not (tools or has_calls):
-        return conversation
-    template = _template(model, tokenizer, given, tools)
+    if documents and "documents" not in template.variables:
+        raise VLLMValidationError(_NO_PLACE.format("documents"), parameter="documents")
     if tools and template.drops_tools:
         raise VLLMValidationError(_NO_PLACE.format("tools"), parameter="tools")
     if not (has_calls and template.drops_calls):
@@ -77,7 +79,8 @@ def check_parser(online: OnlineRenderer, request: Any) -> None:
         return
     if isinstance(renderer, hf.HfRenderer):
         given = online.chat_template_config.chat_template
-        conversation_for(online.model_config, renderer.get_tokenizer(), given, [sample.TOOL], [])
+        template = resolve(online.model_config, renderer.get_tokenizer(), given, [sample.TOOL])
+        conversation_for(template, [sample.TOOL], None, [])
     raise VLLMValidationError(
         "This server has no parser for its model's tool calls. Start it with "
         "--enable-auto-tool-choice and --tool-call-parser.",

@@ -26,6 +26,11 @@ TOOL = {
 QUESTION: Message = {"role": "user", "content": "Will it be dry?"}
 
 
+def call_id(number: int) -> str:
+    """Returns nine letters and digits, which is all that Mistral's templates take."""
+    return f"sample{number:03}"
+
+
 class Reply(NamedTuple):
     reasoning: str = ""
     content: str = ""
@@ -36,10 +41,9 @@ class Reply(NamedTuple):
         if self.reasoning:
             message["reasoning"] = self.reasoning
         if self.calls:
-            # Mistral's templates take no id but one of nine letters and digits.
             message["tool_calls"] = [
                 {
-                    "id": f"sample{number:03}",
+                    "id": call_id(number),
                     "type": "function",
                     "function": {"name": name, "arguments": json.dumps(arguments)},
                 }
@@ -50,4 +54,5 @@ class Reply(NamedTuple):
 
 THOUGHT = "The coast is often wet."
 ANSWER = Reply(content="Take an umbrella.")
+REASONED = ANSWER._replace(reasoning=THOUGHT)
 CALL = Reply(calls=((TOOL_NAME, ARGUMENTS),))
