@@ -8,12 +8,14 @@ from huggingface_hub import hf_hub_download, list_repo_files, model_info
 
 MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM3-3B",
     "HuggingFaceTB/SmolVLM-256M-Instruct",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
     "openai-community/gpt2",
     "openai/whisper-tiny",
+    "openai/whisper-tiny.en",
     "sentence-transformers/all-MiniLM-L6-v2",
 ]
 

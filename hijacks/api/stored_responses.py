@@ -9,7 +9,8 @@ if TYPE_CHECKING:
 
 hijack = Hijack(
     "stored_responses",
-    summary="Keeps responses for `previous_response_id`, up to 256 MiB and for a day.",
+    summary="Keeps responses for `previous_response_id` and `item_reference`, up to 256 "
+    "MiB and for a day.",
     reason="vLLM's store is off by default, since it grows without end. It also loses tool calls, "
     "lets a client choose an id, and is not shared by a server's processes.",
     retire_when="vLLM has a bounded store that is on by default.",
@@ -17,7 +18,11 @@ hijack = Hijack(
 _SERVING = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
 
 
-@hijack.around(f"{_SERVING}.create_responses", signature="async (self, request, raw_request=...)")
+@hijack.around(
+    f"{_SERVING}.create_responses",
+    signature="async (self, request, raw_request=...)",
+    outside="request_fields",
+)
 async def create(proceed: Proceed, *, request: Any, raw_request: Request | None) -> object:
     from hw_plugin.api import responses
 

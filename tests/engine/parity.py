@@ -23,6 +23,7 @@ LIMITS = {torch.float32: (0.002, 0.02), torch.bfloat16: (0.04, 0.5), torch.float
 QUANTIZED_LIMITS = 0.08, 1.0
 # On the first token of a text, this model in bfloat16 is up to 0.67 out in transformers too.
 LARGE, FIRST_TOKEN_LIMIT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 1.0
+REASONER = "HuggingFaceTB/SmolLM3-3B"
 TEXTS = [
     "Hello",
     "The capital of France is",
@@ -58,8 +59,20 @@ def graph_breaks(llm):
     return on_runner(llm, lambda runner: [b for graph in runner.graphs.all() for b in graph.breaks])
 
 
+def _widened_layer_by_layer(model):
+    """Computes what a float32 copy of a bfloat16 checkpoint would, in half the memory."""
+    reference = hf.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).eval()
+    for module in reference.modules():
+        if [*module.parameters(recurse=False)]:
+            module.register_forward_pre_hook(lambda module, _: module.float() and None)
+            module.register_forward_hook(lambda module, *_: module.bfloat16() and None)
+    return reference
+
+
 @functools.lru_cache(1)
 def _reference(model):
+    if model == REASONER:
+        return _widened_layer_by_layer(model)
     # Only the eager implementation applies soft caps, but it holds every score at once.
     attention = "sdpa" if model == SMOL else "eager"
     has_tower = hasattr(hf.AutoConfig.from_pretrained(model), "vision_config")

@@ -200,6 +200,22 @@ def test_a_chosen_reasoning_parser_holds_a_grammar_back_only_in_a_chat(tmp_path)
         assert not chat["message"]["content"]
 
 
+def test_a_model_that_may_not_reason_is_read_either_way(tmp_path):
+    FORMATS["qwen3-instruct"].save(tmp_path)
+    tiny.save(tmp_path, "llama", vocab_size=50000, max_position_embeddings=512)
+    with launch(str(tmp_path)) as server:
+        server.wait_until_healthy()
+        # A grammar applies from the first token, so it can put words in a random model's mouth.
+        for text, expected in {
+            "<think>Wet. Cold.</think>Dry. Warm.": ("Wet. Cold.", "Dry"),
+            "Dry. Warm.": (None, "Dry"),
+        }.items():
+            asked = {"structured_outputs": {"choice": [text]}, "stop": ["."], "max_tokens": 60}
+            reply = post(server.url, "/v1/chat/completions", messages=[QUESTION], **asked)
+            message = reply.json()["choices"][0]["message"]
+            assert (message["reasoning"], message["content"]) == expected
+
+
 @pytest.fixture(scope="module")
 def gpt_oss(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpt-oss")
@@ -238,3 +254,6 @@ def test_gpt_oss_chats_with_no_network(gpt_oss, tmp_path, as_gguf):
         message = post(server.url, "/v1/chat/completions", **asked).json()["choices"][0]["message"]
         assert message["reasoning"] or message["content"]
         assert [each.status_code for each in with_tools(server.url, str(model))] == [200] * 3
+        turns = [QUESTION, {"role": "assistant", "content": "Mild and dry. " * 20}] * 30
+        asked = {"input": [*turns, QUESTION], "truncation": "auto", "max_output_tokens": 4}
+        assert 400 < post(server.url, "/v1/responses", **asked).json()["usage"]["input_tokens"] < 1021

@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 from vllm.utils.network_utils import get_open_port
 
 from hw_plugin_tools.bench.server import VLLM, running
@@ -91,3 +92,17 @@ def test_a_context_that_does_not_fit_is_shortened(tmp_path, capfd):
 def test_cached_tokens_are_reported_unless_the_user_says_no():
     assert parsed().enable_prompt_tokens_details
     assert not parsed("--no-enable-prompt-tokens-details").enable_prompt_tokens_details
+
+
+def test_an_engine_in_this_process_stops_at_every_end_token(tmp_path, monkeypatch):
+    tiny.save(tmp_path, "llama")
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 7, 9]}')
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    threads = torch.get_num_threads()
+    try:
+        with tiny.start(tmp_path) as llm:
+            params = scored(5, ignore_eos=False, allowed_token_ids=[9])
+            (answer,) = llm.generate(random_prompts([5]), params)[0].outputs
+    finally:
+        tiny.forget_in_process_engine(threads)
+    assert ([*answer.token_ids], answer.finish_reason) == ([9], "stop")

@@ -134,17 +134,28 @@ def test_an_old_vllm_is_refused_and_an_untested_one_warns_once(tmp_path):
         assert entry.keys() >= {"name", "toggle", "summary", "targets"}
 
 
+def change_vllm(folder, file, old, new):
+    """Makes a copy of vLLM out of links, with one file changed."""
+    site = Path(metadata.distribution("vllm").locate_file("vllm"))
+    subprocess.run(["cp", "-rs", site, folder], check=True)
+    (changed := folder / "vllm" / file).unlink()
+    assert old in (text := (site / file).read_text())
+    changed.write_text(text.replace(old, new))
+
+
+def test_drift_in_a_hijack_that_keeps_the_server_safe_stops_its_start(tmp_path):
+    old = "def validate_parsed_serve_args(args: argparse.Namespace"
+    new = (
+        f"def validate_parsed_serve_args(flags):\n    return checked(flags)\ndef checked({old[31:]}"
+    )
+    change_vllm(tmp_path, "entrypoints/common/cli_args.py", old, new)
+    assert_serve_stops_with("set HW_PLUGIN_HIJACK_LOOPBACK_DEFAULT=0", PYTHONPATH=str(tmp_path))
+
+
 @pytest.mark.full
 def test_drift_fails_the_check_and_stops_only_those_who_use_the_feature(tmp_path):
-    """On a copy of vLLM, made of links, in which one parameter is renamed."""
-    changed = Path("vllm/v1/engine/llm_engine.py")
-    site = Path(metadata.distribution("vllm").locate_file(""))
-    subprocess.run(["cp", "-rs", site / "vllm", tmp_path], check=True)
-    (tmp_path / changed).unlink()
-    text = (
-        (site / changed).read_text().replace("_register_lora(self, lora_", "_register_lora(self, ")
-    )
-    (tmp_path / changed).write_text(text)
+    old, new = "_register_lora(self, lora_", "_register_lora(self, "
+    change_vllm(tmp_path, "v1/engine/llm_engine.py", old, new)
     check = run("hw-plugin", "patches", "--check", PYTHONPATH=str(tmp_path))
     assert check.returncode == 1
     assert "lora_preload: failed" in check.stdout

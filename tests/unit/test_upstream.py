@@ -10,13 +10,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from vllm import EngineArgs
 
 import hijacks
 from hijacks.registry import Registry
 from hijacks.registry.targets import Addition
+from hw_plugin import Refusal
 from hw_plugin.config import upstream
 from hw_plugin.startup.checks import FEATURES
 from hw_plugin_tools import cli, patches
+from tests.engine.parity import SMOL
 
 ROOT = Path(__file__).parents[2]
 SOURCES = [
@@ -155,6 +158,23 @@ def test_the_check_names_whatever_is_removed_and_its_feature(
     assert status == 1
     # A constructor takes its attributes with it, and the first of those may be what is named.
     assert upstream.split(path.removesuffix(".__init__"))[1][-1] in failed[feature]
+
+
+@pytest.mark.parametrize(
+    "name", ["loopback_default", "media_uuids", "request_checks", "weight_reload"]
+)
+def test_drift_in_an_essential_hijack_is_refused_unless_it_is_off(unpatched, monkeypatch, name):
+    hijack = hijacks.declared()[name]
+    hijacks.declared().undo()
+    with removed(hijack.targets[-1].path):
+        hijacks.install()
+        with pytest.raises(Refusal, match=f"set {hijack.toggle}=0"):
+            EngineArgs(SMOL).create_engine_config()
+        hijack.undo()
+        monkeypatch.setenv(hijack.toggle, "0")
+        hijacks.install()
+        assert EngineArgs(SMOL).create_engine_config()
+        hijacks.declared().undo()
 
 
 def test_under_a_tenth_of_the_parameters_are_any():

@@ -1,0 +1,23 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hijacks.registry import Hijack, Proceed
+
+if TYPE_CHECKING:
+    from vllm.renderers import TokenizeParams
+
+hijack = Hijack(
+    "generous_limits",
+    summary="Takes a `max_tokens` above the model's context, and answers until the context ends.",
+    reason="vLLM refuses it, though it is only an upper limit, and Anthropic's clients must send one.",
+    retire_when="vLLM lowers it to what fits.",
+    dispensable=True,
+)
+
+
+@hijack.around("vllm.renderers.params:TokenizeParams.__post_init__", signature="(self)")
+def check_limits(proceed: Proceed, params: TokenizeParams) -> None:
+    if params.max_total_tokens and (params.max_output_tokens or 0) > params.max_total_tokens:
+        object.__setattr__(params, "max_output_tokens", params.max_total_tokens)  # It is frozen.
+    proceed()

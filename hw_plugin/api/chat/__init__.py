@@ -1,0 +1,1 @@
+"""What a conversation needs on its way to the model, and a reply on its way back."""

@@ -1,0 +1,143 @@
+"""Acts on the fields of a request that vLLM would ignore, or else refuses them.
+
+A field that we do not know may have been meant to change the answer, so it is refused too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from vllm.exceptions import VLLMValidationError
+
+# These cannot change an answer.
+_HARMLESS = """
+    metadata client_metadata user user_profile_id workspace_id safety_identifier chat_id store
+    service_tier speed inference_geo billing_policy access_programs storage_routing provider usage
+    background_options server_timeout_minutes fallbacks fallback_credit_token diagnostics betas
+    anthropic_version anthropic_beta stream_options timings_per_token return_progress prediction
+    prompt_cache_key prompt_cache_options prompt_cache_retention cache_control context_management
+    cache_prompt id_slot slot_id n_keep keep_alive num_ctx guided_decoding_backend early_stopping
+"""
+# These only tune a sampler that another field has to switch on.
+_TUNING = """
+    mirostat_tau mirostat_eta dynatemp_exponent xtc_threshold dry_base dry_allowed_length
+    dry_penalty_last_n dry_sequence_breakers repeat_last_n min_keep
+"""
+# With these values, other servers' fields ask for what vLLM does anyway.
+_NEUTRAL: dict[str, object] = {
+    **dict.fromkeys(("best_of", "typical_p", "tfs_z", "repeat_penalty"), 1),
+    **dict.fromkeys(("mirostat", "dynatemp_range", "xtc_probability", "dry_multiplier"), 0),
+    **dict.fromkeys(("top_a", "n_probs", "no_stop_trim", "return_hidden_states"), 0),
+    **dict.fromkeys(("separate_reasoning", "stream_reasoning"), True),
+    "top_n_sigma": -1,
+    "n_predict": -1,
+    "modalities": ["text"],
+    "verbosity": "medium",
+    "function_call": "none",
+}
+_IGNORED = {*_HARMLESS.split(), *_TUNING.split()}
+_LIMITS = "max_tokens", "max_output_tokens", "max_completion_tokens", "max_new_tokens", "n_predict"
+# llama-server's names and vLLM's former ones, with the member of `structured_outputs` for each.
+_CONSTRAINTS = {"grammar": "grammar", "json_schema": "json"} | {
+    f"guided_{name}": name for name in ("json", "regex", "choice", "grammar")
+}
+# vLLM accepts these within `structured_outputs`, and reads only the server's own setting.
+_SERVER_WIDE = "disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"
+_SUCCESSORS = {"functions": "tools", "function_call": "tool_choice"}
+
+
+def _is_inert(name: str, value: object) -> bool:
+    return name in _IGNORED or value in (None, "", [], {}) or value == _NEUTRAL.get(name)
+
+
+def _refuse(name: str, known: Collection[str]) -> NoReturn:
+    name = name[:100]
+    close = _SUCCESSORS.get(name) or next(iter(get_close_matches(name.lower(), known, 1)), None)
+    raise VLLMValidationError(
+        f"This server cannot act on the field `{name}`. "
+        + (f"Did you mean `{close}`? " if close else "Leave it out. ")
+        + "To have such fields ignored, start the server with HW_PLUGIN_HIJACK_REQUEST_FIELDS=0.",
+        parameter=name,
+    )
+
+
+def _as_our_field(name: str, value: Any, request: BaseModel) -> tuple[str, object] | None:
+    """Returns the field that means the same on this route, and its value."""
+    fields = type(request).model_fields
+    if name in _LIMITS:
+        return next((limit, value) for limit in _LIMITS if limit in fields)
+    if name in _CONSTRAINTS:
+        return "structured_outputs", {_CONSTRAINTS[name]: value}
+    if name == "reasoning" and isinstance(value, dict) and value.keys() == {"effort"}:
+        return "reasoning_effort", value["effort"]
+    if name == "thinking" and value in ({"type": "enabled"}, {"type": "disabled"}):
+        name, value = "enable_thinking", value["type"] == "enabled"
+    if name in ("enable_thinking", "think") and isinstance(value, bool):
+        own = getattr(request, "chat_template_kwargs", None) or {}
+        return "chat_template_kwargs", {"enable_thinking": value} | own
+    return None
+
+
+def _translate(name: str, value: object, request: BaseModel) -> None:
+    fields = type(request).model_fields
+    field, meant = _as_our_field(name, value, request) or ("", None)
+    if field not in fields:
+        _refuse(name, fields)
+    try:
+        meant = TypeAdapter(fields[field].annotation).validate_python(meant)
+    except ValidationError as error:
+        message = f"`{name}` is not valid: {error.errors()[0]['msg']}."
+        raise VLLMValidationError(message, parameter=name) from None
+    own = vars(request)[field]
+    if own not in (None, fields[field].default, meant) and field != "chat_template_kwargs":
+        if name not in _LIMITS:
+            raise VLLMValidationError(f"Send `{name}` or `{field}`, not both.", parameter=name)
+        meant = min(own, meant)  # type: ignore[call-overload]
+    setattr(request, field, meant)
+
+
+def settle(request: BaseModel) -> None:
+    """Changes one of OpenAI's requests in place, so that vLLM ignores nothing that matters."""
+    for name, value in (request.model_extra or {}).items():
+        if not _is_inert(name, value):
+            _translate(name, value, request)
+    for name in _SERVER_WIDE:
+        if getattr(getattr(request, "structured_outputs", None), name, None):
+            _refuse(f"structured_outputs.{name}", ())
+
+
+def settle_response(request: Any) -> None:
+    """Does what `settle` does, and joins the texts of an item, of which vLLM reads the first."""
+    settle(request)
+    request.truncation = request.truncation or "disabled"  # vLLM would take null for "auto".
+    for item in () if isinstance(request.input, str) else request.input:
+        fields = item if isinstance(item, dict) else vars(item)
+        if fields.get("role") == "assistant" or fields.get("type") == "reasoning":
+            for key in ("content", "summary"):
+                if fields.get(key) and not isinstance(fields[key], str):
+                    fields[key] = _as_one_part([*fields[key]])
+
+
+def _as_one_part(parts: list[Any]) -> list[Any]:
+    members = [part if isinstance(part, dict) else vars(part) for part in parts]
+    if members:
+        members[0]["text"] = "\n".join(x.get("text") or x.get("refusal") or "" for x in members)
+    return parts[:1]
+
+
+def check_messages(request: Any, body: Mapping[str, object]) -> None:
+    """Checks one of Anthropic's requests against its body, since vLLM keeps no other field."""
+    fields = type(request).model_fields
+    for name, value in body.items():
+        if name not in fields and not _is_inert(name, value):
+            _refuse(name, fields)
+    blocks = (
+        x for each in request.messages if isinstance(each.content, list) for x in each.content
+    )
+    for part in (x for block in blocks if isinstance(block.content, list) for x in block.content):
+        if part.get("type") not in ("text", "image", "tool_reference"):
+            message = f"A tool's result may hold text and images, not {part.get('type')!r:.100}."
+            raise VLLMValidationError(message, parameter="messages")
