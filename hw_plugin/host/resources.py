@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -102,9 +103,18 @@ class Host:
         return list(nodes.values())
 
     def forbidden_nodes(self) -> set[int]:
-        """The NUMA nodes whose memory cpuset.mems keeps from this process."""
-        allowed = self._status("Mems_allowed_list")
-        return self._memory_nodes() - set(cpu_lists.parse(allowed)) if allowed else set()
+        """The NUMA nodes whose memory cpuset.mems or `numactl --membind` denies this process."""
+        nodes, lists = self._memory_nodes(), (self._status("Mems_allowed_list"), self._bound_to())
+        return nodes - nodes.intersection(*map(cpu_lists.parse, filter(None, lists)))
+
+    def _bound_to(self) -> str:
+        """Returns the nodes of a binding memory policy. Other policies spill over to any node."""
+        # Containers forbid get_mempolicy. The first mapping shows the process's policy, and
+        # reading on would have Linux count every page.
+        with suppress(OSError), (self._root / "proc/self/numa_maps").open("rb") as maps:
+            if found := re.match(rb"\w+ bind(?:=[\w|]+)?:([\d,-]+)", maps.readline()):
+                return found[1].decode()
+        return ""
 
     def _memory_nodes(self) -> set[int]:
         return set(cpu_lists.parse(_read(self._root / "sys/devices/system/node/has_memory") or "0"))

@@ -81,7 +81,8 @@ def slow_paths() -> list[str]:
     if remote := host.forbidden_nodes() & set(map(host.node_of, os.sched_getaffinity(0))):
         found.append(
             f"The cores of NUMA node {cpu_lists.join(remote)} may not use their own memory. "
-            "Add that node to the container's cpuset.mems, or take its cores out of cpuset.cpus."
+            "Add that node to the container's cpuset.mems or to numactl's --membind, or take its "
+            "cores out of cpuset.cpus or --cpunodebind."
         )
     if not host.huge_pages():
         found.append(

@@ -124,6 +124,21 @@ def test_only_the_memory_of_allowed_nodes_counts(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("policy", "mems", "nodes"),
+    [
+        ("bind:1", None, 1),
+        ("bind=static|balancing:0-1,3", None, 3),
+        ("bind=static:0-1", "1-3", 1),
+        *((policy, None, 4) for policy in ("default", "interleave:0-1", "prefer (many):0-1")),
+    ],
+)
+def test_only_the_memory_that_numactl_binds_to_counts(tmp_path, policy, mems, nodes):
+    host = EPYC.host(tmp_path, mems)
+    (tmp_path / "proc/self/numa_maps").write_text(f"00400000 {policy} file=/bin/python N1=2\n")
+    assert host.memory() == Memory(nodes * 128 * GIB, nodes * 64 * GIB)
+
+
+@pytest.mark.parametrize(
     ("topology", "gib", "last"),
     [
         (XEON, 15, "--data-parallel-size 2."),
