@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 hijack = Hijack(
     "nixl_checks",
-    summary="Fails a transfer from a prefiller with other weights, or of blocks that do not match "
-    "the prompt, and only that transfer.",
+    summary="Fails a transfer from a prefiller with other weights or settings, or of blocks that "
+    "do not match the prompt, and only that transfer.",
     reason="NIXL's compatibility hash knows the weights only by the model's name, and a "
     "decoder's engine dies on block ids that it cannot read.",
     retire_when="vLLM hashes the weights, and catches what starting a read raises.",
@@ -34,9 +34,11 @@ hijack.relies_on(f"{_PULL_WORKER}._failed_recv_reqs")
     signature="(vllm_config, attn_backend_name, transfer_mode=...)",
 )
 def compatibility_hash(proceed: Proceed, *, vllm_config: VllmConfig) -> str:
-    from hw_plugin.connectors import weights_identity
+    from hw_plugin.connectors import identity
+    from hw_plugin.connectors.identity_fields import Reach
 
-    return hashlib.sha256(f"{proceed()}{weights_identity.digest(vllm_config)}".encode()).hexdigest()
+    ours = identity.of(vllm_config).digest(Reach.KV)
+    return hashlib.sha256(f"{proceed()}{ours}".encode()).hexdigest()
 
 
 @hijack.around(f"{_PULL_WORKER}._read_blocks_for_req", signature="(self, req_id, meta)")

@@ -32,7 +32,8 @@ def of(adapter: LoRARequest) -> str:
         if not seen or adapter.load_inplace:
             seen[:] = [(state, weights_identity.of_files(files))]
         if files and seen[0][0] == state:
-            return seen[0][1]
+            # The flag says how the same files are laid over a mixture's experts.
+            return seen[0][1] + "3d" * adapter.is_3d_lora_weight
     except OSError:
         pass
     # The files have changed, and a worker may hold either version. So this request shares nothing.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule
+from hw_plugin.config.upstream import members
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
 NIXL_CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 LMCACHE_CONNECTOR = "LMCacheConnectorV1"
 OFFLOADING_CONNECTOR = "OffloadingConnector"
+IDENTITY_RELIES_ON = (
+    "vllm.config.model:ModelConfig._hf_config_revision",
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader._prepare_weights",
+    "vllm.model_executor.model_loader.weight_utils:maybe_download_from_modelscope",
+)
 
 
 def kv_connector(config: VllmConfig) -> str | None:
@@ -37,8 +43,11 @@ KV_CONNECTORS = Feature(
     "KV connectors",
     lambda config: config.kv_transfer_config,
     relies_on=[
-        f"vllm.v1.worker.cpu.kv_connector:ActiveKVConnector.{name}"
-        for name in ("_disabled", "_pending_load_kwargs", "_start_load_kv", "post_forward")
+        *members(
+            "vllm.v1.worker.cpu.kv_connector:ActiveKVConnector",
+            "_disabled _pending_load_kwargs _start_load_kv post_forward",
+        ),
+        *IDENTITY_RELIES_ON,
     ],
     rules=_rules,
 )

@@ -1,28 +1,32 @@
-"""Which weights a server holds, for the keys of whatever it shares with other servers."""
+"""Which weights a server holds, from the files that its loader reads."""
 
 from __future__ import annotations
 
-import hashlib
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from blake3 import blake3
 from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.utils import filter_repo_objects
 
-from hw_plugin.config.model import TRAILER_BYTES, halves_weights, has_eight_bits
 from hw_plugin.quantization import GGUF, readers
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import LoadConfig, ModelConfig
 
 # The weights, and the configuration and code that say what they mean.
 _SUFFIXES = {".safetensors", ".bin", ".pt", ".json", ".py"}
+# The values of --load-format that read nothing but the model's own files.
+_SAFETENSORS = "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"
+_SHARDED = "sharded_state", "runai_streamer_sharded"
+_FROM_FILES = "auto", "dummy", "mistral", "pt", *_SAFETENSORS, *_SHARDED
 
 
 def of_files(files: Iterable[Path]) -> str:
-    """From every byte. A file's time and place do not count, so copies agree."""
+    """Returns a digest of every byte. A file's time and place do not count, so copies agree."""
     digest = blake3(max_threads=blake3.AUTO)
     for file in files:
         digest.update(f"{file.name} {file.stat().st_size}".encode(errors="replace"))
@@ -30,36 +34,100 @@ def of_files(files: Iterable[Path]) -> str:
     return digest.hexdigest(16)
 
 
+def load_format(load: LoadConfig) -> str:
+    """Returns the user's --load-format, without the prefix that selects our loader."""
+    return load.load_format.rpartition(":")[2]
+
+
+def moved_to(path: str) -> dict[str, object]:
+    """Returns the fields of a ModelConfig that change when it is pointed at another checkpoint."""
+    # The revision and any object storage belong to the old checkpoint.
+    return {"model": str(path), "model_weights": "", "revision": None}
+
+
+def why_unknown(model: ModelConfig, load: LoadConfig) -> str | None:
+    """Returns why the weights' contents cannot be known, if the configuration shows it."""
+    if model.model_weights:
+        return "they stream from object storage, where they can change under the same address"
+    if load_format(load) not in _FROM_FILES:
+        return f"--load-format {load_format(load)} does not read them from the model's files"
+    return None
+
+
+def _folder(name: str, revision: str | None) -> Path | None:
+    """Returns None for a model on Hugging Face's hub. ModelScope's have no commit to go by."""
+    from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
+
+    folder = Path(maybe_download_from_modelscope(name, revision) or name)
+    return folder if folder.is_dir() else None
+
+
 def _files(folder: Path) -> list[Path]:
     found = {file for file in folder.iterdir() if file.suffix in _SUFFIXES}
     for index in folder.glob("*.index.json"):  # It may list files in subfolders.
-        found |= {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+        listed = json.loads(index.read_bytes()).get("weight_map", {})
+        found |= {folder / name for name in listed.values()}
     return sorted(filter(Path.is_file, found))
 
 
-def of_checkpoint(model: ModelConfig) -> str | None:
-    """The commit of a model on the hub, or the digest of a local one."""
-    if not (folder := Path(model.model)).is_dir():
-        # A branch moves, so this is the commit that it pointed to when the model was fetched.
-        config = try_to_load_from_cache(model.model, "config.json", revision=model.revision)
-        if isinstance(config, str):
-            return Path(config).parent.name
-        return getattr(model.revision, "resolved", model.revision)
+def _local_files(model: ModelConfig) -> list[Path]:
+    folder = _folder(model.model, model.revision)
     parts = readers.stored_scheme(model)["parts"] if model.quantization == GGUF else ()
-    return of_files([*_files(folder), *map(Path, parts)])
+    return [*_files(folder), *map(Path, parts)] if folder else []
 
 
-def digest(config: VllmConfig) -> str:
-    """Of the checkpoint, and of the flags that change its weights."""
-    model = config.model_config
-    factors = {
-        "checkpoint": of_checkpoint(model),
-        "object_storage": model.model_weights,
-        "quantization": model.quantization,
-        "random_weights": config.load_config.load_format == "dummy",
-        "hf_overrides": getattr(model.hf_overrides, "__qualname__", model.hf_overrides),
-        "float16_weights": halves_weights(model),
-        # Otherwise the cache's own type tells the activations' type, and the layout of a token.
-        "activations": has_eight_bits(config) and (model.dtype, TRAILER_BYTES),
-    }
-    return hashlib.sha256(repr(factors).encode()).hexdigest()[:32]
+def _commit(name: str, revision: str | None, load: LoadConfig) -> str | None:
+    """A branch moves, so this is the commit that it pointed to when the model was fetched."""
+    if re.fullmatch("[0-9a-f]{40}", resolved := getattr(revision, "resolved", revision) or ""):
+        return resolved
+    config = try_to_load_from_cache(name, "config.json", load.download_dir, revision)
+    return Path(config).parent.name if isinstance(config, str) else None
+
+
+def of_checkpoint(model: ModelConfig, load: LoadConfig) -> str | None:
+    """Returns the digest of a local model or the commit of one on the hub, if either is known."""
+    if why_unknown(model, load):
+        return None
+    files = _local_files(model)
+    return of_files(files) if files else _commit(model.model, model.revision, load)
+
+
+def of_secondary(built: object, model: ModelConfig, load: LoadConfig) -> Iterator[str | None]:
+    """Yields the same for each other place from which a built model has read weights."""
+    for source in getattr(built, "secondary_weights", ()):
+        name, revision = source.model_or_path, source.revision
+        folder = _folder(name, revision)
+        if folder and (name != model.model or source.subfolder):
+            yield of_files(_files(folder / (source.subfolder or "")))
+        elif name != model.model:
+            yield _commit(name, revision, load)
+
+
+def state(model: ModelConfig) -> list[object]:
+    """Returns a value that changes whenever one of a local model's files does."""
+    found = ((file, file.stat()) for file in _local_files(model))
+    return [(file, each.st_ino, each.st_size, each.st_mtime_ns) for file, each in found]
+
+
+def choice(model: ModelConfig, load: LoadConfig) -> object:
+    """Returns what makes the loader read other files of the checkpoint than by default, if any."""
+    from vllm.config import LoadConfig
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    def chosen(format: str) -> set[str]:
+        loader = DefaultModelLoader(LoadConfig(load_format=format))
+        try:
+            return {*loader._prepare_weights(str(folder), None, None, True, None)[1]}
+        except RuntimeError:  # The folder has no such files.
+            return set()
+
+    if (format := load_format(load)) == "dummy" or why_unknown(model, load):
+        return None
+    if format in _SHARDED:
+        return format, load.model_loader_extra_config.get("pattern")
+    if not (folder := _folder(model.model, model.revision)):
+        if not [*filter_repo_objects(["model.safetensors"], ignore_patterns=load.ignore_patterns)]:
+            return format, load.ignore_patterns
+        return None if format in ("auto", *_SAFETENSORS) else format
+    same = chosen("safetensors" if format == "runai_streamer" else format) == chosen("auto")
+    return None if same else format

@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 from hw_plugin.config.features import refuse
+from hw_plugin.connectors import weights_identity
 from hw_plugin.connectors.nixl.feature import NIXL
 from hw_plugin.layers import linear
 from hw_plugin.layers.linear import PackedWeight
@@ -77,8 +78,7 @@ def reload(
     is_checkpoint_format: bool,
 ) -> None:
     """Leaves the model unpacked. `weights` may be some of them, and a checkpoint must be whole."""
-    # The revision and any object storage belong to the old checkpoint.
-    moved = {"model": str(path), "model_weights": "", "revision": None} if path else {}
+    moved = weights_identity.moved_to(path) if path else {}
     with _unpacked_unless_it_fails(model):
         if weights is None:
             vars(source := copy.copy(config.model_config)).update(moved)

@@ -138,6 +138,23 @@ def test_entries_keep_to_their_tenant_and_their_weights(tmp_path, layerwise):
         assert [restored(llm, old, new) for _ in range(2)] == [0, 128]
 
 
+def test_longrope_is_tagged_by_the_frequencies_that_it_has_loaded(tmp_path):
+    factors = {"short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 80} | factors
+    model, tags = tiny.save(tmp_path, "llama", rope_parameters=rope), set()
+    options = {"kv_transfer_config": transfer(), "num_gpu_blocks_override": 3, "block_size": 32}
+    # The second has the long ones, and only then is shortened to fit its cache.
+    for length in (64, -1):
+        with tiny.start(model, max_model_len=length, **options) as llm:
+            assert parity.on_runner(llm, lambda runner: runner.model_config.max_model_len) == 64
+            tags.add(parity.on_runner(llm, weights_tag))
+    assert len(tags) == 2
+
+
+def weights_tag(runner):
+    return load_save.running_adapter().lmcache_engine.token_database.weights_tag
+
+
 @full
 def test_a_model_whose_layers_all_slide(tmp_path):
     with start(

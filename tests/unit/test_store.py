@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import struct
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -160,29 +159,6 @@ def test_a_killed_writers_file_goes_and_a_live_ones_stays(tmp_path):
     assert not store.touch(KEY)
     store.tidy()
     assert not [*tmp_path.iterdir()]
-
-
-def test_the_key_covers_what_an_embedding_depends_on(tmp_path):
-    from vllm.config import ModelConfig
-
-    from tests.engine import vision
-
-    def key_for(model=vision.MODEL, **changes):
-        config = SimpleNamespace(model_config=ModelConfig(str(model), **changes))
-        config.load_config = SimpleNamespace(load_format="auto")
-        factors.append(entry.deployment(config))
-        return entry.key_of(factors[-1], "uuid:../../x")
-
-    factors = []
-    keys = [key_for(), key_for(dtype="float32"), key_for(mm_processor_kwargs=vision.WHOLE)]
-    assert key_for(mm_encoder_only=True, max_model_len=99) == keys[0]
-    assert len(factors[0]["revision"]) == 40
-    ModelConfig(vision.MODEL).hf_config.save_pretrained(tmp_path)
-    for weights in (b"old", b"newer"):
-        (tmp_path / "model.bin").write_bytes(weights)
-        keys.append(key_for(tmp_path, skip_tokenizer_init=True))
-    assert len(set(keys)) == 5
-    assert all(len(bytes.fromhex(found)) == 32 for found in keys)
 
 
 @pytest.mark.parametrize("size", [2048, 2048.0, "2048", " 2 kib\n", "2KiB"])

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hw_plugin.config.model import halves_weights
-from hw_plugin.connectors import weights_identity
+from hw_plugin.connectors import identity
+from hw_plugin.connectors.identity_fields import Reach
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 FORMAT, VERSION = "vllm-hw-plugin/encoder-output", "1"
 _TENSOR = "embedding"
+_UNSET_IF_EMPTY = "hf_overrides", "media_io_kwargs", "mm_processor_kwargs", "video_pruning_rate"
 
 
 class Damaged(ValueError):
@@ -42,22 +43,19 @@ def _checksum(key: str, tensor: Tensor) -> str:
 
 
 def deployment(config: VllmConfig) -> dict[str, Any]:
-    """All in a VllmConfig that an encoder's output depends on. What is unset is left out."""
-    model, media = config.model_config, config.model_config.multimodal_config
-    factors = {
+    """Returns the part of the identity that an encoder's output depends on, as the key spells it.
+
+    What is unset is left out, so a setting that vLLM adds changes no key until someone uses it.
+    """
+    model, known = config.model_config, identity.of(config)
+    settings = known.that_change(Reach.ENCODER).items()
+    factors = {name.rpartition(".")[2]: value for name, value in settings} | {
         "model": model.model,
-        "revision": weights_identity.of_checkpoint(model),
+        "revision": known.weights,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "quantization": model.quantization,
-        "random_weights": config.load_config.load_format == "dummy",
-        "hf_overrides": model.hf_overrides,
-        "float16_weights": halves_weights(model),
-        **{
-            name: getattr(media, name, None)
-            for name in ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
-        },
+        "hf_overrides": None if callable(model.hf_overrides) else model.hf_overrides,
     }
-    return {name: value for name, value in factors.items() if value}
+    return {name: value for name, value in factors.items() if value or name not in _UNSET_IF_EMPTY}
 
 
 def key_of(deployment: dict[str, Any], identifier: str) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule, needs_hijack, uses_hijack
 from hw_plugin.connectors.encoder import options
+from hw_plugin.connectors.feature import IDENTITY_RELIES_ON
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -42,6 +43,7 @@ EC_CONNECTORS = Feature(
         f"{_BASE}.base:ECConnectorBase._get_connector_metadata",
         f"{_BASE}.metrics:ECConnectorPromMetrics._counter_cls",
         f"{_BASE}.metrics:ECConnectorPromMetrics._labelnames",
+        *IDENTITY_RELIES_ON,
     ],
     rules=_connector_rules,
 )

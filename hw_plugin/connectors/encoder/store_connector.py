@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
@@ -40,7 +41,7 @@ class HwStoreConnector(ECConnectorBase):
         assert vllm_config.ec_transfer_config
         given = vllm_config.ec_transfer_config.ec_connector_extra_config
         self.store = Store(*options.parse(given))
-        self._deployment = entry.deployment(vllm_config)
+        self._config = vllm_config
         self._hits: set[str] = set()
         self._loads: list[str] = []
         self._counts: Counter[str] = Counter()
@@ -50,6 +51,13 @@ class HwStoreConnector(ECConnectorBase):
         self._leads = role is ECConnectorRole.WORKER and get_tensor_model_parallel_rank() == 0
         if self._leads:
             self._open()
+        if role is ECConnectorRole.SCHEDULER:
+            self._key("")  # It reads the checkpoint, which no request should wait for.
+
+    @cached_property
+    def _deployment(self) -> dict[str, Any]:
+        """A worker's connector is made before its model loads, and has no identity until then."""
+        return entry.deployment(self._config)
 
     def _open(self) -> None:
         folder = self.store.folder

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import uuid
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 
 from hw_plugin.config.subclassing import extend
-from hw_plugin.connectors import weights_identity
+from hw_plugin.connectors import identity
+from hw_plugin.connectors.identity_fields import Reach
 from hw_plugin.connectors.lmcache import load_save
 from hw_plugin.connectors.lmcache.feature import LMCACHE
 from hw_plugin.connectors.lmcache.keys import TaggedKeys
@@ -29,9 +29,7 @@ class WeightsTag(WorkerFeature):
         self.weights_changed(from_checkpoint=True)
 
     def weights_changed(self, from_checkpoint: bool) -> None:
-        """Weights that came from elsewhere have no name, and share with no other server."""
-        digest = from_checkpoint and weights_identity.digest(self.runner.vllm_config)
-        self._keys.weights_tag = digest or uuid.uuid4().hex
+        self._keys.weights_tag = identity.of(self.runner.vllm_config).digest(Reach.KV)
 
 
 def keeping_whole_prompts(layers: dict[str, KVCacheLayerConfig]) -> dict[str, KVCacheLayerConfig]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from hw_plugin.config import settings
 from hw_plugin.config.features import Feature, Rule, uses_hijack
 from hw_plugin.connectors.feature import NIXL_CONNECTORS, kv_connector
 
@@ -22,6 +23,14 @@ def _rules(config: VllmConfig) -> Iterator[Rule]:
     yield not find_spec("nixl"), f"{name} without NIXL", "Install the package's `disagg` extra"
     remedy = "Drop kv_buffer_device from --kv-transfer-config"
     yield device != "cpu", f"a KV buffer on {device}", remedy
+    if (transfer := config.kv_transfer_config) and config.model_config:
+        is_checked = transfer.get_from_extra_config("enforce_handshake_compat", True)
+        if is_checked and settings.hijack_is_on("nixl_checks"):
+            from hw_plugin.connectors import weights_identity
+
+            cause = weights_identity.why_unknown(config.model_config, config.load_config)
+            what = f"{name} with weights that no peer can compare, as {cause}"
+            yield cause, what, "Serve them from a folder, with the default --load-format"
     pushing = ["nixl_push"] if name == "NixlPushConnector" else []
     for hijack in ("nixl_idle", "nixl_checks", *pushing):
         yield uses_hijack(name, hijack)
