@@ -7,6 +7,7 @@ import shutil
 import signal
 import stat
 import subprocess
+import threading
 import time
 
 import psutil
@@ -288,6 +289,42 @@ def test_nothing_is_shared_that_has_other_bits(tmp_path, cache, monkeypatch):
     with serve(folder) as server:
         assert complete(server)[1] == 0
     assert len(entries(cache)) > before
+
+
+def test_a_configuration_from_elsewhere_has_entries_of_its_own(tmp_path, cache):
+    folder = families.save("llama", tmp_path / "model")
+    rope = {"rope_type": "default", "rope_theta": 123.0}
+    other = families.save("llama", tmp_path / "other", rope_parameters=rope)
+    with start(folder) as llm:
+        first, _ = ask(llm)
+    with start(folder, hf_config_path=str(other)) as llm:
+        second, cached = ask(llm)
+        assert (second != first, cached, ask(llm)) == (True, 0, (second, 288))
+
+
+def test_steps_go_on_while_a_rename_hangs(tmp_path, cache):
+    def hold_renames(runner):  # The scheduler is in this process too.
+        rename, runner.disk_answers = os.rename, threading.Event()
+        runner.renamers = set()
+
+        def held(*paths):
+            runner.renamers.add(threading.current_thread())
+            if threading.current_thread() is not threading.main_thread():
+                runner.disk_answers.wait()
+            rename(*paths)
+
+        os.rename = held
+
+    def answer(llm):
+        return bits(llm.generate({"prompt_token_ids": tokens(0)}, scored(40))[0])
+
+    with start(families.save("llama", tmp_path / "model")) as llm:
+        on_runner(llm, hold_renames)
+        expected = answer(llm)
+        http.eventually(lambda: on_runner(llm, lambda runner: len(runner.renamers)))
+        assert (answer(llm), entries(cache)) == (expected, [])
+        on_runner(llm, lambda runner: runner.disk_answers.set())
+        assert ask(llm) == (expected, 288)
 
 
 @full

@@ -1,8 +1,11 @@
 """The prompt cache's files, with no engine."""
 
+import ctypes
 import os
 import random
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +34,27 @@ def test_any_changed_byte_length_or_name_is_refused(tmp_path):
     (other := names.entry(b"other", 0)).write_bytes(whole)
     with pytest.raises(OSError, match="checksum"):
         entry.read(other, parts)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Acting as another user needs root.")
+def test_an_entry_is_ours_if_it_has_the_owner_that_our_files_get():
+    nobody, parts = 65534, [memoryview(bytearray(4))]
+
+    def as_under_root_squash(root):
+        """Root's files then belong to nobody, in this thread alone."""
+        ctypes.CDLL(None).setfsuid(nobody)
+        save(Folder(root, None), path := Names(root, ["a"]).entry(b"key", 0), b"data")
+        entry.read(path, parts)
+        return path
+
+    with tempfile.TemporaryDirectory() as shared, ThreadPoolExecutor(1) as thread:
+        os.chown(shared, nobody, nobody)
+        path = thread.submit(as_under_root_squash, Path(shared, "squashed")).result()
+        assert (path.stat().st_uid, bytes(parts[0])) == (nobody, b"data")
+        # Where root's files are root's, the same entry is a stranger's.
+        local = path.parents[1].rename(Path(shared, "local"))
+        with pytest.raises(OSError, match="another user"):
+            entry.read(local / path.parent.name / path.name, parts)
 
 
 def test_the_least_recently_used_go_first_and_a_users_files_never(tmp_path):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
+import functools
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +23,18 @@ def _header(path: Path, parts: Sequence[memoryview]) -> bytes:
     return _MAGIC + digest.digest()
 
 
+@functools.cache
+def _own_user(root: Path, device: int) -> int:
+    """Returns the owner that our files get in this folder. NFS may give root's to nobody."""
+    try:
+        with tempfile.TemporaryFile(dir=root) as probe:
+            return os.fstat(probe.fileno()).st_uid
+    except OSError as error:
+        if error.errno != errno.EROFS:
+            raise
+        return root.stat().st_uid  # Whoever has mounted it read-only vouches for its owner.
+
+
 def write(descriptor: int, path: Path, content: memoryview) -> None:
     """`path` is the name that the file will have."""
     with open(descriptor, "wb") as file:
@@ -33,7 +48,9 @@ def read(path: Path, parts: Sequence[memoryview]) -> None:
     with path.open("rb", buffering=0) as file:
         found = os.fstat(file.fileno())
         # Whoever writes an entry decides what the model sees.
-        if found.st_uid != os.geteuid():
+        if found.st_uid != os.geteuid() and found.st_uid != _own_user(
+            path.parents[1], found.st_dev
+        ):
             raise OSError("it belongs to another user")
         if found.st_size != size or os.readv(file.fileno(), [header, *parts]) != size:
             raise OSError(f"it has {found.st_size} bytes, and should have {size}")

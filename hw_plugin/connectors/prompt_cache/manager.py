@@ -1,7 +1,8 @@
 """The scheduler's side: which entries there are, and which of those written may stand.
 
 Workers write an entry under a temporary name. It gets its own only here, because only the scheduler
-hears from every rank whether the step that computed it went wrong.
+hears from every rank whether the step that computed it went wrong. A thread does the renaming,
+since a slow disk must not hold up a step.
 """
 
 from __future__ import annotations
@@ -9,11 +10,14 @@ from __future__ import annotations
 import logging
 import secrets
 import time
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from vllm.v1.kv_offload.base import (
     LoadStoreSpec,
@@ -26,6 +30,9 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.fs.manager import FSOffloadingManager
 
 from hw_plugin.connectors.prompt_cache.folder import Names, temporary
+
+if TYPE_CHECKING:
+    from vllm.v1.kv_offload.base import ScheduleEndContext, StepEndContext, StepResult
 
 # By logger, what vLLM adds to the worker's line about a failed load, which has the cause.
 _ECHOES = {
@@ -48,6 +55,16 @@ class Entries(LoadStoreSpec):
     job: str  # It tells this job's temporary files from those of any other.
 
 
+def _settle(stores: list[tuple[OffloadKey, Entries]], stands: bool) -> None:
+    """Gives each temporary file its entry's name, or deletes it."""
+    for key, entries in stores:
+        for entry in entries.names.of_every_rank(key):
+            # There is no such file if the entry was there before, or could not be written.
+            with suppress(OSError):
+                written = temporary(entry, entries.job)
+                written.rename(entry) if stands else written.unlink()
+
+
 class Manager(FSOffloadingManager):
     def __init__(self, root: Path) -> None:
         super().__init__(file_mapper=cast(Any, self))
@@ -55,6 +72,9 @@ class Manager(FSOffloadingManager):
         self._arrivals: dict[str, int] = {}
         self._uncommitted: dict[OffloadKey, Entries] = {}
         self._spoilt_jobs: set[str] = set()
+        self._renamer = ThreadPoolExecutor(1, "prompt-cache-rename")
+        # Each job's renames, and what then tells vLLM. Until then a lookup of its keys waits.
+        self._renames: deque[tuple[Future[None], Callable[[], None] | None]] = deque()
         for name in _ECHOES:
             logging.getLogger(name).addFilter(_is_no_echo)
 
@@ -104,20 +124,34 @@ class Manager(FSOffloadingManager):
     def complete_store(
         self, keys: Collection[OffloadKey], req_context: ReqContext, **options: Any
     ) -> None:
-        stands = False
-        for key in keys:
-            entries = self._uncommitted.pop(key)
-            stands = options.get("success", True) and entries.job not in self._spoilt_jobs
-            for entry in entries.names.of_every_rank(key):
-                # There is no such file if the entry was there before, or could not be written.
-                with suppress(OSError):
-                    written = temporary(entry, entries.job)
-                    written.rename(entry) if stands else written.unlink()
+        stores = [(key, self._uncommitted.pop(key)) for key in keys]
+        is_spoilt = any(entries.job in self._spoilt_jobs for _, entries in stores)
         if not self._uncommitted:
             self._spoilt_jobs.clear()
-        options["success"] = stands
-        super().complete_store(keys, req_context, **options)
+        options["success"] = stands = options.get("success", True) and not is_spoilt
+        complete = partial(super().complete_store, [*keys], req_context, **options)
+        self._renames.append((self._renamer.submit(_settle, stores, stands), complete))
+
+    def has_pending_work(self) -> bool:
+        """vLLM 0.35 asks this, and later releases take it from the two methods below."""
+        return bool(self._renames)
+
+    def on_schedule_end(self, context: ScheduleEndContext) -> bool:
+        while self._renames and self._renames[0][0].done():
+            if complete := self._renames.popleft()[1]:
+                complete()
+        return super().on_schedule_end(context) or self.has_pending_work()
+
+    def on_step_end(self, context: StepEndContext) -> StepResult:
+        result = super().on_step_end(context)
+        return replace(result, pending=result.pending or self.has_pending_work())
 
     def reset_cache(self) -> None:
         self._uncommitted.clear()
+        # vLLM forgets these keys now, and may store them again before their renames end.
+        self._renames = deque((renames, None) for renames, _ in self._renames)
         super().reset_cache()
+
+    def shutdown(self) -> None:
+        self._renamer.shutdown()
+        super().shutdown()
