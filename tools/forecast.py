@@ -7,17 +7,25 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hw_plugin import Refusal
 from hw_plugin.config import settings
-from hw_plugin.config.model import TRAILER_BYTES, dtype_of, halves_weights, has_eight_bits
+from hw_plugin.config.model import (
+    TRAILER_BYTES,
+    dtype_of,
+    halves_weights,
+    has_eight_bits,
+    is_recurrent,
+)
+from hw_plugin.connectors.prompt_cache.feature import offloaded_bytes
 from hw_plugin.host import Host, Memory, claims, layout
 from hw_plugin.native import library, machine, threads
 from hw_plugin.quantization import GGUF
-from hw_plugin.startup import mistakes
+from hw_plugin.startup import adapters, mistakes
 from hw_plugin.worker import kv_cache
 from hw_plugin.worker.summary import size
 
@@ -59,6 +67,7 @@ def configure(model: str, flags: Sequence[str]) -> VllmConfig:
     mistakes.check_exists(model)
     try:
         validate_parsed_serve_args(arguments)
+        adapters.check_flags(arguments)
         options = AsyncEngineArgs.from_cli_args(arguments)
         return options.create_engine_config(UsageContext.OPENAI_API_SERVER)
     except (ValueError, OSError, TypeError) as error:
@@ -137,9 +146,51 @@ def cache_bytes(config: VllmConfig, length: int) -> int:
     """Of one request of this length, on one rank."""
     if config.model_config.attn_type == "encoder_only":
         return 0
-    step = config.scheduler_config.max_num_batched_tokens
-    tokens = int(sum(min(window + step, length) for window in _windows(config.model_config)))
+    step, windows = config.scheduler_config.max_num_batched_tokens, _windows(config.model_config)
+    # Gemma's last layers read the cache of earlier ones.
+    sharing = getattr(config.model_config.hf_text_config, "num_kv_shared_layers", None) or 0
+    tokens = int(sum(min(window + step, length) for window in windows[: len(windows) - sharing]))
     return tokens * _token_bytes(config) // config.parallel_config.world_size
+
+
+def _state_bytes(config: VllmConfig) -> int:
+    """Returns the size of one request's recurrent states, on one rank."""
+    from vllm.model_executor.model_loader import get_model_cls
+
+    model = config.model_config
+    kind: Any = get_model_cls(model) if is_recurrent(model) else None
+    if not hasattr(kind, "get_mamba_state_shape_from_config"):
+        return 0
+    shapes = kind.get_mamba_state_shape_from_config(config)
+    types = kind.get_mamba_state_dtype_from_config(config)
+    each = sum(math.prod(shape) * t.itemsize for shape, t in zip(shapes, types, strict=True))
+    recurrent = model.model_arch_config.total_num_hidden_layers - len(_windows(model))
+    return each * recurrent // config.parallel_config.pipeline_parallel_size
+
+
+def check_cache(config: VllmConfig) -> None:
+    """Raises Refusal if a KV cache of the size that the user has set cannot hold one request."""
+    model, cache = config.model_config, config.cache_config
+    block, windows = cache.block_size, _windows(model)
+    # vLLM keeps one block back, in one group of layers of the same kind.
+    group = min(Counter(windows).values(), default=0)
+    spare = block * group * _token_bytes(config) // config.parallel_config.world_size
+    if cache.num_gpu_blocks_override and len({*windows}) == 1 and not is_recurrent(model):
+        room = cache.num_gpu_blocks_override * spare
+    elif asked := kv_cache.asked_for(config):
+        room = asked[0] + offloaded_bytes(config) // config.parallel_config.world_size
+    else:
+        return
+    if model.attn_type == "encoder_only" or config.is_mm_encoder_only:
+        return
+    fitting = kv_cache.longest_that_fits(
+        config,
+        lambda length: cache_bytes(config, math.ceil(length / block) * block),
+        room - spare - _state_bytes(config),
+    )
+    # With no --max-model-len, vLLM shortens the context to fit.
+    if fitting < (1 if model.original_max_model_len == -1 else model.max_model_len):
+        raise Refusal(mistakes.of_small_cache(model.max_model_len, fitting))
 
 
 def _memory(config: VllmConfig, weights: float) -> Iterator[tuple[str, str]]:
@@ -197,6 +248,7 @@ def _speed(config: VllmConfig, values: float, read: float) -> Iterator[tuple[str
 def of(config: VllmConfig) -> tuple[int, list[tuple[str, str]]]:
     """The bytes of the weights as held, and labelled lines. Raises Refusal if it will not fit."""
     model = config.model_config
+    check_cache(config)
     if not (weights := list(_weights(model))):
         return 0, [("needs", "unknown: the model has no safetensors or GGUF files to measure")]
     has_head = any(weight.name in ("lm_head.weight", "output.weight") for weight in weights)

@@ -4,7 +4,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from hijacks.registry import Hijack, Proceed
-from hw_plugin.startup import children, command, mistakes
+from hw_plugin.startup import adapters, children, command, mistakes
 
 if TYPE_CHECKING:
     from argparse import Namespace
@@ -27,6 +27,7 @@ _engines_are_up = threading.Event()
 def serve(proceed: Proceed, *, args: Namespace) -> None:
     model = args.model_tag or args.model
     mistakes.check_exists(model)
+    adapters.check_flags(args)
     # That is this wrapper, which cannot be pickled for other API servers.
     vars(args).pop("dispatch_function", None)
     try:
@@ -41,6 +42,17 @@ def serve(proceed: Proceed, *, args: Namespace) -> None:
         ):
             command.stop()
         raise
+
+
+@hijack.around(
+    "vllm.entrypoints.openai.models.serving:OpenAIServingModels.init_static_loras",
+    signature="async (self)",
+)
+async def load_adapters(proceed: Proceed) -> None:
+    try:
+        await proceed()
+    except ValueError as error:
+        raise adapters.of_rejection(error) from error
 
 
 @hijack.around(

@@ -86,6 +86,27 @@ def _of_weights(error: BaseException) -> str | None:
     return None
 
 
+def of_small_cache(length: int | str, fitting: int | str | None) -> str:
+    """Returns the message for a KV cache that holds `fitting` tokens of the `length` asked for."""
+    more = "--kv-cache-memory-bytes, or drop the option that sets the cache's size."
+    if not fitting:
+        return f"The KV cache is too small for any request. Raise {more}"
+    return (
+        f"The KV cache holds about {fitting} tokens, and one request may have {length}. "
+        f"Pass --max-model-len {fitting} or less, raise {more}"
+    )
+
+
+def _of_cache(error: BaseException) -> str | None:
+    """Only vLLM knows the exact need, once it has grouped and padded the layers."""
+    if re.match("No available memory for the cache blocks|Cannot auto-fit", text := str(error)):
+        return of_small_cache(0, None)
+    if length := re.match(r"To serve at least one request with .*? \((\d+)\)", text):
+        fitting = re.search(r"estimated maximum model length is (\d+)", text)
+        return of_small_cache(length[1], fitting and fitting[1])
+    return None
+
+
 def explain(error: BaseException, model: str = "") -> str | None:
     """None if it is no known mistake, and so needs its traceback."""
     chain = [*_chain(error)]
@@ -93,7 +114,12 @@ def explain(error: BaseException, model: str = "") -> str | None:
         return str(refusal)
     # Libraries wrap the telling error in vaguer ones, so the innermost comes first.
     for each in reversed(chain):
-        if found := _of_machine(each) or _of_hub(each, model) or _of_weights(each):
+        if (
+            found := _of_machine(each)
+            or _of_hub(each, model)
+            or _of_weights(each)
+            or _of_cache(each)
+        ):
             return found
     return next((_invalid(each) for each in chain if isinstance(each, ValidationError)), None)
 

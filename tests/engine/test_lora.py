@@ -74,6 +74,9 @@ def test_several_adapters_in_one_batch_match_peft(tmp_path, family, options):
         missing = LoRARequest("missing", 1, str(tmp_path / "missing"))
         with pytest.raises(Exception, match="No adapter found"):
             llm.generate(prompts[0], lora_request=missing, use_tqdm=False)
+        (gguf := tmp_path / "adapter.gguf").write_bytes(b"GGUF")
+        with pytest.raises(ValueError, match="is in GGUF"):
+            llm.generate(prompts[0], lora_request=LoRARequest("gguf", 1, str(gguf)))
         outputs = together(llm, prompts, requests * 2)
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
     assert len({tuple(output.outputs[0].token_ids) for output in outputs[:4]}) == 4
