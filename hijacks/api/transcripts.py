@@ -1,25 +1,25 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hijacks.registry import Hijack, Proceed
 
 if TYPE_CHECKING:
     from fastapi import FastAPI, Request
+    from pydantic import BaseModel
     from vllm.entrypoints.serve.engine.types import SpeechToTextRequest
     from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextBaseServing
-    from vllm.logprobs import Logprob
 
 hijack = Hijack(
     "transcripts",
     summary="Takes hours of audio in bounded memory, cuts it at pauses, leaves out its silences, "
-    "transcribes what Whisper leaves at a chunk's end, times words, and answers `response_format` "
-    "`text`, `srt` and `vtt` in those formats.",
+    "transcribes what Whisper leaves at a chunk's end, times words, gives Whisper hotwords and all "
+    "its languages, and answers in OpenAI's formats: `text`, `srt`, `vtt` and streamed events.",
     reason="vLLM holds a recording whole, cuts it within a second of 30 s, often inside a word, "
     "and loses a chunk's unfinished sentence. It keeps what Whisper invents for silence, has no "
-    "times for words, answers `text` with JSON, and refuses subtitles.",
+    "times for words, ignores hotwords, lets a prompt crowd out the transcript, answers `text` "
+    "with JSON, and refuses subtitles.",
     retire_when="vLLM detects silence, resumes from Whisper's last timestamp, and has all of "
     "OpenAI's formats.",
 )
@@ -29,6 +29,14 @@ _SERVING = f"{_SPEECH}.base.serving:SpeechToTextBaseServing"
 hijack.relies_on(
     f"{_SPEECH}.transcription.api_router:create_transcriptions",
     f"{_SPEECH}.translation.api_router:create_translations",
+    f"{_SERVING}._base_request_id",
+    f"{_SERVING}._check_model",
+    f"{_SERVING}._get_data_parallel_rank",
+    f"{_SERVING}._get_trace_headers",
+    f"{_SERVING}._get_verbose_segments",
+    f"{_SERVING}._log_inputs",
+    f"{_SERVING}._preflight",
+    f"{_SERVING}._preprocess_executor",
 )
 
 
@@ -66,23 +74,6 @@ def split_audio(
 
 
 @hijack.around(
-    f"{_SERVING}._get_verbose_segments",
-    signature="(self, tokens, log_probs, request, segment_class, start_time=...)",
-)
-def get_verbose_segments(
-    proceed: Proceed,
-    serving: SpeechToTextBaseServing,
-    *,
-    tokens: tuple[int, ...],
-    log_probs: Sequence[dict[int, Logprob]],
-    start_time: float,
-) -> object:
-    from hw_plugin.api.speech import seams
-
-    return seams.segments_of_chunk(proceed, serving, tokens, log_probs, start_time)
-
-
-@hijack.around(
     f"{_SERVING}._create_speech_to_text",
     signature="async (self, audio_data, request, raw_request, response_class, "
     "stream_generator_method)",
@@ -94,21 +85,12 @@ async def create_speech_to_text(
     audio_data: bytes,
     request: SpeechToTextRequest,
     raw_request: Request | None,
-    response_class: type,
-    stream_generator_method: object,
+    response_class: type[BaseModel],
 ) -> object:
-    from hw_plugin.api.speech import formats, listener, no_speech, recordings
+    from hw_plugin.api.speech import formats, recordings
 
-    is_one_chunk = isinstance(serving.engine_client, no_speech.CheckedClient)
-    if is_one_chunk or not formats.is_whisper(serving):
+    if not formats.is_whisper(serving):
         return await proceed()
-
-    def handle(own: Any, audio: bytes, asked: SpeechToTextRequest) -> Any:
-        more = raw_request, response_class, stream_generator_method
-        return own._create_speech_to_text(audio, asked, *more)
-
     # An upload is still on disk. `vllm run-batch` has only the bytes.
     file = getattr(raw_request and raw_request.state, "recording", None) or io.BytesIO(audio_data)
-    return await recordings.transcribe(
-        listener.Listener(handle, serving, request), file, response_class
-    )
+    return await recordings.transcribe(serving, request, raw_request, file, response_class)

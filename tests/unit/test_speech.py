@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import soundfile
 from transformers import AutoTokenizer
+from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 
-from hw_plugin.api.speech import decoding, words
+from hw_plugin.api.speech import decoding, pauses, words
 from hw_plugin.api.speech.chunks import Chunker
-from hw_plugin.api.speech.no_speech import without_notes
+from hw_plugin.api.speech.no_speech import settled, without_notes
+from hw_plugin.api.speech.prompts import Prompts
 
 RATE = 16_000
 
@@ -23,10 +25,16 @@ def babble(seconds):
     return 0.3 * np.sin(2 * np.pi * 700 * time) * np.sin(4 * np.pi * time) ** 4
 
 
+def chunks_of(chunker):
+    while not chunker.is_done:
+        if chunk := chunker.step():
+            yield chunk
+
+
 def cut(samples):
     blocks = np.array_split(samples.astype(np.float32), len(samples) // 7000 + 1)
     chunker = Chunker(iter(blocks), RATE, 30)
-    chunks = [*iter(chunker.next, None)]
+    chunks = [*chunks_of(chunker)]
     assert chunker.seconds == len(samples) / RATE
     return chunks
 
@@ -45,7 +53,7 @@ def test_all_speech_is_kept_in_its_place_however_quiet(seed):
     speech = np.concatenate(parts[seed % 2 :])
     samples = (speech + rng.normal(0, 0.03, len(speech))) * 10 ** rng.uniform(-3, 0)
     kept = np.zeros(len(samples), int)
-    for start, chunk in cut(samples):
+    for start, chunk, _ in cut(samples):
         first = round(start * RATE)
         assert len(chunk) <= 30 * RATE
         assert (chunk == samples[first : first + len(chunk)].astype(np.float32)).all()
@@ -67,6 +75,24 @@ def test_any_rate_and_channels_are_decoded(format):
     found = np.concatenate([*decoding.samples(saved(stereo, 44_100, format=format), RATE)])
     assert len(found) == pytest.approx(3 * RATE, abs=RATE / 10)
     assert abs(np.fft.rfft(found[: 2 * RATE])).argmax() == 2 * 440
+
+
+@pytest.mark.parametrize(
+    "gains",
+    [(1, 1), (1, -1), (-0.6, 1), (1, 1, -1, -1), *np.eye(6), np.eye(9)[8]],
+    ids=lambda gains: ",".join(f"{gain:g}" for gain in gains),
+)
+def test_no_channel_is_lost_or_cancels_another(gains):
+    speech, hum = babble(3), 0.2 + 0.1 * np.sin(np.arange(3 * RATE) * 2 * np.pi * 50 / RATE)
+    file = saved(np.outer(speech, gains) + hum[:, None], RATE)
+    found = np.concatenate([*decoding.samples(file, RATE)])
+    assert abs(found @ speech / (speech @ speech)) > 0.3
+
+
+def test_a_low_rate_is_not_resampled_all_at_once():
+    sizes = [*map(len, decoding.samples(saved(np.zeros(1200), 2), RATE))]
+    assert sum(sizes) == pytest.approx(600 * RATE, rel=0.01)
+    assert max(sizes) <= 30 * RATE
 
 
 def test_files_as_people_have_them():
@@ -91,7 +117,6 @@ def test_bad_audio_is_refused_by_name(monkeypatch, tmp_path):
 
     assert "Invalid or unsupported" in refusal(io.BytesIO(b"noise"))
     assert "NaN" in refusal(saved(np.full(RATE, np.nan), RATE, subtype="FLOAT"))
-    assert "no audio" in refusal(saved(np.zeros(0), RATE))
     (tmp_path / "a.wav").write_bytes(saved(babble(1), RATE).read())
     monkeypatch.chdir(tmp_path)
     assert "Invalid or unsupported" in refusal(io.BytesIO(b"ffconcat version 1.0\nfile a.wav\n"))
@@ -104,7 +129,7 @@ def test_an_hour_is_never_held_whole():
     chunker = Chunker(itertools.repeat(babble(1).astype(np.float32), 3600), RATE, 30)
     tracemalloc.start()
     try:
-        assert sum(len(chunk.samples) for chunk in iter(chunker.next, None)) == 3600 * RATE
+        assert sum(len(chunk.samples) for chunk in chunks_of(chunker)) == 3600 * RATE
         assert tracemalloc.get_traced_memory()[1] < 3600 * RATE * 4 / 5
     finally:
         tracemalloc.stop()
@@ -152,3 +177,52 @@ def test_only_notes_of_silence_are_dropped():
         without_notes(" Yes. [BLANK_AUDIO] ( silence ) Silence! [Music]")
         == " Yes. Silence! [Music]"
     )
+
+
+def test_a_stream_never_takes_back_its_text():
+    start = " It was a bright cold day, and then it was not."
+    for end in " [BLANK_", " ( sil", " \ufffd", " ":
+        assert settled(start + end) == start
+    assert settled(f"{start} [Music] So") == f"{start} [Music] So"
+    assert settled(" Thank you.") == ""
+
+
+@pytest.mark.parametrize("hiss", [0, 0.02])
+@pytest.mark.parametrize("loudness", [1, 0.003])
+def test_a_word_keeps_no_pause_and_none_of_its_neighbour(loudness, hiss):
+    samples = np.concatenate([babble(1), np.zeros(3 * RATE), babble(1)])
+    samples += np.random.default_rng(0).normal(0, hiss, len(samples))
+    levels = pauses.levels(samples * loudness, RATE)
+    assert pauses.word_frames(levels, 12, 208) == pytest.approx((12, 50), abs=5)
+    assert pauses.word_frames(levels, 42, 240) == pytest.approx((200, 240), abs=5)
+    assert pauses.word_frames(levels, 0, 55) == (0, 55)
+
+
+def prompts_of(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return Prompts(tokenizer, ModelConfig(model)), tokenizer
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "count"),
+    [
+        ("openai/whisper-tiny", {"language": "en", "task": "transcribe"}, 99),
+        ("openai/whisper-tiny.en", {}, 1),
+    ],
+)
+def test_a_transcript_opens_as_in_transformers(model, settings, count):
+    prompts, tokenizer = prompts_of(model)
+    tokenizer.set_prefix_tokens(**settings)
+    assert prompts.start("en", "transcribe") == tokenizer.prefix_tokens
+    assert len(prompts.languages) == count
+
+
+def test_the_context_is_the_hotwords_and_the_end_of_the_prompt():
+    prompts, tokenizer = prompts_of("openai/whisper-tiny")
+    assert prompts.context("", " ") == []
+    assert prompts.context("", "Hello.") == [*tokenizer.get_prompt_ids("Hello.", None)]
+    mark, *tokens = prompts.context("Jon, Marc", "and " * 100_000 + "<|1.00|> <|en|>")
+    assert (tokenizer.decode([mark]), len(tokens)) == ("<|startofprev|>", 223)
+    assert prompts.decode(tokens).startswith(" Jon, Marc. and and")
+    assert prompts.decode(tokens).endswith(" <|en|>")
+    assert max(tokens) < tokenizer.eos_token_id

@@ -1,1 +1,1 @@
-"""Whisper's routes: a recording is decoded as it is needed, and goes to vLLM chunk by chunk."""
+"""Whisper's routes: a recording is decoded as needed, and goes to the engine chunk by chunk."""

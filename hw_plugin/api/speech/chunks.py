@@ -26,12 +26,13 @@ _LONG_PAUSE_FRAMES = 4 * FRAMES_A_SECOND
 class Chunk(NamedTuple):
     start: float  # In seconds.
     samples: np.ndarray
+    is_last: bool
 
 
 def has_sound(samples: np.ndarray, rate: int) -> np.ndarray:
     """For each frame, whether anything changes within half a second of it."""
     hop = rate // FRAMES_A_SECOND
-    if len(samples) < rate // 2:  # Too short to tell.
+    if len(samples) < rate // 2 or not samples.any():  # Too short to tell, or no need to.
         return np.full(-(-len(samples) // hop), samples.any())
     frames = sliding_window_view(samples, 2 * hop)[::hop]
     power = np.abs(np.fft.rfft(frames * np.hanning(2 * hop))) ** 2 / hop
@@ -42,8 +43,8 @@ def has_sound(samples: np.ndarray, rate: int) -> np.ndarray:
     return (np.ptp(sliding_window_view(levels, 2 * half + 1, 0), -1) > _LEVEL_DECIBELS).any(1)
 
 
-def _quietest_cut(samples: np.ndarray, rate: int) -> int:
-    """A quarter of a chunk usually holds a pause, and no word has a quarter-second of silence."""
+def quietest_cut(samples: np.ndarray, rate: int) -> int:
+    """Returns a place in the last quarter, which usually has a pause of a quarter of a second."""
     width, first = rate // 4, len(samples) * 3 // 4
     windows = samples[first : first + (len(samples) - first) // width * width].reshape(-1, width)
     return first + int((windows**2).sum(1).argmin()) * width + width // 2
@@ -59,7 +60,7 @@ def _first_cut(samples: np.ndarray, rate: int, is_last: bool) -> tuple[int, bool
     pauses = np.diff(sounding, append=len(samples) // hop) > _LONG_PAUSE_FRAMES
     if pauses.any():
         return int(sounding[pauses.argmax()] + 1) * hop, True
-    return len(samples) if is_last else _quietest_cut(samples, rate), True
+    return len(samples) if is_last else quietest_cut(samples, rate), True
 
 
 class Chunker:
@@ -67,30 +68,27 @@ class Chunker:
         self._blocks, self._rate, self._size = blocks, rate, int(chunk_seconds * rate)
         self._held: np.ndarray = np.empty(0, np.float32)
         self._taken = 0
+        self.is_done = False
 
     @property
     def seconds(self) -> float:
         """Of the recording so far."""
         return self._taken / self._rate
 
-    @property
-    def has_more(self) -> bool:
-        return bool(len(self._held))
-
     def _fill(self) -> None:
-        parts = [self._held]
-        while sum(map(len, parts)) <= self._size and (more := next(self._blocks, None)) is not None:
+        parts, count = [self._held], len(self._held)
+        while count <= self._size and (more := next(self._blocks, None)) is not None:
             parts.append(more)
+            count += len(more)
         self._held = np.concatenate(parts)
 
-    def next(self) -> Chunk | None:
-        while True:
-            self._fill()
-            if not len(self._held):
-                return None
-            is_last = len(self._held) <= self._size
-            count, is_heard = _first_cut(self._held[: self._size], self._rate, is_last)
-            chunk = Chunk(self.seconds, self._held[:count])
-            self._held, self._taken = self._held[count:], self._taken + len(chunk.samples)
-            if is_heard:
-                return chunk
+    def step(self) -> Chunk | None:
+        """Takes at most one chunk's length of the recording, and returns it unless it is silent."""
+        self._fill()
+        count, is_heard = _first_cut(
+            self._held[: self._size], self._rate, is_last=len(self._held) <= self._size
+        )
+        self.is_done = count >= len(self._held)
+        chunk = Chunk(self.seconds, self._held[:count], self.is_done)
+        self._held, self._taken = self._held[count:], self._taken + len(chunk.samples)
+        return chunk if is_heard else None

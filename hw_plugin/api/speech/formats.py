@@ -1,4 +1,4 @@
-"""Audio routes that stand ahead of vLLM's, and turn its JSON replies into text or subtitles."""
+"""Audio routes that stand ahead of vLLM's, and turn its replies into OpenAI's formats."""
 
 import html
 import io
@@ -8,11 +8,14 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, Request, Response, UploadFile
+from fastapi.responses import StreamingResponse
 from vllm.entrypoints.speech_to_text.transcription.api_router import create_transcriptions
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
 from vllm.entrypoints.speech_to_text.translation.api_router import create_translations
 from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
 from vllm.exceptions import VLLMValidationError
+
+from hw_plugin.api.speech import events
 
 router = APIRouter(include_in_schema=False)
 
@@ -64,7 +67,7 @@ async def _answer(
     if is_whisper(state.openai_serving_transcription):
         # vLLM would read it all into memory. It gets an empty file, and the copy outlives the form.
         request.file.file.rollover()  # type: ignore[attr-defined]
-        request.file.file.seek(0)
+        request.file.file.flush()
         raw_request.state.recording = os.fdopen(os.dup(request.file.file.fileno()), "rb")
         request.file = UploadFile(io.BytesIO())
     if kind in _SUBTITLES:
@@ -76,8 +79,11 @@ async def _answer(
             raise VLLMValidationError(message, parameter="response_format")
         request.response_format = "verbose_json"
     reply = await vllm_route(raw_request=raw_request, request=request)
-    # There is no reply if the client has left.
-    if reply is None or reply.status_code != 200 or request.stream:
+    # vLLM's stream of diarized_json has OpenAI's events already.
+    if isinstance(reply, StreamingResponse) and kind != "diarized_json":
+        reply.body_iterator = events.with_openai_fields(reply.body_iterator)  # type: ignore[arg-type]
+    # If the client has left, there is no reply or an empty one.
+    if reply is None or reply.status_code != 200 or request.stream or not reply.body:
         return reply
     if kind in _SUBTITLES:
         write, media_type = _SUBTITLES[kind]

@@ -5,19 +5,29 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncIterator
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import AsyncIterator, Iterable
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
-from vllm.exceptions import VLLMValidationError
+from vllm.entrypoints.generate.base.protocol import RequestResponseMetadata
 
-from hw_plugin.api.speech import decoding, seams, streams, words
-from hw_plugin.api.speech.chunks import Chunk, Chunker
-from hw_plugin.api.speech.listener import Listener, Refused
+from hw_plugin.api.speech import seams, streams, words
+from hw_plugin.api.speech.chunks import Chunk, quietest_cut
+from hw_plugin.api.speech.listener import Listener
 from hw_plugin.api.speech.no_speech import without_notes
+from hw_plugin.api.speech.options import wants_words
+from hw_plugin.api.speech.reader import Reader
+
+if TYPE_CHECKING:
+    from fastapi import Request
+    from pydantic import BaseModel
+    from vllm.entrypoints.serve.engine.types import SpeechToTextRequest
+    from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextBaseServing
 
 # The most chunks of one recording that are in memory. The engine decodes them side by side.
 _AT_ONCE = 16
+_UNSPLIT_SECONDS = 10  # If so little fills every position, Whisper is repeating itself.
 
 
 class _Heard(NamedTuple):
@@ -26,20 +36,30 @@ class _Heard(NamedTuple):
     words: list[Any]
 
 
-def _wants_words(request: Any) -> bool:
-    return "word" in getattr(request, "timestamp_granularities", ())
+def _joined(listener: Listener, parts: Iterable[str]) -> str:
+    text = ""
+    for part in parts:
+        text += listener.separator(text, part) + part
+    return text
+
+
+async def _text_of(listener: Listener, samples: np.ndarray) -> str:
+    if not (written := await listener.transcribe(samples)):
+        return ""
+    # In some scripts, half a minute of speech is more tokens than Whisper can write.
+    if listener.is_out_of_positions(written) and len(samples) > _UNSPLIT_SECONDS * listener.rate:
+        parts = np.split(samples, [quietest_cut(samples[: len(samples) * 4 // 7], listener.rate)])
+        return _joined(listener, [await _text_of(listener, part) for part in parts])
+    return without_notes(written.text)
 
 
 async def _hear(listener: Listener, chunk: Chunk) -> _Heard:
     if listener.request.response_format != "verbose_json":
-        text = without_notes((await listener.transcribe(chunk.samples)).text)
-        if text.strip():
-            listener.keep_language()
-        return _Heard(text, [], [])
+        return _Heard(await _text_of(listener, chunk.samples), [], [])
     segments, timed = await seams.segments_of(listener, chunk.samples), []
-    text = listener.separator.join(segment.text for segment in segments)
-    if _wants_words(listener.request):
-        timed = await words.words_of(listener, chunk.samples, "".join(s.text for s in segments))
+    text = _joined(listener, (segment.text for segment in segments))
+    if wants_words(listener.request):
+        timed = await words.words_of(listener, chunk.samples, text)
     for each in (*segments, *timed):
         each.start, each.end = (round(time + chunk.start, 3) for time in (each.start, each.end))
     for segment in segments:
@@ -47,13 +67,14 @@ async def _hear(listener: Listener, chunk: Chunk) -> _Heard:
     return _Heard(text, segments, timed)
 
 
-async def _hear_all(listener: Listener, chunks: AsyncIterator[Chunk]) -> list[_Heard]:
+async def _hear_track(listener: Listener, chunks: AsyncIterator[Chunk]) -> list[_Heard]:
     running: deque[asyncio.Task[_Heard]] = deque()
     heard = []
     try:
         async for chunk in chunks:
+            listener.is_long |= not chunk.is_last
             running.append(asyncio.create_task(_hear(listener, chunk)))
-            if len(running) == _AT_ONCE or not listener.request.language:
+            if len(running) == _AT_ONCE or not listener.knows_language:
                 heard.append(await running.popleft())
         while running:
             heard.append(await running.popleft())
@@ -64,56 +85,50 @@ async def _hear_all(listener: Listener, chunks: AsyncIterator[Chunk]) -> list[_H
     return [each for each in heard if each.text.strip()]
 
 
-def _reply(listener: Listener, kind: Any, heard: list[_Heard], seconds: float) -> object:
-    """`kind` is vLLM's class for it, which takes only some of these fields."""
+async def _reply(listener: Listener, reader: Reader, kind: type[BaseModel]) -> BaseModel:
+    """`kind` is vLLM's class for the reply, which takes only some of these fields."""
+    heard: list[_Heard] = []
+    async for chunks in reader.tracks():
+        if heard := await _hear_track(listener, chunks):
+            break
     segments = [segment for each in heard for segment in each.segments]
     for number, segment in enumerate(segments):
-        segment.id, segment.end = number, min(segment.end, seconds)
+        segment.id, segment.end = number, min(segment.end, reader.seconds)
+    timed = [word for each in heard for word in each.words]
     fields = {
-        "text": listener.separator.join(each.text for each in heard),
-        "usage": {"type": "duration", "seconds": math.ceil(seconds)},
+        "text": _joined(listener, (each.text for each in heard)),
+        "usage": {"type": "duration", "seconds": math.ceil(reader.seconds)},
         "language": listener.language,
-        "duration": seconds,
+        "duration": reader.seconds,
         "segments": segments,
-        "words": [w for each in heard for w in each.words]
-        if _wants_words(listener.request)
-        else None,
+        "words": timed if wants_words(listener.request) else None,
     }
     return kind(**{name: value for name, value in fields.items() if name in kind.model_fields})
 
 
-async def _transcribe(listener: Listener, file: BinaryIO, kind: type) -> object:
-    request, serving = listener.request, listener.serving
-    if _wants_words(request) and request.response_format != "verbose_json":
-        message = "The times of words need response_format verbose_json."
-        raise VLLMValidationError(message, parameter="timestamp_granularities")
-    chunker = Chunker(
-        decoding.samples(file, listener.rate), listener.rate, serving.asr_config.max_audio_clip_s
+async def transcribe(
+    serving: SpeechToTextBaseServing,
+    request: SpeechToTextRequest,
+    raw_request: Request | None,
+    file: BinaryIO,
+    kind: type[BaseModel],
+) -> object:
+    """Returns what vLLM's handler would: a reply of that `kind`, a stream, or an error."""
+    config = serving.asr_config
+    assert config.max_audio_clip_s
+    reader = Reader(
+        file, int(config.sample_rate), config.max_audio_clip_s, serving._preprocess_executor
     )
-    if not (first := await asyncio.to_thread(chunker.next)):
-        # vLLM still checks the request, on a moment of silence.
-        silence, language = np.zeros(listener.rate, np.float32), request.language or "en"
-        await listener.transcribe(
-            silence, language=language, max_completion_tokens=1, temperature=1
-        )
-
-    listener.is_long = chunker.has_more
-
-    async def chunks() -> AsyncIterator[Chunk]:
-        chunk = first
-        while chunk:
-            yield chunk
-            chunk = await asyncio.to_thread(chunker.next)
-
-    if request.stream:
-        return await streams.begin(listener, chunks())
-    heard = await _hear_all(listener, chunks())
-    return _reply(listener, kind, heard, chunker.seconds)
-
-
-async def transcribe(listener: Listener, file: BinaryIO, kind: type) -> object:
-    """What vLLM's handler would return: a reply of that `kind`, a stream, or an error."""
-    try:
-        return await _transcribe(listener, file, kind)
-    except Refused as refusal:
-        return refusal.args[0]
+    with ExitStack() as cleanup:
+        cleanup.enter_context(closing(reader))
+        if error := await serving._check_model(request):
+            return error
+        serving._preflight()
+        listener = Listener(serving, request, raw_request)
+        metadata = RequestResponseMetadata(request_id=listener.engine.request_id)
+        if raw_request:
+            raw_request.state.request_metadata = metadata
+        if not request.stream:
+            return await _reply(listener, reader, kind)
+        cleanup.pop_all()  # The stream outlives this call, and closes the reader itself.
+        return await streams.begin(listener, reader, metadata)

@@ -2,20 +2,17 @@
 
 Whisper writes each segment as `<|start|> text <|end|>`. If its output for a chunk ends in any other
 way, it has not finished, and it expects another pass from the last segment's end. vLLM drops all
-that follows a chunk's last whole segment. Here each unfinished
-end gets that second pass, and any text that is still left open becomes a segment too.
+that follows a chunk's last whole segment. Here each unfinished end gets that second pass, and any
+text that is still left open becomes a segment too.
 """
 
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-
 import numpy as np
-from vllm.entrypoints.speech_to_text.base.serving import (
-    SpeechToTextBaseServing,
-    SpeechToTextSegment,
-)
+from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextSegment
+from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionSegment
+from vllm.entrypoints.speech_to_text.translation.protocol import TranslationSegment
 from vllm.logprobs import Logprob
 
+from hw_plugin.api.speech import pauses
 from hw_plugin.api.speech.chunks import has_sound
 from hw_plugin.api.speech.listener import Listener
 from hw_plugin.api.speech.no_speech import without_notes
@@ -25,65 +22,52 @@ _SHORTEST_SECONDS = 0.3
 # A token for each 20 ms of a chunk of 30 s. They follow all the tokens of text.
 _TIMESTAMPS = 1500
 
-# For the chunk in this task: the time to resume it from, after each pass that left it unfinished.
-_resume_at: ContextVar[list[float]] = ContextVar("resume_at")
 
-
-def segments_of_chunk(
-    parse: Callable[..., list[SpeechToTextSegment]],
-    serving: SpeechToTextBaseServing,
-    tokens: tuple[int, ...],
-    log_probs: Sequence[dict[int, Logprob]],
-    start: float,
-) -> list[SpeechToTextSegment]:
-    """`parse` is vLLM's own reader of segments. Notes the chunk if it needs a second pass."""
-    first_time = serving.tokenizer.encode("<|0.00|>", add_special_tokens=False)[0]
-    last_time = first_time + _TIMESTAMPS
-    # Without this token, the output reached the client's limit, which a second pass would evade.
-    stopped = tokens[-1] == serving.tokenizer.eos_token_id
-    tokens = tokens[:-1] if stopped else tokens
-    if all(token >= first_time for token in tokens):
-        return []
-    if tokens[-1] < first_time:
-        log_probs = [*log_probs[: len(tokens)], {last_time: Logprob(0.0)}]
-        segments = parse(tokens=(*tokens, last_time), log_probs=log_probs)
+async def _one_pass(
+    listener: Listener, samples: np.ndarray
+) -> tuple[list[SpeechToTextSegment], float]:
+    """Returns the segments, and the time to resume from, which is 0 if Whisper has finished."""
+    if not (written := await listener.transcribe(samples)):
+        return [], 0
+    serving, first_time = listener.serving, listener.prompts.first_time
+    steps = [*zip(written.tokens, written.logprobs, strict=True)]
+    if steps[-1][0] == listener.prompts.end:
+        steps.pop()
+    if is_open := steps[-1][0] < first_time:
+        steps.append((first_time + _TIMESTAMPS, 0.0))
+    segments = serving._get_verbose_segments(
+        tuple(token for token, _ in steps),
+        [{token: Logprob(logprob)} for token, logprob in steps],
+        listener.request,
+        TranslationSegment if serving.task_type == "translate" else TranscriptionSegment,
+    )
+    # A second pass would evade the client's limit.
+    if len(written.tokens) == listener.max_tokens:
+        resume = 0.0
+    elif is_open:
         resume = segments[-1].start
     else:
-        segments = parse()
-        if tokens[-2] < first_time:
-            return segments
-        resume = segments[-1].end
-    if stopped and resume > start:
-        _resume_at.get([]).append(resume)
-    return segments
-
-
-async def _heard(listener: Listener, samples: np.ndarray) -> list[SpeechToTextSegment]:
-    segments = (await listener.transcribe(samples)).segments
+        resume = segments[-1].end if steps[-2][0] >= first_time else 0.0
     for segment in segments:
-        segment.text = without_notes(segment.text)
-    if segments := [segment for segment in segments if segment.text.strip()]:
-        listener.keep_language()
-    return segments
+        segment.text, segment.temperature = without_notes(segment.text), written.temperature
+    return [segment for segment in segments if segment.text.strip()], resume
 
 
 async def segments_of(listener: Listener, samples: np.ndarray) -> list[SpeechToTextSegment]:
-    """Those of one chunk, with times from its start."""
-    times: list[float] = []
-    _resume_at.set(times)
-    segments = await _heard(listener, samples)
-    # What the second pass leaves is not resumed, which bounds the work.
-    for resume in times[:1]:
-        rest, rate = samples[round(resume * listener.rate) :], listener.rate
-        if len(rest) < _SHORTEST_SECONDS * rate or not has_sound(rest, rate).any():
-            break
-        if later := await _heard(listener, rest):
-            for segment in later:
-                segment.start, segment.end = segment.start + resume, segment.end + resume
+    """Returns the segments of one chunk, with times from its start."""
+    segments, resume = await _one_pass(listener, samples)
+    rest, rate = samples[round(resume * listener.rate) :], listener.rate
+    if resume and len(rest) >= _SHORTEST_SECONDS * rate and has_sound(rest, rate).any():
+        # What the second pass leaves is not resumed, which bounds the work.
+        later, _ = await _one_pass(listener, rest)
+        for segment in later:
+            segment.start, segment.end = segment.start + resume, segment.end + resume
+        if later:
             segments = [*(each for each in segments if each.start < resume), *later]
     # Each ends by the next one's start, since an open one was closed at 30 s.
-    limit = len(samples) / listener.rate
+    limit, is_sounding = len(samples) / rate, has_sound(samples, rate)
     for segment in reversed(segments):
-        segment.end = min(segment.end, limit)
-        segment.start = limit = min(segment.start, segment.end)
+        end = min(segment.end, limit)
+        limit = min(segment.start, end)
+        segment.start, segment.end = pauses.segment_times(is_sounding, limit, end)
     return segments

@@ -1,100 +1,85 @@
-"""One stream of events for a recording, from vLLM's stream for each chunk."""
+"""Streams a recording's transcript, in vLLM's format."""
 
 from __future__ import annotations
 
-import json
-import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
-from typing import Any
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, closing
+from typing import TYPE_CHECKING, Any
 
-from vllm.utils import random_uuid
+from vllm.entrypoints.serve.engine.protocol import UsageInfo
 
-from hw_plugin.api.speech.chunks import Chunk
+from hw_plugin.api.speech.events import DONE, line
 from hw_plugin.api.speech.listener import Listener
-from hw_plugin.api.speech.no_speech import without_notes
+from hw_plugin.api.speech.reader import Reader
 
-_DONE = "data: [DONE]\n\n"
-_UNCLOSED_NOTE = re.compile(r"[\[(*][\w ]{0,20}$")
-
-Event = dict[str, Any]
+if TYPE_CHECKING:
+    from vllm.entrypoints.generate.base.protocol import RequestResponseMetadata
 
 
-def _line(event: Event) -> str:
-    return f"data: {json.dumps(event, ensure_ascii=False)}\n\n"
-
-
-async def _events(lines: AsyncGenerator[str, None]) -> AsyncIterator[Event]:
-    """A chunk's events. Text is held back while it may be a note of silence."""
-    held = ""
-    async with aclosing(lines):
-        async for line in lines:
-            if line == _DONE:
+async def _pieces(listener: Listener, reader: Reader) -> AsyncGenerator[str, None]:
+    """Yields the text of the first track that has speech."""
+    latest = ""
+    with closing(reader):
+        async for chunks in reader.tracks():
+            async for chunk in chunks:
+                before = latest
+                async with aclosing(listener.stream(chunk.samples)) as pieces:
+                    async for latest in pieces:
+                        yield listener.separator(before, latest) + latest
+                        before = ""
+            if latest:
                 return
-            event = json.loads(line.removeprefix("data: "))
-            for choice in event.get("choices", ()):
-                held = without_notes(held + choice["delta"]["content"])
-                if _UNCLOSED_NOTE.search(held) and not choice.get("finish_reason"):
-                    break
-                choice["delta"]["content"], held = held, ""
-            else:
-                yield event
 
 
-class _Stream:
-    def __init__(self, listener: Listener) -> None:
-        self._listener, serving = listener, listener.serving
-        self._common = {
-            "id": f"{serving.task_type}-{random_uuid()}",
-            "object": "translation.chunk"
-            if serving.task_type == "translate"
-            else "transcription.chunk",
-            "created": int(time.time()),
-            "model": listener.request.model or serving.models.model_name(),
-        }
-        self._usage = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), 0)
-        self._has_text = False
+async def _lines(
+    listener: Listener,
+    first: str,
+    later: AsyncGenerator[str, None],
+    metadata: RequestResponseMetadata,
+) -> AsyncGenerator[str, None]:
+    serving, request = listener.serving, listener.request
+    has_usage = request.stream_include_usage or serving.enable_force_include_usage
+    common = {
+        "id": metadata.request_id,
+        "object": "translation.chunk"
+        if serving.task_type == "translate"
+        else "transcription.chunk",
+        "created": int(time.time()),
+        "model": request.model or serving.models.model_name(),
+    }
 
-    async def _of_chunk(self, lines: AsyncGenerator[str, None]) -> AsyncIterator[str]:
-        earlier, separator = self._usage.copy(), self._listener.separator * self._has_text
-        async for event in _events(lines):
-            if usage := event.get("usage"):
-                event["usage"] = {name: count + usage[name] for name, count in earlier.items()}
-                self._usage = event["usage"]
-            for choice in event.get("choices", ()):
-                if text := choice["delta"]["content"]:
-                    choice["delta"]["content"] = separator + text
-                    separator, self._has_text = "", True
-                    self._listener.keep_language()
-            if "error" in event:
-                yield _line(event)
-            elif event["choices"]:
-                yield _line(event | self._common)
+    def usage() -> dict[str, Any]:
+        read, written = listener.prompt_tokens, listener.completion_tokens
+        metadata.final_usage_info = UsageInfo(
+            prompt_tokens=read, completion_tokens=written, total_tokens=read + written
+        )
+        return {"usage": metadata.final_usage_info.model_dump(exclude_unset=True)}
 
-    async def lines(self, first: Any, later: AsyncIterator[Chunk]) -> AsyncGenerator[str, None]:
-        """`first` is vLLM's stream for the first chunk, if there is one."""
-        listener, stream = self._listener, first
-        try:
-            if not first:
-                nothing = {"delta": {"content": ""}, "finish_reason": "stop"}
-                yield _line(self._common | {"choices": [nothing]})
-            while stream:
-                async for line in self._of_chunk(stream):
-                    yield line
-                stream = await _next_stream(listener, later)
-            if listener.request.stream_include_usage or listener.serving.enable_force_include_usage:
-                yield _line(self._common | {"choices": [], "usage": self._usage})
-        except Exception as error:  # The status has been sent, so the error is an event.
-            yield f"data: {listener.serving.create_streaming_error_response(error)}\n\n"
-        yield _DONE
+    def delta(text: str, **ending: str | None) -> str:
+        so_far = usage() if has_usage and request.stream_continuous_usage_stats else {}
+        return line(common | {"choices": [{"delta": {"content": text}, **ending}]} | so_far)
+
+    try:
+        async with aclosing(later):
+            if first:
+                yield delta(first)
+            async for piece in later:
+                yield delta(piece)
+        yield delta(
+            "", finish_reason="length" if listener.is_cut_short else "stop", stop_reason=None
+        )
+        totals = usage()
+        if has_usage:
+            yield line(common | {"choices": []} | totals)
+    except Exception as error:  # The status has been sent, so the error is an event.
+        yield f"data: {serving.create_streaming_error_response(error)}\n\n"
+    yield DONE
 
 
-async def _next_stream(listener: Listener, chunks: AsyncIterator[Chunk]) -> object:
-    chunk = await anext(chunks, None)
-    return chunk and await listener.transcribe(chunk.samples)
-
-
-async def begin(listener: Listener, chunks: AsyncIterator[Chunk]) -> object:
-    """The first chunk is handed to vLLM now, so that a bad request gets an error's status."""
-    return _Stream(listener).lines(await _next_stream(listener, chunks), chunks)
+async def begin(
+    listener: Listener, reader: Reader, metadata: RequestResponseMetadata
+) -> AsyncGenerator[str, None]:
+    """Returns the stream once it has its first text, so that a bad file gets an error's status."""
+    pieces = _pieces(listener, reader)
+    return _lines(listener, await anext(pieces, ""), pieces, metadata)

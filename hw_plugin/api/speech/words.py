@@ -11,9 +11,10 @@ import numpy as np
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionWord
 from vllm.transformers_utils.processor import cached_processor_from_config
 
+from hw_plugin.api.speech import pauses
 from hw_plugin.api.speech.listener import Listener
+from hw_plugin.api.speech.pauses import FRAMES_A_SECOND
 
-_FRAMES_A_SECOND = 50  # Of the encoder's output.
 # Written with no spaces, so that each character that can be told apart counts as a word.
 _UNSPACED = "zh", "yue", "ja", "th", "lo", "my"
 
@@ -72,12 +73,10 @@ def split(tokenizer: Any, tokens: list[int], language: str) -> list[tuple[str, i
 
 async def _scores(listener: Listener, samples: np.ndarray, tokens: list[int]) -> np.ndarray:
     """A row for each token, and one for the end of the text."""
-    serving, language = listener.serving, listener.request.language
-    names = "<|startoftranscript|>", f"<|{language}|>", "<|transcribe|>", "<|notimestamps|>"
-    prompt = serving.tokenizer.convert_tokens_to_ids([*names])
+    serving, prompt = listener.serving, listener.prompts.start(listener.language, "transcribe")
     extract = cached_processor_from_config(serving.model_config).feature_extractor
     features = await asyncio.to_thread(extract, samples, sampling_rate=listener.rate)
-    frames = max(1, len(samples) * _FRAMES_A_SECOND // listener.rate)
+    frames = max(1, len(samples) * FRAMES_A_SECOND // listener.rate)
     mel = np.asarray(features["input_features"][0], np.float32).tobytes()
     arguments = mel, [*prompt, *tokens], frames
     by_rank = await serving.engine_client.collective_rpc("align_speech", args=arguments)
@@ -89,10 +88,13 @@ async def words_of(listener: Listener, samples: np.ndarray, text: str) -> list[T
     """With times from the chunk's start."""
     tokenizer = listener.serving.tokenizer
     room = listener.serving.model_config.hf_config.max_target_positions - 4
-    if not (tokens := tokenizer.encode(text, add_special_tokens=False)[:room]):
+    if not (tokens := listener.prompts.encode(text)[:room]):
         return []
-    times = np.array(first_frames(await _scores(listener, samples, tokens))) / _FRAMES_A_SECOND
-    return [
-        TranscriptionWord(word=word, start=times[first], end=times[end])
-        for word, first, end in split(tokenizer, tokens, listener.request.language)
-    ]
+    frames = first_frames(await _scores(listener, samples, tokens))
+    levels, timed = pauses.levels(samples, listener.rate), []
+    for word, first, last in split(tokenizer, tokens, listener.language):
+        start, end = pauses.word_frames(levels, frames[first], frames[last])
+        timed.append(
+            TranscriptionWord(word=word, start=start / FRAMES_A_SECOND, end=end / FRAMES_A_SECOND)
+        )
+    return timed
