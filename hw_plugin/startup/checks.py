@@ -27,13 +27,18 @@ from hw_plugin.parallel.feature import OVERLAP, RANKS
 from hw_plugin.quantization.feature import (
     QUANTIZATION,
 )
-from hw_plugin.worker.feature import LOGITS_PROCESSORS, PLATFORM, PROMPT_EMBEDS
+from hw_plugin.worker.feature import (
+    LOGITS_PROCESSORS,
+    PLATFORM,
+    PROMPT_EMBEDS,
+    TRANSFORMERS_BACK_END,
+)
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 FEATURES = (
-    *(PROMPT_EMBEDS, LOGITS_PROCESSORS),
+    *(PROMPT_EMBEDS, LOGITS_PROCESSORS, TRANSFORMERS_BACK_END),
     *(MODELS, EXPERTS, RECURRENT, LATENT_ATTENTION, LORA),
     *(QUANTIZATION, PLATFORM, RANKS, OVERLAP, SPECULATION),
     *(KV_CONNECTORS, NIXL, LMCACHE, PROMPT_CACHE, EC_CONNECTORS, ENCODER_ONLY),

@@ -67,7 +67,7 @@ PLATFORM = Feature(
         ),
         f"{_CPU}.encoder_runner:EncoderRunner.execute_mm_encoder",
         "vllm.model_executor.models.interfaces:SupportsMultiModal._tower_model_names",
-        f"{_CPU}.pooling_runner:PoolingRunner.pool",
+        *members(f"{_CPU}.pooling_runner:PoolingRunner", "pool supported_tasks"),
     ],
     rules=_unimplemented,
 )
@@ -97,4 +97,12 @@ LOGITS_PROCESSORS = Feature(
     lambda config: config.model_config and config.model_config.logits_processors,
     relies_on=[f"{_CPU}.sampler:CPUSampler.logits_processors"],
     rules=lambda config: [needs_hijack("custom logits processors", "logits_processors")],
+)
+TRANSFORMERS_BACK_END = Feature(
+    "the check of a model that transformers implements",
+    lambda config: config.model_config and config.model_config.using_transformers_backend(),
+    relies_on=[
+        "transformers.masking_utils:AttentionMaskInterface._global_mapping",
+        "transformers.models.mixtral.modeling_mixtral:MixtralExperts._apply_gate",
+    ],
 )

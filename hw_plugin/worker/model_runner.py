@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hw_plugin.config.model import dtype_of
+from hw_plugin.connectors import identity
 from hw_plugin.connectors.encoder.ec_connector_mixin import ECConnectorMixin
 from hw_plugin.connectors.encoder.encoder_only_runner import EncoderOnlyRunner
 from hw_plugin.connectors.lmcache import load_save
@@ -28,7 +29,7 @@ from hw_plugin.parallel.overlap import Overlap
 from hw_plugin.quantization import loader
 from hw_plugin.step.lifecycle import StepReport, WorkerFeature
 from hw_plugin.utilities.step_times import StepTimes
-from hw_plugin.worker import reloading, unknown_layers
+from hw_plugin.worker import dropped_layers, reloading, token_mixing, unknown_layers
 from hw_plugin.worker.preparation import Graphs, PackedLayers, Towers
 from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs
 from hw_plugin.worker.sampler import HwSampler, HwStructuredOutputs
@@ -59,7 +60,7 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
     sampler: HwSampler | None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        with unknown_layers.refused(self.vllm_config):
+        with unknown_layers.refused(self.vllm_config), identity.loading(self):
             loader.prepare(self.model_config, self.load_config)
             super().load_model(*args, **kwargs)
             self.load_draft_network()
@@ -85,7 +86,8 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         reloading.check(self.vllm_config)
         with self.awake():
             given = weights_iterator, weights_path, is_checkpoint_format
-            reloading.reload(self.model, self.vllm_config, *given)
+            with identity.reloading(self, weights_path, from_checkpoint=weights_iterator is None):
+                reloading.reload(self.model, self.vllm_config, *given)
             for feature in self.features:
                 feature.weights_changed(from_checkpoint=weights_iterator is None)
 
@@ -96,6 +98,9 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         vLLM's own warm-up runs the largest batch, which takes a CPU minutes.
         """
         with unknown_layers.refused(self.vllm_config):
+            if self.model_config.using_transformers_backend():
+                dropped_layers.check(self.model, self.model_config)
+                token_mixing.check(self)
             hidden_states, last = self._dummy_run(1)
         if self.pooling_runner is not None:
             self._dummy_pooler_run(hidden_states)
