@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 hijack = Hijack(
     "generous_limits",
     summary="Takes a `max_tokens` above the model's context, and answers until the context ends.",
-    reason="vLLM refuses it, though it is only an upper limit, and Anthropic's clients must send one.",
+    reason="vLLM refuses it, though it is only an upper limit. Anthropic's clients must send it.",
     retire_when="vLLM lowers it to what fits.",
     dispensable=True,
 )

@@ -12,7 +12,7 @@ hijack = Hijack(
     "request_fields",
     summary="Honours other servers' names for a grammar, a limit and the switch for reasoning, and "
     "refuses any other unknown field that could change the answer.",
-    reason="vLLM ignores a field that it does not know, so llama-server's `grammar` gets free text.",
+    reason="vLLM ignores any unknown field, so llama-server's `grammar` gets free text.",
     retire_when="vLLM refuses what it does not act on.",
 )
 _ROUTES, _SIGNATURE = "vllm.entrypoints.openai", "async (self, request, raw_request=...)"

@@ -1,4 +1,4 @@
-"""`previous_response_id` and `item_reference`, as if the client had sent the whole conversation again.
+"""`previous_response_id` and `item_reference`, as if the client had sent every item again.
 
 That is how clients without a store talk to vLLM, and unlike vLLM's own store it keeps tool calls
 and reasoning.

@@ -256,4 +256,5 @@ def test_gpt_oss_chats_with_no_network(gpt_oss, tmp_path, as_gguf):
         assert [each.status_code for each in with_tools(server.url, str(model))] == [200] * 3
         turns = [QUESTION, {"role": "assistant", "content": "Mild and dry. " * 20}] * 30
         asked = {"input": [*turns, QUESTION], "truncation": "auto", "max_output_tokens": 4}
-        assert 400 < post(server.url, "/v1/responses", **asked).json()["usage"]["input_tokens"] < 1021
+        usage = post(server.url, "/v1/responses", **asked).json()["usage"]
+        assert 400 < usage["input_tokens"] <= 1020

@@ -139,7 +139,8 @@ def change_vllm(folder, file, old, new):
     site = Path(metadata.distribution("vllm").locate_file("vllm"))
     subprocess.run(["cp", "-rs", site, folder], check=True)
     (changed := folder / "vllm" / file).unlink()
-    assert old in (text := (site / file).read_text())
+    text = (site / file).read_text()
+    assert old in text
     changed.write_text(text.replace(old, new))
 
 

@@ -15,7 +15,6 @@ from vllm import EngineArgs
 import hijacks
 from hijacks.registry import Registry
 from hijacks.registry.targets import Addition
-from hw_plugin import Refusal
 from hw_plugin.config import upstream
 from hw_plugin.startup.checks import FEATURES
 from hw_plugin_tools import cli, patches
@@ -168,7 +167,7 @@ def test_drift_in_an_essential_hijack_is_refused_unless_it_is_off(unpatched, mon
     hijacks.declared().undo()
     with removed(hijack.targets[-1].path):
         hijacks.install()
-        with pytest.raises(Refusal, match=f"set {hijack.toggle}=0"):
+        with pytest.raises(ValueError, match=f"set {hijack.toggle}=0"):
             EngineArgs(SMOL).create_engine_config()
         hijack.undo()
         monkeypatch.setenv(hijack.toggle, "0")

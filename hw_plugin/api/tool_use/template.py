@@ -150,7 +150,7 @@ class ChatTemplate:
         return (self._rest_of_history(sample.REASONED, options) or "").startswith(sample.THOUGHT)
 
     def reasons(self, options: Options) -> Sequence[bool]:
-        """Whether the model's replies to this prompt have reasoning: both, if there is no telling."""
+        """Whether replies to this prompt have reasoning: both, if there is no telling."""
         if self._opens_reasoning(options):
             return [True]
         on, off = (self.prompt(options | dict.fromkeys(SWITCHES, x)) for x in (True, False))
