@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -122,19 +123,28 @@ def _share_used(weight: Weight, model: ModelConfig, has_head: bool) -> float:
     return 0 if is_table and (has_head or model.runner_type != "generate") else 1
 
 
-def _windows(model: ModelConfig) -> list[float]:
-    """The most keys that a query sees, in each layer of attention."""
-    kinds = getattr(model.hf_text_config, "layer_types", None)
-    return [
-        model.get_sliding_window() or 0 if "sliding" in kind else math.inf
-        for kind in kinds or ["attention"] * model.model_arch_config.total_num_hidden_layers
-        if "attention" in kind and "linear" not in kind and model.attn_type != "attention_free"
-    ]
+def _layer_kinds(model: ModelConfig) -> list[str]:
+    text = model.hf_text_config
+    if kinds := getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None):
+        return kinds
+    # A window that names no layers applies to all, and there may be none.
+    kind = "mamba" if model.attn_type == "attention_free" else "sliding_attention"
+    return [kind] * model.model_arch_config.total_num_hidden_layers
 
 
-def _token_bytes(config: VllmConfig) -> int:
+def _windows(model: ModelConfig) -> dict[int, float]:
+    """Returns the most keys that a query sees, for each layer of attention by its index."""
+    window, chunk = model.get_sliding_window(), model.attention_chunk_size
+    return {
+        layer: {"sliding_attention": window, "chunked_attention": chunk}.get(kind) or math.inf
+        for layer, kind in enumerate(_layer_kinds(model))
+        if re.search("(?<!linear_)attention|hybrid", kind)
+    }
+
+
+def _token_bytes(config: VllmConfig, layer: int) -> int:
     """In one layer's cache."""
-    model, arch = config.model_config, config.model_config.model_arch_config
+    model, arch = config.model_config, config.model_config.model_arch_config[layer]
     heads, width = (1, 1) if model.use_mla else (arch.total_num_kv_heads, 2)
     width *= arch.head_size
     return heads * (
@@ -146,11 +156,15 @@ def cache_bytes(config: VllmConfig, length: int) -> int:
     """Of one request of this length, on one rank."""
     if config.model_config.attn_type == "encoder_only":
         return 0
-    step, windows = config.scheduler_config.max_num_batched_tokens, _windows(config.model_config)
+    model, step = config.model_config, config.scheduler_config.max_num_batched_tokens
     # Gemma's last layers read the cache of earlier ones.
-    sharing = getattr(config.model_config.hf_text_config, "num_kv_shared_layers", None) or 0
-    tokens = int(sum(min(window + step, length) for window in windows[: len(windows) - sharing]))
-    return tokens * _token_bytes(config) // config.parallel_config.world_size
+    sharing = getattr(model.hf_text_config, "num_kv_shared_layers", None) or 0
+    total = sum(
+        min(window + step, length) * _token_bytes(config, layer)
+        for layer, window in _windows(model).items()
+        if layer < len(_layer_kinds(model)) - sharing
+    )
+    return int(total) // config.parallel_config.world_size
 
 
 def _state_bytes(config: VllmConfig) -> int:
@@ -164,18 +178,26 @@ def _state_bytes(config: VllmConfig) -> int:
     shapes = kind.get_mamba_state_shape_from_config(config)
     types = kind.get_mamba_state_dtype_from_config(config)
     each = sum(math.prod(shape) * t.itemsize for shape, t in zip(shapes, types, strict=True))
-    recurrent = model.model_arch_config.total_num_hidden_layers - len(_windows(model))
+    recurrent = sum(bool(re.search("mamba|linear|conv|hybrid", k)) for k in _layer_kinds(model))
     return each * recurrent // config.parallel_config.pipeline_parallel_size
 
 
 def check_cache(config: VllmConfig) -> None:
-    """Raises Refusal if a KV cache of the size that the user has set cannot hold one request."""
+    """Raises Refusal if a KV cache of the size that the user has set cannot hold one request.
+
+    Where layers differ, vLLM pads them to one size, and may need a little more than this finds.
+    """
+    from hw_plugin.layers.attention import HwAttentionBackend
+
     model, cache = config.model_config, config.cache_config
-    block, windows = cache.block_size, _windows(model)
+    preferred = HwAttentionBackend.get_preferred_block_size(cache.block_size)
+    block = cache.block_size if cache.user_specified_block_size else preferred
+    groups: Counter[float] = Counter()
+    for layer, window in _windows(model).items():
+        groups[window] += block * _token_bytes(config, layer) // config.parallel_config.world_size
     # vLLM keeps one block back, in one group of layers of the same kind.
-    group = min(Counter(windows).values(), default=0)
-    spare = block * group * _token_bytes(config) // config.parallel_config.world_size
-    if cache.num_gpu_blocks_override and len({*windows}) == 1 and not is_recurrent(model):
+    spare = min(groups.values(), default=0)
+    if cache.num_gpu_blocks_override and len(groups) == 1 and not is_recurrent(model):
         room = cache.num_gpu_blocks_override * spare
     elif asked := kv_cache.asked_for(config):
         room = asked[0] + offloaded_bytes(config) // config.parallel_config.world_size
@@ -234,12 +256,15 @@ def _speed(config: VllmConfig, values: float, read: float) -> Iterator[tuple[str
     yield "speed", f"{text}, and {_roughly(1 / decode)} of one answer"
 
     length = min(_LONG_PROMPT, model.max_model_len)
-    seen = [min(window, length) for window in _windows(model)]
+    seen = {layer: min(window, length) for layer, window in _windows(model).items()}
     peak = limits.arithmetic_peak(dtype_of(model))
     per_key = 4 * arch.total_num_attention_heads * arch.head_size / peak
-    pairs = sum(keys * (length - keys / 2) for keys in seen)
+    pairs = sum(keys * (length - keys / 2) for keys in seen.values())
     wait = length * prefill + pairs * per_key / _PREFILL_ATTENTION_SHARE
-    decode += sum(seen) * max(_token_bytes(config) / read_rate, per_key / _DECODE_ATTENTION_SHARE)
+    decode += sum(
+        keys * max(_token_bytes(config, layer) / read_rate, per_key / _DECODE_ATTENTION_SHARE)
+        for layer, keys in seen.items()
+    )
     time = f"{_roughly(wait)} s" if wait < 100 else f"{_roughly(wait / 60)} minutes"
     then = f"{_roughly(1 / decode)} tokens a second after it"
     yield "", f"about {time} for a prompt of {length:,} tokens, and {then}"

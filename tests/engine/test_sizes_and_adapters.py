@@ -11,7 +11,7 @@ from hw_plugin_tools import forecast
 from tests.engine import http, servers, test_lora, tiny
 from tests.engine.test_mistakes import last_words
 
-FLAGS = "--skip-tokenizer-init", "--dtype", "float32", "--block-size", "32"
+FLAGS = "--skip-tokenizer-init", "--dtype", "float32"
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +50,14 @@ def test_the_doctor_and_the_server_refuse_a_cache_that_is_a_block_short(model):
 def test_the_doctor_refuses_other_small_caches(model, flags, message):
     with pytest.raises(Refusal, match=message):
         doctor(model, *flags)
+
+
+def test_the_doctor_takes_a_cache_that_holds_only_a_window(tmp_path):
+    tiny.import_architecture(model := tiny.save(tmp_path, "mistral", max_position_embeddings=8192))
+    flags = "--max-model-len", "8192", "--max-num-batched-tokens", "64"
+    config = forecast.configure(str(model), [*FLAGS, *flags, "--kv-cache-memory-bytes", "600000"])
+    forecast.check_cache(config)
+    assert forecast.cache_bytes(config, 8192) == forecast.cache_bytes(config, 1024)
 
 
 def test_the_doctor_counts_recurrent_states(tmp_path):
