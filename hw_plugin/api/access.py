@@ -54,7 +54,8 @@ class Keys:
     """The API keys: those given, or else VLLM_API_KEY. With none, every request passes."""
 
     def __init__(self, given: Sequence[str] | None) -> None:
-        self._keys = [_encoded(key) for key in given or [os.environ.get("VLLM_API_KEY")] if key]
+        keys = given or [os.environ.get("VLLM_API_KEY", "")]
+        self._keys = [_encoded(key) for key in keys if key]
 
     def __bool__(self) -> bool:
         return bool(self._keys)

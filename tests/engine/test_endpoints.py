@@ -111,7 +111,7 @@ def test_no_key_no_answer(url):
     assert requests.get(f"{url}/metrics", headers=KEY).ok
 
 
-def test_anthropics_client_sends_the_key_in_its_own_header(url):
+def test_anthropics_clients_may_send_the_key_in_either_header(url):
     def ask_with(key):
         client = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0)
         said = [{"role": "user", "content": "Hi"}]
@@ -120,6 +120,8 @@ def test_anthropics_client_sends_the_key_in_its_own_header(url):
     assert ask_with("secret").content
     with pytest.raises(anthropic.AuthenticationError):
         ask_with("other")
+    for key, status in (("secret", 200), ("other", 401)):  # Some clients send only this header.
+        assert requests.get(f"{url}/v1/models", headers={"x-api-key": key}).status_code == status
 
 
 def test_patches_in_every_process(url, capsys):
