@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import secrets
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -93,6 +94,7 @@ def model_arguments(proceed: Proceed, arguments: EngineArgs) -> object:
 # By hijack, the defaults that it gives to flags. None tells a flag left out from one switched off.
 _FLAG_DEFAULTS: dict[str, dict[str, object]] = {
     "cached_tokens": {"enable_prompt_tokens_details": True},
+    "fresh_seed": {"seed": secrets.randbits(31)},
     "graceful_shutdown": {"shutdown_timeout": 20},  # Kubernetes allows 30 seconds in all.
     "keep_alive": {"sse_keep_alive_interval": 10},
     "parser_defaults": {"enable_auto_tool_choice": None, "reasoning_parser": None},

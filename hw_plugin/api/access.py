@@ -22,7 +22,6 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hw_plugin import Refusal
-from hw_plugin.config.features import refuse, uses_hijack
 
 if TYPE_CHECKING:
     from argparse import Namespace
@@ -159,8 +158,6 @@ class Guard:
 
 def choose_host(args: Namespace) -> None:
     has_key = bool(Keys(args.api_key))
-    if has_key:
-        refuse([uses_hijack("--api-key", "guarded_routes")])
     is_guarded = has_key and not getattr(args, "grpc", False)  # gRPC checks no key.
     if args.host is None and not (is_guarded or args.uds or getattr(args, "headless", False)):
         args.host = "127.0.0.1"

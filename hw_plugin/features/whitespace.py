@@ -23,7 +23,7 @@ class BoundedCompiler(xgrammar.GrammarCompiler):
     def compile_json_schema(self, schema: Any, **options: Any) -> xgrammar.CompiledGrammar:
         return super().compile_json_schema(schema, max_whitespace_cnt=MOST_BLANKS, **options)
 
-    def compile_structural_tag(  # type: ignore[override]
+    def compile_structural_tag(
         self, given: Any, triggers: list[str] | None = None
     ) -> xgrammar.CompiledGrammar:
         """Takes a structural tag as JSON, or in the older form of a list with its triggers."""

@@ -23,6 +23,11 @@ def _unimplemented(config: VllmConfig) -> Iterator[Rule]:
         (config.watermark_config, "watermarking", "--watermark-config"),
     ):
         yield hit, name, f"Drop {flag}"
+    yield (
+        os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() != "0",
+        "vLLM's Rust front end, which has none of our checks of keys and requests",
+        "Unset VLLM_USE_RUST_FRONTEND",
+    )
     space = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "0")
     yield not space.strip().isdecimal(), f"VLLM_CPU_KVCACHE_SPACE={space!r}", "Give whole GiB"
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's stand-ins for streams and events)
+from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
@@ -84,6 +85,8 @@ class HwWorker(Worker):
         )
         if self.parallel_config.world_size_across_dp > 1:
             self._watchdog = Watchdog()
+        if self.parallel_config.nnodes > 1:  # Each host's command has drawn a seed of its own.
+            self.model_config.seed = get_world_group().broadcast_object(self.model_config.seed)
         set_random_seed(self.model_config.seed)
         runner = HwEncoderOnlyRunner if self.vllm_config.is_mm_encoder_only else HwModelRunner
         self.model_runner = runner(self.vllm_config, self.device)

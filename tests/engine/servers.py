@@ -67,6 +67,7 @@ _ENVIRONMENT = dict(os.environ)
 
 
 def launch(model, *options, env=None, prefix=()):
+    options = options if "--seed" in options else ("--seed", "0", *options)
     if prefix:
         return server.launch(model, *options, env=env, prefix=prefix)
     return server.launch(model, *options, env=env, start=_Forked)

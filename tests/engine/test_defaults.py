@@ -106,3 +106,18 @@ def test_an_engine_in_this_process_stops_at_every_end_token(tmp_path, monkeypatc
     finally:
         tiny.forget_in_process_engine(threads)
     assert ([*answer.token_ids], answer.finish_reason) == ([9], "stop")
+
+
+def test_a_restarted_server_does_not_repeat_its_samples():
+    code = "from tests.engine.test_defaults import parsed; print(parsed().seed)"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
+    assert int(printed.split()[-1]) not in (0, parsed().seed)
+    assert parsed("--seed", "0").seed == 0
+
+
+def test_the_rust_front_end_is_refused(monkeypatch):
+    from vllm import EngineArgs
+
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    with pytest.raises(ValueError, match="Unset VLLM_USE_RUST_FRONTEND"):
+        EngineArgs(SMOL).create_engine_config()

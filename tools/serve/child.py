@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hw_plugin import Refusal
-from hw_plugin.config.features import needs_hijack, refuse
+from hw_plugin.config.features import check_essential_hijacks, needs_hijack, refuse
 from hw_plugin.startup import activation, admission, command, mistakes
 
 from . import sockets
@@ -34,6 +34,7 @@ def check(models: list[Model], front: Connection) -> None:
     try:
         if not (decision := activation.decide()).active:
             raise Refusal(f"The plugin is not active: {decision.reason}.")
+        check_essential_hijacks()
         refuse([needs_hijack("several models behind one port", "model_admission")])
         from . import flags
 

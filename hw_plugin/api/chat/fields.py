@@ -87,7 +87,7 @@ def _translate(name: str, value: object, request: BaseModel) -> None:
     if field not in fields:
         _refuse(name, fields)
     try:
-        meant = TypeAdapter(fields[field].annotation).validate_python(meant)
+        meant = TypeAdapter[Any](fields[field].annotation or Any).validate_python(meant)
     except ValidationError as error:
         message = f"`{name}` is not valid: {error.errors()[0]['msg']}."
         raise VLLMValidationError(message, parameter=name) from None
@@ -95,7 +95,7 @@ def _translate(name: str, value: object, request: BaseModel) -> None:
     if own not in (None, fields[field].default, meant) and field != "chat_template_kwargs":
         if name not in _LIMITS:
             raise VLLMValidationError(f"Send `{name}` or `{field}`, not both.", parameter=name)
-        meant = min(own, meant)  # type: ignore[call-overload]
+        meant = min(own, meant)
     setattr(request, field, meant)
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vllm.parser import Parser
     from vllm.v1.engine import EngineCoreRequest
 
-_REQUEST = ChatCompletionRequest(messages=[])
+_REQUEST = ChatCompletionRequest.model_validate({"messages": []})
 
 
 class _AfterReasoning(BaseIncrementalDetokenizer):
@@ -55,7 +55,7 @@ class _Outputs(OutputProcessor):
             name = self.hw_config.structured_outputs_config.reasoning_parser
             kind = ParserManager.get_parser(reasoning_parser_name=name)
         if kind:
-            waiting = extend(detokenizer, _AfterReasoning)  # type: ignore[type-abstract]
+            waiting = extend(detokenizer, _AfterReasoning)
             waiting.parser = kind(self.tokenizer, model_config=model, **options)
             waiting.prompt = request.prompt_token_ids
 
