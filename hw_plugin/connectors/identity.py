@@ -102,7 +102,7 @@ def _ropes(value: object) -> Iterator[dict[str, Any]]:
 
 def _context(model: ModelConfig) -> Iterator[object]:
     """Yields what --max-model-len has changed about the rotation of every token."""
-    for rope in _ropes(model.hf_config.to_dict()):
+    for rope in _ropes(model.hf_text_config.to_dict()):
         if "long_factor" in rope and (trained := rope.get("original_max_position_embeddings")):
             yield model.max_model_len > trained
         elif rope.get("rope_type") not in _FIXED_ROPES:
@@ -159,7 +159,9 @@ def _of_engine(config: VllmConfig) -> Iterator[Setting]:
     yield "additional_config", Reach.KV, more
     if weights_identity.load_format(config.load_config) == "dummy":
         yield "random_weights", Reach.ENCODER, True
-        yield "seed", Reach.KV, model.seed
+    if tower := getattr(model.hf_config, "audio_model_id", None):  # Ultravox's, kept elsewhere.
+        found = weights_identity.of_repository(tower, None, config.load_config)
+        yield "tower_weights", Reach.ENCODER, found or _unique()
     yield "chosen_files", Reach.ENCODER, weights_identity.choice(model, config.load_config)
 
 
@@ -172,10 +174,9 @@ def _settings(config: VllmConfig) -> dict[str, tuple[Reach, object]]:
     return _counted(*_fields(config), *resolved)
 
 
-def _weights(model: ModelConfig, config: VllmConfig, *more: str | None) -> str:
-    found = weights_identity.of_checkpoint(model, config.load_config), *more
-    if None not in found:
-        return " ".join(map(str, found))
+def _weights(model: ModelConfig, config: VllmConfig) -> str:
+    if found := weights_identity.of_checkpoint(model, config.load_config):
+        return found
     cause = weights_identity.why_unknown(model, config.load_config) or "their files were not found"
     logger.warning("Nothing cached is shared with other servers for these weights: %s.", cause)
     return _unique()
@@ -206,12 +207,15 @@ def _reading(runner: Runner, source: ModelConfig, known: Identity) -> Iterator[N
     before = weights_identity.state(source)
     yield
     # Some models read another repository too, such as Ultravox for its language model.
+    # The encoder's key leaves that out, since a scheduler must make the same key with no model.
     others = weights_identity.of_secondary(runner.model, source, config.load_config)
-    weights = _weights(source, config, *others)
+    settings, weights = dict(known.settings), _weights(source, config)
+    if digests := [each or _unique() for each in others]:
+        settings["other_weights"] = Reach.KV, digests
     if weights_identity.state(source) != before:
         logger.warning("The checkpoint changed as it loaded, so nothing cached is shared.")
         weights = _unique()
-    vars(config.model_config)[_LOADED] = dataclasses.replace(known, weights=weights)
+    vars(config.model_config)[_LOADED] = Identity(weights, settings)
 
 
 @contextmanager

@@ -22,6 +22,7 @@ _HARMLESS = {
         logging_config model_share_config observability_config offload_config
         optimization_level performance_mode profiler_config reasoning_config scheduler_config
         shutdown_timeout structured_outputs_config watchdog_config watermark_config""",
+    "attention_config": "sparse_mla_prefill_workspace_factor",
     "model_config": """allow_deprecated_quantization allowed_local_media_path allowed_media_domains
         checkpoint_prepare_on_startup enable_cumem_allocator enable_nccl_comm_suspend
         enable_prompt_embeds enable_sleep_mode enable_trace_replay enforce_eager generation_config
@@ -108,7 +109,7 @@ LISTED = {
     for name in names.split()
 }
 # These count field by field, and any other counts as one value.
-SECTIONS = {"attention_config", *(section for table, _ in _LEVELS for section in table)}
+SECTIONS = {section for table, _ in _LEVELS for section in table}
 
 
 def reach_of(path: str) -> Reach:

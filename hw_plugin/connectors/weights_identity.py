@@ -92,15 +92,20 @@ def of_checkpoint(model: ModelConfig, load: LoadConfig) -> str | None:
     return of_files(files) if files else _commit(model.model, model.revision, load)
 
 
+def of_repository(
+    name: str, revision: str | None, load: LoadConfig, subfolder: str | None = None
+) -> str | None:
+    """Returns the same for a folder or a repository that is not the model's own."""
+    folder = _folder(name, revision)
+    return of_files(_files(folder / (subfolder or ""))) if folder else _commit(name, revision, load)
+
+
 def of_secondary(built: object, model: ModelConfig, load: LoadConfig) -> Iterator[str | None]:
     """Yields the same for each other place from which a built model has read weights."""
     for source in getattr(built, "secondary_weights", ()):
         name, revision = source.model_or_path, source.revision
-        folder = _folder(name, revision)
-        if folder and (name != model.model or source.subfolder):
-            yield of_files(_files(folder / (source.subfolder or "")))
-        elif name != model.model:
-            yield _commit(name, revision, load)
+        if name != model.model or (source.subfolder and _folder(name, revision)):
+            yield of_repository(name, revision, load, source.subfolder)
 
 
 def state(model: ModelConfig) -> list[object]:

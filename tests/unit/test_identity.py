@@ -108,6 +108,16 @@ def test_longrope_shares_only_on_one_side_of_the_trained_length(tmp_path):
     assert differing(short, trained) == differing(longer, long) == set()
 
 
+def test_a_towers_own_rotation_and_a_very_long_context_keep_nothing_apart(tmp_path):
+    tiny_media.vision_family(tmp_path, "qwen2_5_vl", max_position_embeddings=1 << 19)
+    short, long = (config_of(tmp_path, max_model_len=n) for n in (160, 1 << 19))
+    assert not differing(short, long)
+
+
+def test_random_weights_are_the_same_under_any_seed(folder):
+    assert not differing(*(config_of(folder, load_format="dummy", seed=n) for n in (1, 2)))
+
+
 def test_a_configuration_from_elsewhere_counts_by_what_it_holds(llava, tmp_path):
     def differing_with(name, *section, **changes):
         path = config_with(llava, tmp_path / name, *section, **changes)
