@@ -77,8 +77,9 @@ def test_hotwords_are_spelled_as_given(server, fields):
     assert "Jon and Marc" in transcribe(server, audio, **fields).text
 
 
-def test_hotwords_are_not_heard_in_noise(server):
-    fields = {"language": openai.omit, "keywords": ["Siobhan", "Kowalczyk", "Kubernetes"]}
+@pytest.mark.parametrize("language", ["en", openai.omit], ids=["en", "detected"])
+def test_hotwords_are_not_heard_in_noise(server, language):
+    fields = {"language": language, "keywords": ["Siobhan", "Kowalczyk", "Kubernetes"]}
     assert transcribe(server, bumps(12), **fields).text == ""
     assert streamed(server, bumps(12), **fields).text == ""
 

@@ -43,11 +43,18 @@ def has_sound(samples: np.ndarray, rate: int) -> np.ndarray:
     return (np.ptp(sliding_window_view(levels, 2 * half + 1, 0), -1) > _LEVEL_DECIBELS).any(1)
 
 
-def quietest_cut(samples: np.ndarray, rate: int) -> int:
+def _quietest_cut(samples: np.ndarray, rate: int) -> int:
     """Returns a place in the last quarter, which usually has a pause of a quarter of a second."""
     width, first = rate // 4, len(samples) * 3 // 4
     windows = samples[first : first + (len(samples) - first) // width * width].reshape(-1, width)
     return first + int((windows**2).sum(1).argmin()) * width + width // 2
+
+
+def halves(chunk: Chunk, rate: int) -> tuple[Chunk, Chunk]:
+    """Returns a chunk in two, cut at the quietest place near its middle."""
+    start, samples, is_last = chunk
+    cut = _quietest_cut(samples[: len(samples) * 4 // 7], rate)
+    return Chunk(start, samples[:cut], False), Chunk(start + cut / rate, samples[cut:], is_last)
 
 
 def _first_cut(samples: np.ndarray, rate: int, is_last: bool) -> tuple[int, bool]:
@@ -60,7 +67,7 @@ def _first_cut(samples: np.ndarray, rate: int, is_last: bool) -> tuple[int, bool
     pauses = np.diff(sounding, append=len(samples) // hop) > _LONG_PAUSE_FRAMES
     if pauses.any():
         return int(sounding[pauses.argmax()] + 1) * hop, True
-    return len(samples) if is_last else quietest_cut(samples, rate), True
+    return len(samples) if is_last else _quietest_cut(samples, rate), True
 
 
 class Chunker:

@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from vllm import CompletionOutput, SamplingParams
@@ -110,7 +110,7 @@ class Listener:
         outputs = self.engine.generate(samples, prompt, self._params(room, written.temperature))
         async with aclosing(outputs):
             async for output in outputs:
-                steps = zip(output.token_ids, output.logprobs or (), strict=False)
+                steps: Any = zip(output.token_ids, output.logprobs or (), strict=False)
                 written.logprobs += [scores[token].logprob for token, scores in steps]
                 written.tokens += output.token_ids
                 written.text = self.prompts.decode(written.tokens)
@@ -146,18 +146,25 @@ class Listener:
     def _is_doubtful(self, written: Transcript) -> bool:
         steps = zip(written.tokens, written.logprobs, strict=True)
         logprobs = [logprob for token, logprob in steps if token <= self.prompts.end]
-        return no_speech.is_only_notes(written.text) or no_speech.is_doubtful(
-            written.text, logprobs
-        )
+        return no_speech.is_doubtful(written.text, self.prompts.spoken(written.tokens), logprobs)
+
+    def _says_little(self, written: Transcript) -> bool:
+        return no_speech.says_little(self.prompts.spoken(written.tokens), self._context)
+
+    async def _no_speech_probability(self, samples: np.ndarray) -> float:
+        _, logprob = await self.engine.choose(samples, self.prompts.first, [self.prompts.no_speech])
+        return math.exp(logprob)
 
     async def _is_made_up(self, samples: np.ndarray, written: Transcript) -> bool:
         if no_speech.is_only_notes(written.text):
             return True
+        is_rare = written.language not in self.serving.model_cls.supported_languages
+        if is_rare and not self.knows_language and self._says_little(written):
+            return await self._no_speech_probability(samples) > no_speech.NO_SPEECH_IF_RARE
         is_doubtful = self._is_doubtful(written)
-        if not (is_doubtful or no_speech.is_echo(written.tokens, self._context)):
+        if not (is_doubtful or (self._context and self._says_little(written))):
             return False
-        _, logprob = await self.engine.choose(samples, self.prompts.first, [self.prompts.no_speech])
-        if math.exp(logprob) <= no_speech.NO_SPEECH:
+        if await self._no_speech_probability(samples) <= no_speech.NO_SPEECH:
             return False
         if is_doubtful:
             return True
@@ -195,7 +202,7 @@ class Listener:
         async with aclosing(self._write(samples, written)) as steps:
             async for _ in steps:
                 piece = no_speech.settled(written.text)[sent:]
-                if piece and not no_speech.is_echo(written.tokens, self._context):
+                if piece and not self._says_little(written):
                     self._languages, sent = [written.language], sent + len(piece)
                     yield piece
         if sent or not await self._is_made_up(samples, written):

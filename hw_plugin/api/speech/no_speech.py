@@ -9,6 +9,9 @@ _FEW_TOKENS = 10
 # A text is doubted if its tokens' mean log-probability is lower. The second is Whisper's own limit.
 _DOUBTFUL_IF_SHORT, _DOUBTFUL = -0.6, -1.0
 NO_SPEECH = 0.6  # Whisper's own too. By itself it would also condemn a quiet "Good morning."
+# For a few words in a language that Whisper hardly knows. It often detects one in noise, above all
+# Nynorsk, and that language then takes much of the probability.
+NO_SPEECH_IF_RARE = 0.2
 # Whisper learned from subtitles, which note pauses and noises in brackets.
 _ONLY_NOTES = re.compile(r"\s*(([\[(*][^\[\]()*]*[\])*])\s*)*")
 _NOTE_OF_SILENCE = re.compile(
@@ -33,11 +36,13 @@ def is_only_notes(text: str) -> bool:
     return bool(_ONLY_NOTES.fullmatch(text))
 
 
-def is_echo(tokens: list[int], context: list[int]) -> bool:
-    """Whether a text adds little to its context, which Whisper may repeat over noise."""
-    return bool(context) and len({*tokens} - {*context}) < _FEW_TOKENS
+def says_little(tokens: list[int], context: list[int]) -> bool:
+    """Whether a text has few tokens of its own. Over noise, Whisper repeats its context."""
+    return len({*tokens} - {*context}) < _FEW_TOKENS
 
 
-def is_doubtful(text: str, logprobs: list[float]) -> bool:
+def is_doubtful(text: str, tokens: list[int], logprobs: list[float]) -> bool:
+    """Whether a text is only notes, is unlikely, or is a loop, of which Whisper grows sure."""
     limit = _DOUBTFUL_IF_SHORT if len(text) <= _SHORT_CHARACTERS else _DOUBTFUL
-    return statistics.fmean(logprobs) < limit
+    loops = says_little(tokens, []) and len(tokens) > 3 * _FEW_TOKENS
+    return is_only_notes(text) or loops or statistics.fmean(logprobs) < limit

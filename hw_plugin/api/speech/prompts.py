@@ -39,10 +39,12 @@ class Prompts:
         pieces = self._tokenizer(parts, add_special_tokens=False, verbose=False)
         return [token for piece in pieces["input_ids"] for token in piece]
 
+    def spoken(self, tokens: list[int]) -> list[int]:
+        """Returns these tokens without marks and timestamps."""
+        return [token for token in tokens if token < self.end]
+
     def decode(self, tokens: list[int]) -> str:
-        """Returns the text of these tokens, without marks and timestamps."""
-        spoken = [token for token in tokens if token < self.end]
-        return self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
+        return self._tokenizer.decode(self.spoken(tokens), clean_up_tokenization_spaces=False)
 
     def context(self, hotwords: str, prompt: str) -> list[int]:
         """Returns the earlier text to start from: all the hotwords, and the end of the prompt."""

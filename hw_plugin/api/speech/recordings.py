@@ -9,11 +9,10 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-import numpy as np
 from vllm.entrypoints.generate.base.protocol import RequestResponseMetadata
 
 from hw_plugin.api.speech import seams, streams, words
-from hw_plugin.api.speech.chunks import Chunk, quietest_cut
+from hw_plugin.api.speech.chunks import Chunk, halves
 from hw_plugin.api.speech.listener import Listener
 from hw_plugin.api.speech.no_speech import without_notes
 from hw_plugin.api.speech.options import wants_words
@@ -43,20 +42,17 @@ def _joined(listener: Listener, parts: Iterable[str]) -> str:
     return text
 
 
-async def _text_of(listener: Listener, samples: np.ndarray) -> str:
-    if not (written := await listener.transcribe(samples)):
-        return ""
+async def _hear(listener: Listener, chunk: Chunk) -> list[_Heard]:
+    if not (written := await listener.transcribe(chunk.samples)):
+        return []
     # In some scripts, half a minute of speech is more tokens than Whisper can write.
-    if listener.is_out_of_positions(written) and len(samples) > _UNSPLIT_SECONDS * listener.rate:
-        parts = np.split(samples, [quietest_cut(samples[: len(samples) * 4 // 7], listener.rate)])
-        return _joined(listener, [await _text_of(listener, part) for part in parts])
-    return without_notes(written.text)
-
-
-async def _hear(listener: Listener, chunk: Chunk) -> _Heard:
+    seconds = len(chunk.samples) / listener.rate
+    if listener.is_out_of_positions(written) and seconds > _UNSPLIT_SECONDS:
+        parts = halves(chunk, listener.rate)
+        return [each for part in parts for each in await _hear(listener, part)]
     if listener.request.response_format != "verbose_json":
-        return _Heard(await _text_of(listener, chunk.samples), [], [])
-    segments, timed = await seams.segments_of(listener, chunk.samples), []
+        return [_Heard(without_notes(written.text), [], [])]
+    segments, timed = await seams.segments_of(listener, chunk.samples, written), []
     text = _joined(listener, (segment.text for segment in segments))
     if wants_words(listener.request):
         timed = await words.words_of(listener, chunk.samples, text)
@@ -64,20 +60,20 @@ async def _hear(listener: Listener, chunk: Chunk) -> _Heard:
         each.start, each.end = (round(time + chunk.start, 3) for time in (each.start, each.end))
     for segment in segments:
         segment.seek = int(chunk.start)
-    return _Heard(text, segments, timed)
+    return [_Heard(text, segments, timed)]
 
 
 async def _hear_track(listener: Listener, chunks: AsyncIterator[Chunk]) -> list[_Heard]:
-    running: deque[asyncio.Task[_Heard]] = deque()
+    running: deque[asyncio.Task[list[_Heard]]] = deque()
     heard = []
     try:
         async for chunk in chunks:
             listener.is_long |= not chunk.is_last
             running.append(asyncio.create_task(_hear(listener, chunk)))
             if len(running) == _AT_ONCE or not listener.knows_language:
-                heard.append(await running.popleft())
+                heard += await running.popleft()
         while running:
-            heard.append(await running.popleft())
+            heard += await running.popleft()
     finally:
         for task in running:
             task.cancel()

@@ -14,7 +14,7 @@ from vllm.logprobs import Logprob
 
 from hw_plugin.api.speech import pauses
 from hw_plugin.api.speech.chunks import has_sound
-from hw_plugin.api.speech.listener import Listener
+from hw_plugin.api.speech.listener import Listener, Transcript
 from hw_plugin.api.speech.no_speech import without_notes
 
 # Whisper invents words for audio that is shorter than a word.
@@ -23,12 +23,8 @@ _SHORTEST_SECONDS = 0.3
 _TIMESTAMPS = 1500
 
 
-async def _one_pass(
-    listener: Listener, samples: np.ndarray
-) -> tuple[list[SpeechToTextSegment], float]:
+def _parse(listener: Listener, written: Transcript) -> tuple[list[SpeechToTextSegment], float]:
     """Returns the segments, and the time to resume from, which is 0 if Whisper has finished."""
-    if not (written := await listener.transcribe(samples)):
-        return [], 0
     serving, first_time = listener.serving, listener.prompts.first_time
     steps = [*zip(written.tokens, written.logprobs, strict=True)]
     if steps[-1][0] == listener.prompts.end:
@@ -53,13 +49,16 @@ async def _one_pass(
     return [segment for segment in segments if segment.text.strip()], resume
 
 
-async def segments_of(listener: Listener, samples: np.ndarray) -> list[SpeechToTextSegment]:
-    """Returns the segments of one chunk, with times from its start."""
-    segments, resume = await _one_pass(listener, samples)
+async def segments_of(
+    listener: Listener, samples: np.ndarray, written: Transcript
+) -> list[SpeechToTextSegment]:
+    """Returns the segments of one chunk's transcript, with times from its start."""
+    segments, resume = _parse(listener, written)
     rest, rate = samples[round(resume * listener.rate) :], listener.rate
     if resume and len(rest) >= _SHORTEST_SECONDS * rate and has_sound(rest, rate).any():
         # What the second pass leaves is not resumed, which bounds the work.
-        later, _ = await _one_pass(listener, rest)
+        more = await listener.transcribe(rest)
+        later = _parse(listener, more)[0] if more else []
         for segment in later:
             segment.start, segment.end = segment.start + resume, segment.end + resume
         if later:
