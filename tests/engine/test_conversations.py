@@ -160,6 +160,25 @@ def test_other_servers_names_for_a_limit_and_their_neutral_values(url):
     inert = {"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "cache_prompt": True, "x": None}
     reply = post(url, prompt="Hi", n_predict=40, ignore_eos=True, **inert)
     assert reply.json()["usage"]["completion_tokens"] == 40
+    reply = post(url, CHAT, messages=HI, n_predict=5, max_completion_tokens=99, ignore_eos=True)
+    assert reply.json()["usage"]["completion_tokens"] == 5
+
+
+def test_an_empty_schema_asks_for_json(url):
+    assert (
+        post(url, prompt="Hi", json_schema={}, max_tokens=2).json()["choices"][0]["text"][0] == "{"
+    )
+
+
+@pytest.mark.parametrize(
+    "field", [{"think": True}, {"thinking": {"type": "enabled"}}, {"reasoning": {"enabled": True}}]
+)
+def test_other_servers_switches_for_reasoning(url, field):
+    def prompt(**more):
+        asked = {"messages": HI, "max_tokens": 1, "return_token_ids": True}
+        return post(url, CHAT, **asked, **more).json()["prompt_token_ids"]
+
+    assert prompt(**field) == prompt(chat_template_kwargs={"enable_thinking": True}) != prompt()
 
 
 @pytest.mark.parametrize(
@@ -187,6 +206,9 @@ def test_a_field_that_would_be_ignored_is_refused(url, field, message):
 def test_what_the_template_or_vllm_would_drop_is_refused(url):
     reply = post(url, CHAT, messages=HI, documents=[{"text": "A fact."}])
     assert (reply.status_code, "no place for documents" in reply.text) == (400, True)
+    image = {"type": "input_image", "image_url": "data:,", "detail": "auto"}
+    reply = post(url, "/v1/responses", input=[*HI, {"role": "assistant", "content": [image]}, *HI])
+    assert (reply.status_code, "only text" in reply.text) == (400, True)
     result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "document"}]}
     messages = [{"role": "user", "content": [result]}]
     reply = post(url, "/v1/messages", model=SMOL, messages=messages, max_tokens=1)

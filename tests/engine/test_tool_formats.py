@@ -151,6 +151,19 @@ def test_tools_and_calls_that_a_template_has_no_place_for_are_refused(tmp_path):
         prompt_of(folder, sample.CALL.as_message(), tools=())
 
 
+def test_a_role_that_a_template_drops_is_refused_but_not_a_rerankers(tmp_path):
+    folder = FORMATS["smollm2"].save(tmp_path)
+    (folder / "chat_template.jinja").write_text(
+        "{{ messages[0].content }} {{ messages[1].content }}"
+    )
+    with pytest.raises(VLLMValidationError, match="the role 'document'"):
+        prompt_of(folder, {"role": "document", "content": "Dry."}, tools=())
+    model = forecast.configure(str(folder), ["--runner", "pooling"]).model_config
+    pair = [{"role": role, "content": role} for role in ("query", "document")]
+    arguments = model, cached_tokenizer_from_config(model), pair
+    assert hf.safe_apply_chat_template(*arguments, tokenize=False) == "query document"
+
+
 def test_without_the_hijacks_tools_are_lost_and_nothing_is_chosen(tmp_path):
     for name in ("dropped_tools", "parser_defaults"):
         hijacks.declared()[name].undo()

@@ -20,6 +20,7 @@ _HARMLESS = """
     anthropic_version anthropic_beta stream_options timings_per_token return_progress prediction
     prompt_cache_key prompt_cache_options prompt_cache_retention cache_control context_management
     cache_prompt id_slot slot_id n_keep keep_alive num_ctx guided_decoding_backend early_stopping
+    session_params user_id
 """
 # These only tune a sampler that another field has to switch on.
 _TUNING = """
@@ -35,14 +36,22 @@ _NEUTRAL: dict[str, object] = {
     "top_n_sigma": -1,
     "n_predict": -1,
     "modalities": ["text"],
+    "reasoning_format": "auto",
     "verbosity": "medium",
     "function_call": "none",
 }
 _IGNORED = {*_HARMLESS.split(), *_TUNING.split()}
-_LIMITS = "max_tokens", "max_output_tokens", "max_completion_tokens", "max_new_tokens", "n_predict"
+_LIMITS = "max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict"
 # llama-server's names and vLLM's former ones, with the member of `structured_outputs` for each.
 _CONSTRAINTS = {"grammar": "grammar", "json_schema": "json"} | {
     f"guided_{name}": name for name in ("json", "regex", "choice", "grammar")
+}
+_OPTIONS = "chat_template_kwargs"
+# The members of other servers' objects for reasoning, with our field for each.
+_OF_REASONING = {
+    **dict.fromkeys(("enabled", "type"), _OPTIONS),
+    **dict.fromkeys(("budget_tokens", "max_tokens"), "thinking_token_budget"),
+    "effort": "reasoning_effort",
 }
 # vLLM accepts these within `structured_outputs`, and reads only the server's own setting.
 _SERVER_WIDE = "disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"
@@ -50,7 +59,10 @@ _SUCCESSORS = {"functions": "tools", "function_call": "tool_choice"}
 
 
 def _is_inert(name: str, value: object) -> bool:
-    return name in _IGNORED or value in (None, "", [], {}) or value == _NEUTRAL.get(name)
+    is_empty = value in (None, "", [], {}) and not (
+        value == {} and _CONSTRAINTS.get(name) == "json"
+    )
+    return name in _IGNORED or is_empty or value == _NEUTRAL.get(name)
 
 
 def _refuse(name: str, known: Collection[str]) -> NoReturn:
@@ -64,39 +76,55 @@ def _refuse(name: str, known: Collection[str]) -> NoReturn:
     )
 
 
-def _as_our_field(name: str, value: Any, request: BaseModel) -> tuple[str, object] | None:
-    """Returns the field that means the same on this route, and its value."""
-    fields = type(request).model_fields
+def _as_reasoning(name: str, value: Any) -> dict[str, Any] | None:
+    """Returns the same as our fields, for DashScope's, Ollama's, Anthropic's or OpenRouter's."""
+    given = {"enabled": value} if isinstance(value, bool) else value
+    if name not in ("enable_thinking", "think", "thinking", "reasoning") or type(given) is not dict:
+        return None
+    found: dict[str, Any] = {}
+    for key, each in given.items():
+        if key not in _OF_REASONING:
+            return None
+        if key == "type":
+            each = {"enabled": True, "adaptive": True, "disabled": False}.get(str(each))
+        if _OF_REASONING[key] == _OPTIONS:
+            if not isinstance(each, bool):
+                return None
+            each = {"enable_thinking": each}
+        found[_OF_REASONING[key]] = each
+    return found
+
+
+def _as_our_fields(name: str, value: Any, fields: Collection[str]) -> dict[str, Any] | None:
+    """Returns the fields that mean the same on this route."""
     if name in _LIMITS:
-        return next((limit, value) for limit in _LIMITS if limit in fields)
+        return {limit: value for limit in _LIMITS if limit in fields}
     if name in _CONSTRAINTS:
-        return "structured_outputs", {_CONSTRAINTS[name]: value}
-    if name == "reasoning" and isinstance(value, dict) and value.keys() == {"effort"}:
-        return "reasoning_effort", value["effort"]
-    if name == "thinking" and value in ({"type": "enabled"}, {"type": "disabled"}):
-        name, value = "enable_thinking", value["type"] == "enabled"
-    if name in ("enable_thinking", "think") and isinstance(value, bool):
-        own = getattr(request, "chat_template_kwargs", None) or {}
-        return "chat_template_kwargs", {"enable_thinking": value} | own
-    return None
+        # An empty schema allows any JSON, and vLLM would take it for none.
+        wanted = {"json_object": True} if value == {} else {_CONSTRAINTS[name]: value}
+        return {"structured_outputs": wanted}
+    return _as_reasoning(name, value)
 
 
 def _translate(name: str, value: object, request: BaseModel) -> None:
     fields = type(request).model_fields
-    field, meant = _as_our_field(name, value, request) or ("", None)
-    if field not in fields:
+    ours = _as_our_fields(name, value, fields)
+    if not ours or ours.keys() - fields.keys():
         _refuse(name, fields)
-    try:
-        meant = TypeAdapter[Any](fields[field].annotation or Any).validate_python(meant)
-    except ValidationError as error:
-        message = f"`{name}` is not valid: {error.errors()[0]['msg']}."
-        raise VLLMValidationError(message, parameter=name) from None
-    own = vars(request)[field]
-    if own not in (None, fields[field].default, meant) and field != "chat_template_kwargs":
-        if name not in _LIMITS:
+    given = {x: own for x in ours if (own := vars(request)[x]) not in (None, fields[x].default)}
+    for field, meant in ours.items():
+        try:
+            meant = TypeAdapter[Any](fields[field].annotation or Any).validate_python(meant)
+        except ValidationError as error:
+            message = f"`{name}` is not valid: {error.errors()[0]['msg']}."
+            raise VLLMValidationError(message, parameter=name) from None
+        if name in _LIMITS:
+            meant = min([meant, *given.values()])
+        elif field == _OPTIONS:
+            meant |= given.get(field, {})
+        elif given.get(field, meant) != meant:
             raise VLLMValidationError(f"Send `{name}` or `{field}`, not both.", parameter=name)
-        meant = min(own, meant)
-    setattr(request, field, meant)
+        setattr(request, field, meant)
 
 
 def settle(request: BaseModel) -> None:
@@ -123,6 +151,8 @@ def settle_response(request: Any) -> None:
 
 def _as_one_part(parts: list[Any]) -> list[Any]:
     members = [part if isinstance(part, dict) else vars(part) for part in parts]
+    if any("text" not in each and "refusal" not in each for each in members):
+        raise VLLMValidationError("An assistant's item may hold only text.", parameter="input")
     if members:
         members[0]["text"] = "\n".join(x.get("text") or x.get("refusal") or "" for x in members)
     return parts[:1]

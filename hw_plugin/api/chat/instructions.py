@@ -91,34 +91,33 @@ def _as_note(instruction: Message) -> Message:
     return {"role": "user", "content": f"<system>\n{messages.text_of(instruction)}\n</system>"}
 
 
-def _joined(host: Message, first: Message, second: Message) -> Message:
-    return host | {"content": messages.joined_content(first, second)}
-
-
 def _in_place(conversation: list[Message], placement: Placement) -> list[Message]:
-    placed: list[Message] = []
+    # Each message that the template will get, with the pieces of its content.
+    placed: list[tuple[Message, list[Message]]] = []
     ends_with_note = False
     for message in conversation:
-        role, before = message["role"], placed[-1]["role"] if placed else ""
+        role, before = message["role"], placed[-1][0]["role"] if placed else ""
         if role == "developer" and not placement.has_developer:
             role, message = "system", message | {"role": "system"}
         follows_note, ends_with_note = ends_with_note, False
         if role not in INSTRUCTING:
-            if follows_note and role in ("user", "tool"):
-                message = _joined(message, placed.pop(), message)
-            placed.append(message)
+            notes = placed.pop()[1] if follows_note and role in ("user", "tool") else []
+            placed.append((message, [*notes, message]))
         elif before in _TRIALS and not follows_note and placement.keeps(before, role):
-            placed.append(message)
+            placed.append((message, [message]))
         elif before in INSTRUCTING:
-            placed[-1] = _joined(placed[-1], placed[-1], message)
+            placed[-1][1].append(message)
         elif before in ("user", "tool"):
             # A turn of its own would make some templates drop the reasoning of earlier ones.
-            placed[-1] = _joined(placed[-1], placed[-1], _as_note(message))
+            placed[-1][1].append(_as_note(message))
             ends_with_note = follows_note
         else:
-            placed.append(_as_note(message))
+            placed.append((note := _as_note(message), [note]))
             ends_with_note = True
-    return placed
+    return [
+        host | {"content": messages.joined_content(pieces)} if len(pieces) > 1 else host
+        for host, pieces in placed
+    ]
 
 
 def in_place(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 Message = dict[str, Any]
@@ -36,9 +36,9 @@ def count_leading_instructions(messages: Iterable[Message]) -> int:
     return len([*itertools.takewhile(lambda each: each.get("role") in INSTRUCTING, messages)])
 
 
-def joined_content(first: Message, second: Message) -> str | list[Any]:
-    """Returns both contents as one, which renders with that of `first` as its prefix."""
-    contents = first.get("content"), second.get("content")
+def joined_content(pieces: Sequence[Message]) -> str | list[Any]:
+    """Returns the messages' contents as one, which renders with the first as its prefix."""
+    contents: list[Any] = [piece.get("content") for piece in pieces]
     if all(isinstance(content, str) for content in contents):
-        return "{}\n\n{}".format(*contents)
-    return parts_of(first) + parts_of(second)
+        return "\n\n".join(contents)
+    return [part for piece in pieces for part in parts_of(piece)]

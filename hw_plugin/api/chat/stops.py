@@ -29,9 +29,13 @@ class _AfterReasoning(BaseIncrementalDetokenizer):
     def decode_next(self, next_token_id: int) -> str:
         text = super().decode_next(next_token_id)  # type: ignore[safe-super]
         if self.parser:
-            found = self.parser.parse_delta(
-                text, [next_token_id], _REQUEST, self.prompt, finished=False
-            )
+            try:
+                found = self.parser.parse_delta(
+                    text, [next_token_id], _REQUEST, self.prompt, finished=False
+                )
+            except Exception:  # Here it would fail every request. The route's parser reports it.
+                self.parser = None
+                return text
             # The blank lines that follow reasoning are not the answer's.
             if found and ((found.content or "").strip() or found.tool_calls):
                 self.parser = None

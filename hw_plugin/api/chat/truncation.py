@@ -46,8 +46,8 @@ def _count_instructions(entries: Sequence[Entry]) -> int:
     return messages.count_leading_instructions({"role": entry.role} for entry in entries)
 
 
-def _shorter_forms(entries: Sequence[Entry], step: float) -> Iterator[list[int]]:
-    """Yields the indices to keep, with one more step dropped each time.
+def _shorter_forms(entries: Sequence[Entry], step: float) -> Iterator[Sequence[range]]:
+    """Yields the ranges of indices to keep, with one more step dropped each time.
 
     The leading instructions always stay. Within the last turn, the user's message stays too, and
     the oldest calls go with their results.
@@ -62,8 +62,8 @@ def _shorter_forms(entries: Sequence[Entry], step: float) -> Iterator[list[int]]
     for cut in (cuts := turns[1:] + calls):
         if (steps := before[cut - head] // step) > dropped or cut in (turns[-1], cuts[-1]):
             dropped = steps
-            question = range(turns[-1], reply) if cut > turns[-1] else ()
-            yield [*range(head), *question, *range(cut, len(roles))]
+            question = range(turns[-1], min(reply, cut))
+            yield range(head), question, range(cut, len(roles))
 
 
 def _search(
@@ -81,12 +81,13 @@ def _search(
     if (yield whole) <= limit:
         return whole
     fixed = yield [*range(_count_instructions(entries)), -1]
-    forms = [whole, *_shorter_forms(entries, max(limit - fixed, room) * _STEP_BYTES_PER_TOKEN)]
+    forms = [[whole], *_shorter_forms(entries, max(limit - fixed, room) * _STEP_BYTES_PER_TOKEN)]
     low, high = 0, len(forms) - 1
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if (yield forms[middle]) <= limit else (middle, high)
-    return forms[high]
+        fits = (yield [*itertools.chain(*forms[middle])]) <= limit
+        low, high = (low, middle) if fits else (middle, high)
+    return [*itertools.chain(*forms[high])]
 
 
 def _entry_of(message: messages.Message) -> Entry:
@@ -120,7 +121,7 @@ async def render_chat(
         try:
             kept = search.send(tokens)
         except StopIteration as end:
-            return result if result and end.value is kept else await of(end.value)
+            return result if result and end.value == kept else await of(end.value)
 
 
 def render_harmony(

@@ -54,7 +54,8 @@ def conversation_for(
     template: ChatTemplate, tools: object, documents: object, conversation: list[Message]
 ) -> list[Message]:
     """Returns the conversation in a form of which the template loses nothing."""
-    _check_roles(template, conversation)
+    if template.model.runner_type == "generate":  # A reranker's template may go by position.
+        _check_roles(template, conversation)
     conversation = template.readable(conversation)
     has_calls = any(message.get("tool_calls") for message in conversation)
     if documents and "documents" not in template.variables:
