@@ -11,7 +11,7 @@ _DOUBTFUL_IF_SHORT, _DOUBTFUL = -0.6, -1.0
 NO_SPEECH = 0.6  # Whisper's own too. By itself it would also condemn a quiet "Good morning."
 # For a few words in a language that Whisper hardly knows. It often detects one in noise, above all
 # Nynorsk, and that language then takes much of the probability.
-NO_SPEECH_IF_RARE = 0.2
+NO_SPEECH_IF_RARE = 0.4
 # Whisper learned from subtitles, which note pauses and noises in brackets.
 _ONLY_NOTES = re.compile(r"\s*(([\[(*][^\[\]()*]*[\])*])\s*)*")
 _NOTE_OF_SILENCE = re.compile(
