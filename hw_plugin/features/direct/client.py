@@ -78,6 +78,7 @@ class _Batches:
         self._sent_at = 0.0
         # Whether a server has added texts that still need their turns. An offline caller has none.
         self.has_newcomers = False
+        self.pauses = 0  # While any is under way, no batch is sent.
 
     def add(self, request: EngineCoreRequest) -> bool:
         """Returns False for a request that must go the usual way."""
@@ -105,7 +106,7 @@ class _Batches:
 
     def send(self) -> None:
         """Sends the next batch, unless the engine still has one."""
-        if self.sent or not self.waiting:
+        if self.sent or self.pauses or not self.waiting:
             return
         if self.has_newcomers and len(self.waiting) > 1:
             for name in in_turns(self.waiting):
@@ -201,7 +202,6 @@ class _AsyncClient(AsyncMPClient):
     batches: _Batches
     _connecting: asyncio.Task[None] | None = None
     _exchanging: asyncio.Task[None] | None = None
-    _pausing = 0
 
     async def _connect(self) -> None:
         with _listening() as listener:
@@ -226,8 +226,12 @@ class _AsyncClient(AsyncMPClient):
         try:
             while self.batches.waiting or self.batches.sent:
                 self.batches.send()
-                await self._answered()
-                if isinstance(answer := self.batches.receive(), list):
+                if self.batches.sent:
+                    await self._answered()
+                    answer = self.batches.receive()
+                else:  # Only now, since an engine with other work would not answer its batch.
+                    answer = self.batches.give_back()
+                if isinstance(answer, list):
                     for request in answer:
                         await super().add_request_async(request)
                 else:
@@ -238,7 +242,7 @@ class _AsyncClient(AsyncMPClient):
     async def add_request_async(self, request: EngineCoreRequest) -> None:
         self._connecting = self._connecting or asyncio.create_task(self._connect())
         await asyncio.shield(self._connecting)
-        if self._pausing or not self.batches.add(request):
+        if not self.batches.add(request):
             await super().add_request_async(request)
             return
         self.batches.has_newcomers = True
@@ -249,15 +253,13 @@ class _AsyncClient(AsyncMPClient):
         """A pause finishes, keeps or ends only the requests that the scheduler has."""
         if method not in ("pause_generation", "pause_scheduler", "sleep"):
             return await super().call_utility_async(method, *args)
-        self._pausing += 1
+        self.batches.pauses += 1
         try:
-            for request in self.batches.give_back():
-                await super().add_request_async(request)
             if self._exchanging:
                 await asyncio.shield(self._exchanging)
             return await super().call_utility_async(method, *args)
         finally:
-            self._pausing -= 1
+            self.batches.pauses -= 1
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
         self.batches.drop(request_ids)
