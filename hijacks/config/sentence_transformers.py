@@ -10,7 +10,6 @@ from hw_plugin.features.sentence_transformers import settings
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
     from vllm.entrypoints.pooling.base.io_processor import PoolingIOProcessor
-    from vllm.entrypoints.pooling.scoring.io_processor import CrossEncoderIOProcessor
 
 hijack = Hijack(
     settings.HIJACK,
@@ -24,7 +23,7 @@ _BASE = "vllm.entrypoints.pooling.base.io_processor:PoolingIOProcessor"
 _SCORING = "vllm.entrypoints.pooling.scoring.io_processor"
 hijack.relies_on(
     *members(_BASE, "get_request_factory_online get_request_factory_offline render"),
-    *members(f"{_SCORING}:CrossEncoderIOProcessor", "get_score_prompt saved_chat_template"),
+    *members(f"{_SCORING}:CrossEncoderIOProcessor", "get_score_prompt _get_saved_chat_template"),
     f"{_SCORING}:BiEncoderIOProcessor._post_process",
     "vllm.config.model:ModelConfig._pooler_config_sources",
     "vllm.transformers_utils.config:get_sentence_transformers_module_file",
@@ -47,15 +46,10 @@ def before_pooling_defaults(proceed: Proceed, model: ModelConfig) -> object:
 
 @hijack.around(f"{_BASE}.__init__", signature="(self, vllm_config, renderer, chat_template_config)")
 def make_processor(proceed: Proceed, processor: PoolingIOProcessor) -> None:
-    from hw_plugin.features.sentence_transformers import embedder_inputs
+    from hw_plugin.features.sentence_transformers import embedder_inputs, reranker_inputs
 
     proceed()
-    embedder_inputs.attach(processor)
-
-
-@hijack.around(f"{_SCORING}:CrossEncoderIOProcessor.__init__", signature="(self, *args, **kwargs)")
-def make_reranker(proceed: Proceed, processor: CrossEncoderIOProcessor) -> None:
-    from hw_plugin.features.sentence_transformers import reranker_inputs
-
-    proceed()
-    reranker_inputs.attach(processor)
+    if getattr(processor, "name", None) == "cross-encoder":
+        reranker_inputs.attach(processor)
+    else:
+        embedder_inputs.attach(processor)

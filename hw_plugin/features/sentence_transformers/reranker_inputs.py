@@ -7,6 +7,7 @@ import json
 from typing import Any, cast
 
 import wrapt
+from vllm.entrypoints.pooling.base.io_processor import PoolingIOProcessor
 from vllm.entrypoints.pooling.scoring.io_processor import CrossEncoderIOProcessor
 
 from hw_plugin.config.subclassing import extend
@@ -37,6 +38,17 @@ class _Reranker(CrossEncoderIOProcessor):
 class _SavedReranker(_Reranker):
     saved: Saved
 
+    def _get_saved_chat_template(self) -> tuple[str | None, Json]:
+        (template, options), saved = super()._get_saved_chat_template(), self.saved
+        if saved.chat_options is None:
+            return template, options
+        if not template:  # vLLM reads it only for a model that is one module.
+            template, options = cast(Any, self.tokenizer).get_chat_template(), saved.chat_options
+        if saved.default_prompt:
+            system = json.dumps([saved.message("system", saved.default_prompt)], ensure_ascii=False)
+            template = f"{{% set messages = {system} + messages %}}{template}"
+        return template, options
+
     def get_score_prompt(self, data_1: object, data_2: object, **options: Any) -> Any:  # type: ignore[override]
         make = super().get_score_prompt
         if self.saved.chat_options is None:
@@ -55,20 +67,11 @@ class _SavedReranker(_Reranker):
         return text, prompt
 
 
-def attach(processor: CrossEncoderIOProcessor) -> None:
+def attach(processor: PoolingIOProcessor) -> None:
+    """Extends vLLM's IO processor, before its own constructor reads the saved template."""
     saved = settings.of(processor.model_config)
     # A generator that scores has its instruction in its template.
-    if not (saved and saved.is_reranker) or saved.config_of("LogitScore") is not None:
+    if saved and saved.is_reranker and saved.config_of("LogitScore") is None:
+        extend(processor, _SavedReranker).saved = saved
+    else:
         extend(processor, _Reranker)
-        return
-    extend(processor, _SavedReranker).saved = saved
-    if saved.chat_options is None:
-        return
-    template = processor.saved_chat_template
-    if not template:  # vLLM reads it only for a model that is one module.
-        processor.saved_chat_template_kwargs = saved.chat_options
-        template = cast(Any, processor.tokenizer).get_chat_template()
-    if saved.default_prompt:
-        system = json.dumps([saved.message("system", saved.default_prompt)], ensure_ascii=False)
-        template = f"{{% set messages = {system} + messages %}}{template}"
-    processor.saved_chat_template = template
