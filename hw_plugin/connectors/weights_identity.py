@@ -12,6 +12,7 @@ from blake3 import blake3
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.utils import filter_repo_objects
 
+from hw_plugin.host import Host
 from hw_plugin.quantization import GGUF, readers
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ _FROM_FILES = "auto", "dummy", "mistral", "pt", *_SAFETENSORS, *_SHARDED
 
 def of_files(files: Iterable[Path]) -> str:
     """Returns a digest of every byte. A file's time and place do not count, so copies agree."""
-    digest = blake3(max_threads=blake3.AUTO)
+    # With AUTO, the threads are one pool for the process, and a forked engine would wait for ever.
+    digest = blake3(max_threads=Host().threads())
     for file in files:
         digest.update(f"{file.name} {file.stat().st_size}".encode(errors="replace"))
         digest.update_mmap(file)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import multiprocessing
 import os
 import random
 import shutil
@@ -15,7 +16,7 @@ from blake3 import blake3
 from vllm import EngineArgs
 from vllm import config as vllm_configs
 
-from hw_plugin.connectors import identity, identity_fields
+from hw_plugin.connectors import identity, identity_fields, weights_identity
 from hw_plugin.connectors.encoder import entry
 from hw_plugin.connectors.identity_fields import Reach
 from tests.engine import tiny, tiny_media, vision
@@ -168,6 +169,13 @@ def test_any_byte_counts_whatever_the_files_time(tmp_path, monkeypatch, kind):
         os.utime(file, (0, 0))
         found.update(keys(config_of(model)).values())
     assert len(found) == len(ALL) * 4
+
+
+def test_a_process_that_has_read_a_checkpoint_can_fork_one_that_does(tmp_path):
+    (file := tmp_path / "model.bin").write_bytes(bytes(1 << 22))
+    digest = weights_identity.of_files([file])
+    with multiprocessing.get_context("fork").Pool(1) as child:
+        assert child.apply_async(weights_identity.of_files, [[file]]).get(60) == digest
 
 
 def test_a_model_from_modelscope_is_known_by_its_files(folder, tmp_path, monkeypatch):
