@@ -148,6 +148,23 @@ i64 hw_operator(const char* name) {
   return -1;
 }
 
+const char* hw_describe() {
+  using namespace hw;
+  static const std::string text = [] {
+    std::string lines;
+    for (const Operator& op : operators())
+      lines += std::string("operator|") + op.name + "|" + op.traits + "|" + op.arguments + "\n";
+#define DESCRIBE(Name) lines += std::string("enum|" #Name "|") + k##Name##Members + "\n"
+    DESCRIBE(Activation);
+    DESCRIBE(Arithmetic);
+    DESCRIBE(Function);
+    DESCRIBE(Reduction);
+    DESCRIBE(Rule);
+    return lines;
+  }();
+  return text.c_str();
+}
+
 const char* hw_isas() { return supported_isas(); }
 
 const char* hw_known_isas() { return known_isas(); }

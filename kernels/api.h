@@ -24,6 +24,10 @@ extern "C" {
 // The id of an operator, or -1.
 int64_t hw_operator(const char* name);
 
+// A line for each operator and enum: its kind, its name, and its lists of words, parted by "|". An
+// operator has the traits and the arguments that ops/registry.h explains. An enum has its members.
+const char* hw_describe();
+
 // Instruction sets that this processor runs, best first, separated by spaces.
 const char* hw_isas();
 // The same for all those of this architecture.

@@ -13,20 +13,14 @@ constexpr i64 kPanel = 16;
 
 constexpr i64 kMaxHeadSize = 576;  // That of latent attention's keys.
 
-enum class Activation : i64 {
-  silu,
-  gelu,
-  gelu_tanh,
-  quick_gelu,
-  relu,
-  relu2,
-  tanh,
-  sigmoid,
-  cos,
-  sin,
-  end
-};
-enum class Arithmetic : i64 { add, subtract, multiply, divide, end };
+// Declares an enum, and its members' names as text for hw_describe.
+#define HW_ENUM(Name, ...)                    \
+  enum class Name : i64 { __VA_ARGS__, end }; \
+  constexpr const char* k##Name##Members = #__VA_ARGS__
+
+HW_ENUM(Activation, silu, gelu, gelu_tanh, quick_gelu, relu, relu2, tanh, sigmoid, cos, sin);
+HW_ENUM(Arithmetic, add, subtract, multiply, divide);
+HW_ENUM(Rule, delta, mamba2, mamba1);  // Of a Scan.
 
 struct Linear {
   Tensor out, x, packed;
@@ -141,8 +135,6 @@ struct Convolution {
 //   Mamba-1:     the same, with one head, a step for each column and a decay for each element
 // The output is q S, plus skip v in Mamba. Mamba calls q, k and v by the letters C, B and x.
 struct Scan {
-  enum class Rule : i64 { delta, mamba2, mamba1, end };
-
   Rule rule;
   Tensor out, value;  // [tokens, heads, value size]
   Tensor query, key;  // [tokens, groups, key size]. Neighbouring heads share a group.
@@ -157,38 +149,12 @@ struct Scan {
 };
 
 // The functions of `elementwise`. Each reads as many operands as it needs.
-enum class Function : i64 {
-  add,
-  subtract,
-  multiply,
-  maximum,
-  minimum,
-  remainder,
-  floor_divide,
-  equal,
-  not_equal,
-  less,
-  less_equal,
-  both,
-  either,
-  where,
-  identity,
-  abs,
-  bit_and,  // These two have only an integer form.
-  bit_or,
-  // The rest have no integer form.
-  divide,
-  power,
-  exp,
-  expm1,
-  log,
-  log1p,
-  sqrt,
-  floor,
-  erf,
-  softplus,
-  end
-};
+HW_ENUM(Function, add, subtract, multiply, maximum, minimum, remainder, floor_divide, equal,
+        not_equal, less, less_equal, both, either, where, identity, abs,
+        // These two have only an integer form.
+        bit_and, bit_or,
+        // The rest have no integer form.
+        divide, power, exp, expm1, log, log1p, sqrt, floor, erf, softplus);
 
 // A tensor with any strides, or a number that stands for a tensor full of it.
 struct Operand {
@@ -197,7 +163,7 @@ struct Operand {
   i64 whole;
 };
 
-enum class Reduction : i64 { sum, max, min, end };
+HW_ENUM(Reduction, sum, max, min);
 
 // One row of logits, and how to draw from it.
 struct Draw {

@@ -5,49 +5,16 @@ operators call torch, and so come back here.
 """
 
 from collections.abc import Callable
-from enum import IntEnum, auto
 from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hw_plugin.native.described import Function
 from hw_plugin.native.library import call
 
 Operand = Tensor | float
-
-
-class Function(IntEnum):
-    """As in kernels/isa.h."""
-
-    ADD = 0
-    SUBTRACT = auto()
-    MULTIPLY = auto()
-    MAXIMUM = auto()
-    MINIMUM = auto()
-    REMAINDER = auto()
-    FLOOR_DIVIDE = auto()
-    EQUAL = auto()
-    NOT_EQUAL = auto()
-    LESS = auto()
-    LESS_EQUAL = auto()
-    BOTH = auto()
-    EITHER = auto()
-    WHERE = auto()
-    IDENTITY = auto()
-    ABS = auto()
-    BIT_AND = auto()
-    BIT_OR = auto()
-    DIVIDE = auto()
-    POWER = auto()
-    EXP = auto()
-    EXPM1 = auto()
-    LOG = auto()
-    LOG1P = auto()
-    SQRT = auto()
-    FLOOR = auto()
-    ERF = auto()
-    SOFTPLUS = auto()
 
 
 def compute_into(out: Tensor, function: Function, *operands: Operand) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hw_plugin.graph.trace import Kernel, Trace, View, temporaries
-from hw_plugin.native.ops import Arithmetic
+from hw_plugin.native.described import Arithmetic
 
 
 def _operands(step: Kernel, operation: Arithmetic) -> tuple[View, View, Any]:

@@ -19,8 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hw_plugin.graph import assembly, elementwise, reductions
 from hw_plugin.graph.leaves import leaves
 from hw_plugin.native import ops
+from hw_plugin.native.described import Activation, Arithmetic
 from hw_plugin.native.library import FLOAT_TYPES, MAX_DIMS, TYPE_CODES, call
-from hw_plugin.native.ops import Activation, Arithmetic
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload

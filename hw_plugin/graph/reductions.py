@@ -2,22 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from enum import IntEnum
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hw_plugin.native.described import Reduction
 from hw_plugin.native.library import call
 
 Dims = int | Sequence[int] | None
-
-
-class Reduction(IntEnum):
-    SUM = 0
-    MAX = 1
-    MIN = 2
 
 
 def _listed(x: Tensor, dim: Dims) -> list[int]:

@@ -13,12 +13,13 @@ from torch import Tensor
 from hw_plugin.graph import tiling
 from hw_plugin.graph.tiling import Columns, Rows, Scratch, Tiled
 from hw_plugin.graph.trace import Kernel, Trace, View, temporaries
+from hw_plugin.native.described import OPERATORS, with_trait
 from hw_plugin.native.library import Input
 
-_ROW_ARGUMENTS = {name: tiling.ROW_ARGUMENTS[name] for name in tiling.WITH_PRODUCTS}
-_ROW_ARGUMENTS |= {"route": (0, 1, 2), "experts": (0, 1, 2, 3), "attention": (0, 1)}
+_ROW_ARGUMENTS = {name: OPERATORS[name].rows for name in with_trait("tail")}
+_PRODUCTS = with_trait("product")
 # Of attention's arguments: where each request's tokens start, and how many keys each token sees.
-_STARTS, _VISIBLE = 3, 12
+_STARTS, _VISIBLE = (OPERATORS["attention"].position[name] for name in ("query_starts", "visible"))
 # Those of the two traces.
 _TOKENS = 2, 3
 
@@ -118,7 +119,7 @@ def find(first: Trace, second: Trace) -> Tail | None:
     while start and _treats_tokens_alone((first.steps[start - 1], second.steps[start - 1]), traces):
         start -= 1
     steps = first.steps[start:]
-    if not any(isinstance(step, Kernel) and step.name in ("linear", "experts") for step in steps):
+    if not any(isinstance(step, Kernel) and step.name in _PRODUCTS for step in steps):
         return None
     shared = {*temporaries(first.steps[:start])} & {*temporaries((steps, first.results))}
     growth = {buffer: second.sizes[buffer] - first.sizes[buffer] for buffer in shared}

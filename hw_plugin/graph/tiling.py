@@ -12,29 +12,15 @@ one token, the threads share such a group out by heads.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hw_plugin.graph import memory
 from hw_plugin.graph.trace import Kernel, Trace, View, temporaries
+from hw_plugin.native.described import OPERATORS, with_trait
 
-# The kernels that treat each row alone, and which of their arguments have those rows.
-ROW_ARGUMENTS = {
-    "linear": (0, 1),
-    "norm": (0, 1, 2, 3),
-    "activation": (0, 1, 2),
-    "arithmetic": (0, 1, 2),
-    "copy": (0, 1),
-    "rotary": (0, 1),
-    "rotate_halves": (0, 1, 2, 3),
-    "write_kv": (1, 2),
-}
-# For these, the argument whose last dimension has a number for each row: its position, or its slot.
-_COLUMN_ARGUMENT = {"rotary": 2, "write_kv": 3}
-
-# The kernels that a group may hold.
-WITH_PRODUCTS = frozenset({"linear", "norm", "activation", "arithmetic", "copy"})
-LIGHT = frozenset(ROW_ARGUMENTS) - {"linear"}
+# The kernels that a group may hold, in an encoder and in a decoder.
+WITH_PRODUCTS, LIGHT = with_trait("encoder"), with_trait("decoder")
 
 # The most rows in a step of a tower, which can pause only between steps. Ranks must have the same
 # steps, so this cannot follow the number of threads.
@@ -67,28 +53,27 @@ class Tiled(NamedTuple):
     head_parts: int = 1  # Into how many its heads may be cut, where its rows are too few.
 
 
+def _given(kernel: Kernel, positions: Iterable[int]) -> list[Any]:
+    return [kernel.arguments[n] for n in positions if kernel.arguments[n] is not None]
+
+
 def _row_views(kernel: Kernel) -> list[Any]:
-    given = (kernel.arguments[index] for index in ROW_ARGUMENTS[kernel.name])
-    return [argument for argument in given if argument is not None]
+    return _given(kernel, OPERATORS[kernel.name].rows)
 
 
 def _other_arguments(kernel: Kernel) -> list[Any]:
-    return [
-        a for index, a in enumerate(kernel.arguments) if index not in ROW_ARGUMENTS[kernel.name]
-    ]
+    return [a for n, a in enumerate(kernel.arguments) if n not in OPERATORS[kernel.name].rows]
 
 
 def _with_rows(kernel: Kernel, change: Callable[[Any], Any]) -> Kernel:
-    rows = ROW_ARGUMENTS[kernel.name]
+    rows = OPERATORS[kernel.name].rows
     return Kernel(
         kernel.name, tuple(change(a) if i in rows else a for i, a in enumerate(kernel.arguments))
     )
 
 
 def _outputs(kernels: Sequence[Any]) -> list[View]:
-    """A norm also writes the sum with its residual. No kernel of a group reads the KV cache."""
-    counts = {"norm": 2, "write_kv": 0}
-    return [view for k in kernels for view in k.arguments[: counts.get(k.name, 1)] if view]
+    return [view for kernel in kernels for view in _given(kernel, OPERATORS[kernel.name].written)]
 
 
 def pitch(view: View) -> int:
@@ -146,8 +131,8 @@ def _head_parts(kernels: Sequence[Kernel]) -> int:
     written = {view.buffer: view for view in _outputs(kernels)}
     heads: list[int] = []
     for kernel in kernels:
-        # Every head has the same angles.
-        views = _row_views(kernel)[: 2 if kernel.name == "rotate_halves" else None]
+        operator = OPERATORS[kernel.name]
+        views = _given(kernel, (n for n in operator.rows if n not in operator.shared))
         if any(len(view.shape) != 3 for view in views):
             return 1
         heads += (view.shape[1] for view in views)
@@ -178,7 +163,7 @@ def _tiled(kernels: Sequence[Any], private: set[int]) -> Tiled:
 
     def rewrite(kernel: Kernel) -> Kernel:
         arguments = [*_with_rows(kernel, cut).arguments]
-        if index := _COLUMN_ARGUMENT.get(kernel.name):
+        for index in OPERATORS[kernel.name].columns:
             arguments[index] = Columns(arguments[index])
         return Kernel(kernel.name, tuple(arguments))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.model_executor.layers import activation as layers
 
 from hw_plugin.native import ops
-from hw_plugin.native.ops import Activation
+from hw_plugin.native.described import Activation
 
 if TYPE_CHECKING:
     from torch import nn

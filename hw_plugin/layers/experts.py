@@ -22,7 +22,8 @@ from hw_plugin.config.subclassing import extend
 from hw_plugin.layers import routing
 from hw_plugin.layers.linear import PackedWeight, pack_stack
 from hw_plugin.native import ops, pages
-from hw_plugin.native.ops import Activation, Gating
+from hw_plugin.native.described import Activation
+from hw_plugin.native.ops import Gating
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe import RoutedExperts

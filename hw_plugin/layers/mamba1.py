@@ -20,6 +20,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from hw_plugin.config.model import dtype_of
 from hw_plugin.layers.recurrent import RecurrentLayer
 from hw_plugin.native import ops, recurrent
+from hw_plugin.native.described import Activation, Rule
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -87,7 +88,7 @@ class Mamba1(RecurrentLayer, nn.Module):
         x = self.convolve(x)
         time, b, c = self.x_proj(x.to(gate.dtype))[0].split(self._sizes, 1)
         out = recurrent.scan(
-            recurrent.Rule.MAMBA1,
+            Rule.MAMBA1,
             self.c_layernorm(c).unsqueeze(1),
             self.b_layernorm(b).unsqueeze(1),
             x.unsqueeze(1),
@@ -98,4 +99,4 @@ class Mamba1(RecurrentLayer, nn.Module):
             state=self.kv_cache[1],
             sequences=self.sequences(),
         )
-        return self.out_proj(ops.activation(gate, ops.Activation.SILU, out.squeeze(1)))[0]
+        return self.out_proj(ops.activation(gate, Activation.SILU, out.squeeze(1)))[0]

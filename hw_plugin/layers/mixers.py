@@ -16,9 +16,8 @@ from hw_plugin.config import releases
 from hw_plugin.config.features import refuse
 from hw_plugin.layers.recurrent import RecurrentLayer
 from hw_plugin.native import ops, recurrent
+from hw_plugin.native.described import Activation, Rule
 from hw_plugin.native.library import call
-from hw_plugin.native.ops import Activation
-from hw_plugin.native.recurrent import Rule
 
 
 def _check_activation(name: str) -> None:

@@ -57,7 +57,7 @@ def _library() -> ctypes.CDLL:
     library.hw_operator.restype = ctypes.c_int64
     library.hw_isas.restype = library.hw_configure.restype = ctypes.c_char_p
     library.hw_known_isas.restype = library.hw_format.restype = ctypes.c_char_p
-    library.hw_isas_needing_trial.restype = ctypes.c_char_p
+    library.hw_isas_needing_trial.restype = library.hw_describe.restype = ctypes.c_char_p
     library.hw_format.argtypes = (ctypes.c_int64, ctypes.c_void_p)
     library.hw_configure.argtypes = (ctypes.c_char_p, ctypes.c_int64)
     library.hw_run.restype = ctypes.c_char_p
@@ -92,6 +92,12 @@ def verdicts() -> dict[str, trial.Verdict]:
 def chosen_isa() -> str:
     named = _allowed_isas()[0] if settings.names_an_isa() else None
     return trial.choose(candidate_isas(), verdicts(), named)
+
+
+def describe(kind: str) -> dict[str, list[str]]:
+    """Returns what hw_describe says of each "operator" or each "enum", by its name."""
+    lines = (line.split("|") for line in _library().hw_describe().decode().splitlines())
+    return {name: lists for own, name, *lists in lines if own == kind}
 
 
 def describe_formats() -> Iterator[tuple[str, torch.dtype, int, int, int]]:

@@ -2,39 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hw_plugin.native import formats, quantized
+from hw_plugin.native.described import Activation
 from hw_plugin.native.formats import Packed, Part
 from hw_plugin.native.library import call
 
 MAX_HEAD_SIZE = 576
 # What `sample` gives in place of a token: every logit is -inf, or one is NaN or +inf.
 ALL_BANNED, NOT_FINITE = -1, -2
-
-
-class Activation(IntEnum):
-    SILU = 0
-    GELU = 1
-    GELU_TANH = 2
-    QUICK_GELU = 3
-    RELU = 4
-    RELU2 = 5
-    TANH = 6
-    SIGMOID = 7
-    COS = 8
-    SIN = 9
-
-
-class Arithmetic(IntEnum):
-    ADD = 0
-    SUBTRACT = 1
-    MULTIPLY = 2
-    DIVIDE = 3
 
 
 class Gating(NamedTuple):

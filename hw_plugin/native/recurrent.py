@@ -1,18 +1,12 @@
 """The kernels of layers that carry a state from token to token. kernels/isa.h has the equations."""
 
-from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hw_plugin.native.described import Rule
 from hw_plugin.native.library import call
-
-
-class Rule(IntEnum):
-    DELTA = 0
-    MAMBA2 = 1
-    MAMBA1 = 2
 
 
 class Sequences(NamedTuple):

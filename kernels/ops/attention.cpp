@@ -49,7 +49,7 @@ void write_kv(const Tensor& cache, const Tensor& key, const Tensor& value, const
     }
   });
 }
-HW_OPERATOR(write_kv);
+HW_ROW_OPERATOR(write_kv, "decoder", "cache key:rows value:rows slots:columns");
 
 void check_blocks(const Attention& a, i64 request) {
   const i64 length = a.length(request), block_size = a.cache.shape[2];
@@ -115,7 +115,9 @@ void attention(const Tensor& out, const Tensor& query, const Tensor& cache,
   check_ints(block_table, "block_table", {lengths.shape[0], kAny});
   attend(a);
 }
-HW_OPERATOR(attention);
+HW_ROW_OPERATOR(attention, "tail",
+                "out:rows:written query:rows cache query_starts lengths block_table slopes sinks "
+                "scale soft_cap window causal visible");
 
 // Attention in both directions, within sequences that lie end to end in one block.
 void packed_attention(const Tensor& out, const Tensor& query, const Tensor& block,

@@ -252,7 +252,7 @@ void experts(const Tensor& out, const Tensor& x, const Tensor& weights, const Te
   }
   kernels().weighted_sum(out, results, sorted.row_of_choice.data(), weights);
 }
-HW_OPERATOR(experts);
+HW_ROW_OPERATOR(experts, "product tail", "out:rows:written x:rows weights:rows ids:rows");
 
 }  // namespace
 }  // namespace hw

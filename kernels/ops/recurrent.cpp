@@ -37,8 +37,8 @@ void scan(const Tensor& out, i64 rule_number, const Tensor& query, const Tensor&
           const Tensor& value, const Tensor& time, const Tensor& time_bias, const Tensor& rate,
           const Tensor& extra, const Tensor& state, const Tensor& starts, const Tensor& lengths,
           const Tensor& blocks) {
-  const auto rule = Scan::Rule(in_range(rule_number, i64(Scan::Rule::end), "rule"));
-  const bool by_column = rule == Scan::Rule::mamba1;
+  const auto rule = Rule(in_range(rule_number, i64(Rule::end), "rule"));
+  const bool by_column = rule == Rule::mamba1;
   check_floats(value, "value", {kAny, by_column ? 1 : kAny, kAny});
   check_floats_like(out, "out", value);
   const i64 tokens = value.shape[0], heads = value.shape[1],
@@ -51,8 +51,8 @@ void scan(const Tensor& out, i64 rule_number, const Tensor& query, const Tensor&
   check_float32(time_bias, "time_bias", {steps});
   by_column ? check_float32(rate, "rate", {key.cols(), steps})
             : check_float32(rate, "rate", {steps});
-  rule == Scan::Rule::delta ? check_floats(extra, "beta", {tokens, heads})
-                            : check_float32(extra, "skip", {steps});
+  rule == Rule::delta ? check_floats(extra, "beta", {tokens, heads})
+                      : check_float32(extra, "skip", {steps});
   check_float32(state, "state", {kAny, heads, key.cols() * value.cols()});
   const Sequences sequences = check_sequences(starts, lengths, blocks, tokens, state);
   kernels().scan({rule, out, value, query, key, time, time_bias, rate, extra, state, sequences});

@@ -74,7 +74,7 @@ void route(const Tensor& weights, const Tensor& ids, const Tensor& logits, const
     }
   });
 }
-HW_OPERATOR(route);
+HW_ROW_OPERATOR(route, "tail", "weights:rows:written ids:rows:written logits:rows");
 
 }  // namespace
 }  // namespace hw

@@ -26,7 +26,8 @@ void norm(const Tensor& out, const MaybeTensor& residual_out, const Tensor& x,
   if (empty(x)) return;
   kernels().norm({out, x, residual_out, residual, weight, bias, float(epsilon), center != 0});
 }
-HW_OPERATOR(norm);
+HW_ROW_OPERATOR(norm, "encoder decoder tail",
+                "out:rows:written residual_out:rows:written x:rows residual:rows");
 
 // A row of `table` is cosines, then sines. Elements of a head beyond them pass through.
 // `positions` is [axes, tokens]. With several, as in MRoPE, frequency i follows axis axes[i].
@@ -47,7 +48,7 @@ void rotary(const Tensor& out, const Tensor& x, const Tensor& positions, const T
   }
   if (!empty(x)) kernels().rotary(out, x, positions, table, axes, neox != 0);
 }
-HW_OPERATOR(rotary);
+HW_ROW_OPERATOR(rotary, "decoder", "out:rows:written x:rows positions:columns");
 
 // Rotary embedding as transformers spells it: out = x * cos + cat(-second half, first half) * sin,
 // with one row of `cos` and `sin` for each token.
@@ -59,7 +60,8 @@ void rotate_halves(const Tensor& out, const Tensor& x, const Tensor& cos, const 
   check_floats_like(sin, "sin", cos);
   if (!empty(x)) kernels().rotate_halves(out, x, cos, sin);
 }
-HW_OPERATOR(rotate_halves);
+HW_ROW_OPERATOR(rotate_halves, "decoder",
+                "out:rows:written x:rows cos:rows:shared sin:rows:shared");
 
 // out = function(x) * gated
 void activation(const Tensor& out, const Tensor& x, const MaybeTensor& gated, i64 function) {
@@ -69,7 +71,7 @@ void activation(const Tensor& out, const Tensor& x, const MaybeTensor& gated, i6
   in_range(function, i64(Activation::end), "activation");
   if (!empty(x)) kernels().activation(out, x, gated, Activation(function));
 }
-HW_OPERATOR(activation);
+HW_ROW_OPERATOR(activation, "encoder decoder tail", "out:rows:written x:rows gated:rows");
 
 // out = a (operation) b, or `scalar` in place of a missing b.
 void arithmetic(const Tensor& out, const Tensor& a, const MaybeTensor& b, double scalar,
@@ -85,7 +87,7 @@ void arithmetic(const Tensor& out, const Tensor& a, const MaybeTensor& b, double
   in_range(operation, i64(Arithmetic::end), "operation");
   if (!empty(a)) kernels().arithmetic(out, a, b, float(scalar), Arithmetic(operation));
 }
-HW_OPERATOR(arithmetic);
+HW_ROW_OPERATOR(arithmetic, "encoder decoder tail", "out:rows:written a:rows b:rows");
 
 // out[i] = the mean of the next lengths[i] rows of x, which are summed in order.
 void segment_means(const Tensor& out, const Tensor& x, const Tensor& lengths) {
@@ -154,7 +156,7 @@ void copy(const Tensor& out, const Tensor& x) {
     }
   });
 }
-HW_OPERATOR(copy);
+HW_ROW_OPERATOR(copy, "encoder decoder tail", "out:rows:written x:rows");
 
 // out[i] = table[ids[i]]
 void gather_rows(const Tensor& out, const Tensor& table, const Tensor& ids) {

@@ -13,25 +13,27 @@
 namespace hw::HW_ISA {
 
 extern const Kernels table;
-const Kernels table = {attention::run,
-                       attention::quantize,
-                       rows::norm,
-                       rows::rotary,
-                       rows::rotate_halves,
-                       rows::activation,
-                       rows::arithmetic,
-                       rows::convert,
-                       rows::sum,
-                       indexed::multiply,
-                       indexed::weighted_sum,
-                       rows::gate,
-                       convolution::run,
-                       scan::run,
-                       elementwise::apply,
-                       elementwise::reduce,
-                       sampling::draw,
-                       machine::read_memory,
-                       quantize::round_rows,
-                       quantize::add_column_squares};
+const Kernels table = {
+    .attention = attention::run,
+    .quantize_kv = attention::quantize,
+    .norm = rows::norm,
+    .rotary = rows::rotary,
+    .rotate_halves = rows::rotate_halves,
+    .activation = rows::activation,
+    .arithmetic = rows::arithmetic,
+    .convert = rows::convert,
+    .sum = rows::sum,
+    .multiply_by_index = indexed::multiply,
+    .weighted_sum = indexed::weighted_sum,
+    .gate = rows::gate,
+    .convolve = convolution::run,
+    .scan = scan::run,
+    .elementwise = elementwise::apply,
+    .reduce = elementwise::reduce,
+    .draw = sampling::draw,
+    .read_memory = machine::read_memory,
+    .quantize = quantize::round_rows,
+    .add_column_squares = quantize::add_column_squares,
+};
 
 }  // namespace hw::HW_ISA

@@ -74,7 +74,12 @@ constexpr auto kVectorsMatchTiles = nullptr;
 }  // namespace
 
 extern const Products product_table;
-const Products product_table = {kFormats, std::size(kFormats), peak::multiply_add,
-                                attention::run_dotted, kVectorsMatchTiles};
+const Products product_table = {
+    .formats = kFormats,
+    .format_count = std::size(kFormats),
+    .multiply_add = peak::multiply_add,
+    .dotted_attention = attention::run_dotted,
+    .vectors_match_tiles = kVectorsMatchTiles,
+};
 
 }  // namespace hw::HW_ISA

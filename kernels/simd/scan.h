@@ -22,8 +22,6 @@ constexpr i64 kChunk = 16;
 // Rows ahead that the first pass over a strip prefetches, which covers a latency of the memory.
 constexpr i64 kRowsAhead = 16;
 
-using Rule = Scan::Rule;
-
 inline float element(const Tensor& t, i64 row, i64 col) {
   float value[kLanes];
   widen(value, t.row(row) + col * size_of(t.type), t.type, 1);

@@ -3,8 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from hw_plugin.native import ops
+from hw_plugin.native.described import Activation
 from hw_plugin.native.library import KernelError
-from hw_plugin.native.ops import Activation, Gating
+from hw_plugin.native.ops import Gating
 from tests.kernels.values import assert_close, stack, strided
 
 

@@ -7,7 +7,7 @@ import torch
 
 from hw_plugin.config.model import TRAILER_BYTES
 from hw_plugin.native import library, ops
-from hw_plugin.native.ops import Activation
+from hw_plugin.native.described import Activation
 from tests.kernels.values import stack
 
 

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from hw_plugin.native import recurrent
+from hw_plugin.native.described import Rule
 from hw_plugin.native.library import KernelError
-from hw_plugin.native.recurrent import Rule, Sequences
+from hw_plugin.native.recurrent import Sequences
 from tests.kernels.values import assert_close, strided
 
 LENGTHS, BLOCKS = (1, 37, 18), (3, 0, 2)

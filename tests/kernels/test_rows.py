@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from hw_plugin.native import ops
+from hw_plugin.native.described import Activation, Arithmetic
 from hw_plugin.native.library import FLOAT_TYPES, KernelError, call
-from hw_plugin.native.ops import Activation, Arithmetic
 from tests.kernels.values import assert_close, strided
 
 ACTIVATIONS = {

@@ -10,6 +10,7 @@ from hw_plugin.graph.recorder import record
 from hw_plugin.graph.replay import Graph
 from hw_plugin.graph.tiling import LIGHT, tile
 from hw_plugin.native import ops
+from hw_plugin.native.described import Activation
 from tests.kernels.values import stack
 from tests.unit.test_graph import WEIGHT, trace
 
@@ -32,7 +33,7 @@ def dense(x):
 def sparse(x):
     x = x.cumsum(0)
     choices = ops.route(ops.linear(x, ROUTER, 3), 2, True)
-    return x + ops.experts(x, *EXPERTS, 24, *choices, ops.Activation.SILU)
+    return x + ops.experts(x, *EXPERTS, 24, *choices, Activation.SILU)
 
 
 def mixed_in_the_middle(x):
