@@ -74,8 +74,10 @@ format:
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-# Rewrites the table that ends docs/hijacks.md.
+# Rewrites the table of architectures in docs/gguf.md, and the one that ends docs/hijacks.md.
 docs: setup
+	$(BIN)/python -c 'from hw_plugin.formats.gguf import families; print(families.markdown())' >build/table.md
+	sed -i -e '/^| Family | `general/,/^$$/{/^| Family/d;/^|---/r build/table.md' -e '/^|/d;}' docs/gguf.md
 	sed -i '/^| Hijack and switch/,$$d' docs/hijacks.md
 	$(BIN)/hw-plugin patches --markdown >> docs/hijacks.md
 

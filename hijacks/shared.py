@@ -81,8 +81,8 @@ def middleware(proceed: Proceed, *, app: FastAPI) -> None:
 # Not EngineArgs.__post_init__, since vLLM loads its plugins only within the first call of that.
 @SharedCut.around("vllm.engine.arg_utils:EngineArgs.create_model_config", signature="(self)")
 def model_arguments(proceed: Proceed, arguments: EngineArgs) -> object:
+    from hw_plugin.formats.gguf import engine_args
     from hw_plugin.models import qwen3_reranker
-    from hw_plugin.quantization.gguf import engine_args
 
     if "gguf_files" in model_arguments.members:
         engine_args.use_folders(arguments)

@@ -113,7 +113,7 @@ class HwPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        from hw_plugin.quantization import methods
+        from hw_plugin.weights import methods
 
         methods.register(quant)
 

@@ -23,9 +23,9 @@ from hw_plugin.config.model import (
     is_recurrent,
 )
 from hw_plugin.connectors.prompt_cache.feature import offloaded_bytes
+from hw_plugin.formats import GGUF
 from hw_plugin.host import Host, Memory, claims, layout
 from hw_plugin.native import library, machine, threads
-from hw_plugin.quantization import GGUF
 from hw_plugin.startup import adapters, mistakes
 from hw_plugin.worker import kv_cache
 from hw_plugin.worker.summary import size
@@ -79,8 +79,8 @@ def _weights(model: ModelConfig) -> Iterator[Weight]:
     from vllm.transformers_utils.config import get_safetensors_params_metadata
 
     if model.quantization == GGUF:
-        from hw_plugin.quantization.gguf import codebooks
-        from hw_plugin.quantization.gguf.container import File
+        from hw_plugin.formats.gguf import codebooks
+        from hw_plugin.formats.gguf.container import File
 
         tensors = File(Path(model.hf_config.quantization_config["file"])).tensors
         expands = codebooks.should_expand(tensors.values())

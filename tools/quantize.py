@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from hw_plugin import Refusal
-from hw_plugin.quantization import ONLINE
+from hw_plugin.formats import ONLINE
 from hw_plugin.startup import activation
 
 
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     out = arguments.out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise Refusal(f"{out} is not an empty folder. Choose another --out.")
-    from hw_plugin.quantization import saving
+    from hw_plugin.weights import saving
 
     options = {"revision": arguments.revision, "trust_remote_code": arguments.trust_remote_code}
     saving.save(arguments.model, arguments.quantization, out, **options)

@@ -25,7 +25,7 @@ _ARGUMENTS = "vllm.engine.arg_utils"
     signature="(self, usage_context=..., headless=...)",
 )
 def create_config(proceed: Proceed, arguments: EngineArgs) -> object:
-    from hw_plugin.quantization.gguf import engine_args
+    from hw_plugin.formats.gguf import engine_args
 
     engine_args.use_folders(arguments)
     return proceed()
@@ -34,6 +34,6 @@ def create_config(proceed: Proceed, arguments: EngineArgs) -> object:
 @hijack.around(f"{_ARGUMENTS}:get_model_path", signature="(model, revision=...)")
 def get_model_path(proceed: Proceed, *, model: object) -> object:
     """Offline, vLLM would look for REPO:TYPE in the hub's cache."""
-    from hw_plugin.quantization.gguf import locate
+    from hw_plugin.formats.gguf import locate
 
     return model if locate.is_gguf(str(model)) else proceed()

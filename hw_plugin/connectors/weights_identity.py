@@ -12,8 +12,9 @@ from blake3 import blake3
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.utils import filter_repo_objects
 
+from hw_plugin.formats import GGUF
+from hw_plugin.formats.checkpoints import readers
 from hw_plugin.host import Host
-from hw_plugin.quantization import GGUF, readers
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, ModelConfig

@@ -30,7 +30,7 @@ def of_rejection(error: Exception) -> Refusal:
 
 def check_format(name: str, path: str) -> None:
     """Raises Refusal for a GGUF file, or any other file in place of a folder."""
-    from hw_plugin.quantization.gguf import locate
+    from hw_plugin.formats.gguf import locate
 
     local = Path(os.path.expanduser(path))
     holds_only_gguf = not os.path.exists(local / _CONFIG) and any(local.glob("*.gguf"))

@@ -24,7 +24,7 @@ from hw_plugin.layers.feature import (
     RECURRENT,
 )
 from hw_plugin.parallel.feature import OVERLAP, RANKS
-from hw_plugin.quantization.feature import (
+from hw_plugin.weights.feature import (
     QUANTIZATION,
 )
 from hw_plugin.worker.feature import (

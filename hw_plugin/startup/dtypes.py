@@ -14,8 +14,8 @@ import torch
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
 from hw_plugin.config.model import FLOAT16_WEIGHTS, halves_weights
+from hw_plugin.formats import GGUF
 from hw_plugin.native import isas, library
-from hw_plugin.quantization import GGUF
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig

@@ -126,7 +126,7 @@ def explain(error: BaseException, model: str = "") -> str | None:
 
 def check_exists(model: str) -> None:
     """vLLM would take a mistyped path for a repository's name, and complain of its form."""
-    from hw_plugin.quantization.gguf import locate  # It has its own checks.
+    from hw_plugin.formats.gguf import locate  # It has its own checks.
 
     path = Path(os.path.expanduser(model))
     if ":" in model or locate.is_gguf(model) or os.path.exists(path):

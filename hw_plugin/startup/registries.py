@@ -47,7 +47,7 @@ def _add_reasoning_parser(module: ModuleType) -> None:
 
 
 def _add_quantization(module: ModuleType) -> None:
-    from hw_plugin.quantization import methods
+    from hw_plugin.weights import methods
 
     methods.register_own()
 

@@ -43,7 +43,7 @@ PLATFORM = Feature(
         "hw_plugin.layers.attention",
         "hw_plugin.layers.ir_ops",
         "hw_plugin.api.request_limits",
-        "hw_plugin.quantization.loader",
+        "hw_plugin.weights.loader",
         f"{_LOADERS}.base_loader:BaseModelLoader.load_weights",
         f"{_LOADERS}.default_loader:DefaultModelLoader.track_weights_loading",
         "vllm.compilation.decorators:_support_torch_compile",

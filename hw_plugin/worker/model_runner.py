@@ -26,9 +26,9 @@ from hw_plugin.features.slicing.encoder_runner import SlicedEncoding
 from hw_plugin.features.speculation.runner_mixin import SpeculationMixin
 from hw_plugin.layers.feature import check_loaded
 from hw_plugin.parallel.overlap import Overlap
-from hw_plugin.quantization import loader
 from hw_plugin.step.lifecycle import StepReport, WorkerFeature
 from hw_plugin.utilities.step_times import StepTimes
+from hw_plugin.weights import loader
 from hw_plugin.worker import dropped_layers, reloading, token_mixing, unknown_layers
 from hw_plugin.worker.preparation import Graphs, PackedLayers, Towers
 from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs

@@ -19,7 +19,7 @@ from hw_plugin.connectors.nixl.feature import NIXL
 from hw_plugin.layers import linear
 from hw_plugin.layers.linear import PackedWeight
 from hw_plugin.parallel.consensus import first_of_any_rank
-from hw_plugin.quantization import loader
+from hw_plugin.weights import loader
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

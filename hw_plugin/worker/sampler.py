@@ -11,8 +11,8 @@ from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 
 from hw_plugin.features.containment import bad_outputs
+from hw_plugin.formats.checkpoints.readers import stored_scheme
 from hw_plugin.native import library, ops
-from hw_plugin.quantization.readers import stored_scheme
 from hw_plugin.step.errors import STAND_IN, StepError
 from hw_plugin.worker import logits_processors
 

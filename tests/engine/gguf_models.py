@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
 import hijacks
-from hw_plugin.quantization.gguf import engine_args
+from hw_plugin.formats.gguf import engine_args
 from tests.engine import llama_cpp, test_families, tiny, tiny_media
 from tests.engine.families import FAMILIES, GROUPED, WINDOW, rope
 from tests.engine.parity import engine

@@ -10,9 +10,9 @@ from vllm.config import KVTransferConfig
 from vllm.utils.network_utils import get_open_port
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from hw_plugin.formats import ONLINE
 from hw_plugin.layers.linear import PackedWeight
 from hw_plugin.native import library
-from hw_plugin.quantization import ONLINE
 from tests.engine import tiny, tiny_media
 from tests.engine.families import FAMILIES
 from tests.engine.parity import (

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hw_plugin.quantization.gguf import model_files
+from hw_plugin.formats.gguf import model_files
 from tests.engine import gguf_models, ollama, test_gguf
 from tests.engine.gguf_models import edited, start
 

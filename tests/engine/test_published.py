@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from vllm import EngineArgs
 
-from hw_plugin.quantization import readers
-from hw_plugin.quantization.lazy import LazyWeight
+from hw_plugin.formats.checkpoints import readers
+from hw_plugin.formats.lazy import LazyWeight
 from tests.engine import checkpoints, tiny
 from tests.engine.parity import engine, on_runner
 from tests.engine.test_families import formats_in_use

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hw_plugin.quantization import saved
+from hw_plugin.formats.checkpoints import saved
 from hw_plugin_tools import cli
 from tests.engine import tiny
 from tests.engine.families import FAMILIES

@@ -18,7 +18,9 @@ NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 @pytest.fixture(scope="module")
 def server():
-    with launch(REASONER, "--max-model-len", "2048", "--kv-cache-memory-bytes", str(1 << 28)) as started:
+    with launch(
+        REASONER, "--max-model-len", "2048", "--kv-cache-memory-bytes", str(1 << 28)
+    ) as started:
         started.wait_until_healthy()
         yield started
 

@@ -3,14 +3,14 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
+from hw_plugin.formats.checkpoints import published
+from hw_plugin.formats.gguf import blocks, codebooks
+from hw_plugin.formats.sources import Grouped
 from hw_plugin.native import formats, library, ops, quantized
+from hw_plugin.native.described import Activation
 from hw_plugin.native.formats import Packed
 from hw_plugin.native.library import KernelError
-from hw_plugin.native.ops import Activation
 from hw_plugin.native.quantized import Codes
-from hw_plugin.quantization import published
-from hw_plugin.quantization.gguf import blocks, codebooks
-from hw_plugin.quantization.sources import Grouped
 from tests.kernels.values import assert_close, stack, strided
 
 # Where the float16 factors of each of GGUF's types lie in a block.

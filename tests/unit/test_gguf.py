@@ -11,8 +11,8 @@ import pytest
 from vllm.tokenizers import get_tokenizer
 
 from hw_plugin import Refusal
-from hw_plugin.quantization.gguf import locate, model_files, tokenizer
-from hw_plugin.quantization.gguf.container import File
+from hw_plugin.formats.gguf import families, locate, model_files, tokenizer
+from hw_plugin.formats.gguf.container import File
 from tests.engine import llama_cpp, ollama
 
 # llama.cpp keeps these vocabularies, with the ids that the original tokenizers give for 46 texts.
@@ -98,7 +98,7 @@ def test_an_absurd_number_anywhere_in_the_header_opens_or_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architecture": "rwkv7"}, "its architecture, rwkv7, is not one of llama"),
+        ({"architecture": "rwkv7"}, "its architecture, rwkv7, is not one of apertus, bert"),
         ({"architecture": "clip"}, "only a vision tower"),
         ({"block_count": 4_000_000_000}, "claims 4,000,000,000 layers"),
         ({"embedding_length": 1 << 31}, "sizes are not those of its tensors"),
@@ -162,3 +162,8 @@ def test_ollamas_store(tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "other"))
     with pytest.raises(Refusal, match=r"No models could be read in .*other"):
         model_files.folder_for("ollama:tiny")
+
+
+def test_the_manuals_table_of_architectures_is_current():
+    manual = (Path(__file__).parents[2] / "docs/gguf.md").read_text()
+    assert f"\n\n{families.markdown()}\n\n" in manual, "run `make docs`"

@@ -4,8 +4,8 @@ import pytest
 from jinja2 import TemplateError
 from tokenizers import Regex, pre_tokenizers
 
-from hw_plugin.quantization.gguf import special_tokens, splitting, tokenizer
-from hw_plugin.quantization.gguf.container import File
+from hw_plugin.formats.gguf import special_tokens, splitting, tokenizer
+from hw_plugin.formats.gguf.container import File
 from tests.engine import llama_cpp
 
 CHAT = [

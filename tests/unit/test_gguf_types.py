@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from hw_plugin.config import slow_paths
+from hw_plugin.formats.gguf import blocks, codebooks
 from hw_plugin.host import Host
-from hw_plugin.quantization.gguf import blocks, codebooks
 
 TYPES = gguf.GGMLQuantizationType
 

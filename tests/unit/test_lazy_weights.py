@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from hw_plugin.quantization.copies import CopyRecorder, Target
-from hw_plugin.quantization.lazy import LazyWeight
-from hw_plugin.quantization.sources import Floats
+from hw_plugin.formats.lazy import LazyWeight
+from hw_plugin.formats.sources import Floats
+from hw_plugin.weights.copies import CopyRecorder, Target
 
 
 def lazy(values):

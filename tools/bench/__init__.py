@@ -14,9 +14,9 @@ from pathlib import Path
 from hw_plugin import Refusal
 from hw_plugin.config import settings
 from hw_plugin.config.model import EIGHT_BITS
+from hw_plugin.formats import ONLINE
+from hw_plugin.formats.gguf import locate
 from hw_plugin.host import Host, layout
-from hw_plugin.quantization import ONLINE
-from hw_plugin.quantization.gguf import locate
 from hw_plugin.startup import activation
 
 from .shapes import SHAPES
@@ -142,7 +142,7 @@ def run(arguments: argparse.Namespace) -> int:
     threads.start(own)
     name = arguments.model
     if locate.is_gguf(name):
-        from hw_plugin.quantization.gguf import model_files
+        from hw_plugin.formats.gguf import model_files
 
         arguments.model = model_files.folder_for(name)
         if (arguments.llama_cpp or arguments.ik_llama_cpp) and not arguments.gguf:

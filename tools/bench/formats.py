@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from hw_plugin.formats.gguf import codebooks
 from hw_plugin.native import compression, formats, library, ops, pages
+from hw_plugin.native.described import Activation
 from hw_plugin.native.formats import Format, Packed
 from hw_plugin.native.machine import Limits, seconds
-from hw_plugin.quantization.gguf import codebooks
 
 from .harness import OURS, Result, Run, turns
 
@@ -61,7 +62,7 @@ def _experts(format: Format, memory: Tensor) -> Layers:
     up = up._replace(data=_copies(memory, up, count))
     down = down._replace(data=_copies(memory[up.data.nbytes :], down, count))
     x, weights = torch.randn(1, _HIDDEN).bfloat16(), torch.ones(1, _CHOSEN)
-    layer = partial(ops.experts, x, up, down, _INNER, weights, function=ops.Activation.SILU)
+    layer = partial(ops.experts, x, up, down, _INNER, weights, function=Activation.SILU)
     choices = torch.randperm(count).view(-1, 1, _CHOSEN)
     return up.data.nbytes + down.data.nbytes, [partial(layer, ids) for ids in choices]
 

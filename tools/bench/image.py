@@ -4,7 +4,7 @@ import argparse
 from contextlib import ExitStack
 
 from hw_plugin import Refusal
-from hw_plugin.quantization.gguf import locate
+from hw_plugin.formats.gguf import locate
 
 from .harness import OURS, Result, turns
 from .llama_cpp import LlamaCpp

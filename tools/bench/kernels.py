@@ -7,9 +7,9 @@ from array import array
 import torch
 from vllm.config import ModelConfig
 
+from hw_plugin.formats import ONLINE
 from hw_plugin.native import library, ops, pages
 from hw_plugin.native.machine import Limits, seconds
-from hw_plugin.quantization import ONLINE
 
 from . import formats
 from .harness import OURS, Result, turns

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from vllm import LLM, EngineArgs, SamplingParams
 
 from hw_plugin import Refusal
-from hw_plugin.quantization import ONLINE
+from hw_plugin.formats import ONLINE
 
 from .harness import OURS, Result
 from .llama_cpp import LlamaCpp

@@ -13,7 +13,7 @@ from typing import Any
 import yaml  # type: ignore[import-untyped]
 
 from hw_plugin import Refusal
-from hw_plugin.quantization.gguf import locate
+from hw_plugin.formats.gguf import locate
 from hw_plugin.startup import mistakes
 
 _MOST_BYTES = 1 << 20

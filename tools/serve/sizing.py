@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.usage.usage_lib import UsageContext
 
 from hw_plugin import Refusal
-from hw_plugin.quantization.gguf import locate
+from hw_plugin.formats.gguf import locate
 from hw_plugin.worker import kv_cache
 from hw_plugin.worker.summary import size
 

@@ -18,7 +18,7 @@ from hw_plugin.graph.compiled import compiled_modules
 from hw_plugin.graph.eager import LoweredForward
 from hw_plugin.graph.runner import GraphRunner
 from hw_plugin.layers.attention import HwAttentionMetadata
-from hw_plugin.quantization import loader
+from hw_plugin.weights import loader
 
 if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig

@@ -1,0 +1,67 @@
+"""DeepSeek's architecture, with latent attention, which other families share."""
+
+from __future__ import annotations
+
+import torch
+
+from hw_plugin.formats.gguf import (
+    names,
+    tokenizer,
+)
+from hw_plugin.formats.gguf.architecture import Architecture, Ollama
+from hw_plugin.formats.gguf.container import File
+from hw_plugin.formats.gguf.layout import Layer
+from hw_plugin.formats.gguf.names import table
+from hw_plugin.formats.gguf.settings import (
+    Config,
+    named,
+    routing,
+)
+
+TITLE = "DeepSeek V2 and V3, Kimi K2, GLM-4.7-Flash"
+
+
+def _deepseek2(file: File, config: Config) -> Config:
+    # Files of GLM-4.7-Flash name no scoring, and only models that use the sigmoid have this bias.
+    is_v3, rotary = file.has("exp_probs_b.bias"), file.get(".rope.dimension_count")
+    found = routing(file, "sigmoid" if is_v3 else "softmax")
+    version = 3 if is_v3 else 2
+    by_groups = "group_limited_greedy" if found["n_group"] > 1 else "greedy"
+    if beta := file.get(".attention.temperature_scale", 0):
+        context = file.get(".attention.temperature_length")
+        found["llama_4_scaling"] = {"beta": beta, "original_max_position_embeddings": context}
+    return (found | named(f"deepseek_v{version}", f"DeepseekV{version}ForCausalLM")) | {
+        "head_dim": rotary,
+        "num_key_value_heads": config["num_attention_heads"],
+        "q_lora_rank": file.get(".attention.q_lora_rank", None) or None,
+        "kv_lora_rank": file.get(".attention.kv_lora_rank"),
+        "qk_rope_head_dim": rotary,
+        "qk_nope_head_dim": file.get(".attention.key_length_mla", config["head_dim"]) - rotary,
+        "v_head_dim": file.get(".attention.value_length_mla", file.get(".attention.value_length")),
+        "topk_method": "noaux_tc" if is_v3 else by_groups,
+    }
+
+
+def _join_latent(layer: Layer, config: Config, file: File) -> None:
+    if "attn_k_b.weight" in layer:
+        halves = layer.pop("attn_k_b.weight").mT, layer.pop("attn_v_b.weight")
+        layer["attn_kv_b.weight"] = torch.cat(halves, 1).flatten(0, 1)
+
+
+def _mend(file: File, written_as: str) -> None:
+    if written_as == "glm4moelite":
+        size = file.get(".attention.key_length")
+        file.assume({".attention.key_length_mla": size, ".attention.value_length_mla": size})
+        file.keys[tokenizer.PRE] = "glm4"
+
+
+_NAMES = names.SHARED_EXPERTS | table(
+    "attn_q_a=self_attn.q_a_proj attn_q_b=self_attn.q_b_proj attn_kv_b=self_attn.kv_b_proj "
+    "attn_kv_a_mqa=self_attn.kv_a_proj_with_mqa attn_q_a_norm=self_attn.q_a_layernorm "
+    "attn_kv_a_norm=self_attn.kv_a_layernorm"
+)
+ARCHITECTURES = {
+    "deepseek2": Architecture(
+        _deepseek2, _NAMES, [_join_latent], ollama=Ollama("glm4moelite", mend=_mend)
+    )
+}
