@@ -65,7 +65,7 @@ class LazyWeight(Tensor):
         return LazyWeight(**{name: getattr(self, name) for name in names} | changes)
 
     def by_source(self) -> Iterator[tuple[Source, Tensor, Tensor]]:
-        """Each source, with a mask of its places among the flattened rows, and its rows there."""
+        """Yields each source, a mask of the flattened rows from it, and their numbers in it."""
         ids = self.row_ids.flatten()
         for number, source in enumerate(self.sources):
             if (mask := ids // _ROWS == number).any():
@@ -79,7 +79,7 @@ class LazyWeight(Tensor):
         return out.view(shape).movedim(-1, self.axis).contiguous()
 
     def along_last(self) -> LazyWeight | None:
-        """The same weight with its axis last, if that can be. Floats can be read either way."""
+        """Returns the weight with its axis last, or None. Only floats can change their axis."""
         last = self.dim() - 1
         if self.axis == last:
             return self

@@ -27,14 +27,14 @@ def is_range(index: Tensor, first: int = 0) -> bool:
 
 
 def take(values: Tensor, index: Tensor, dim: int = 0) -> Tensor:
-    """As index_select, but with no copy where the indices are in a row."""
+    """Works like index_select, but returns a view if the indices are consecutive."""
     if is_range(index, first := int(index[0])):
         return values.narrow(dim, first, len(index))
     return values.index_select(dim, index)
 
 
 def order_or_none(order: Tensor, columns: int) -> Tensor | None:
-    """Packed's `order`, which is not needed if it only pads the end."""
+    """Returns `order` for a Packed, or None if it only pads the end."""
     return None if is_range(order[:columns]) else order.int()
 
 
@@ -48,7 +48,7 @@ class Selection(NamedTuple):
 
 
 class Source(ABC):
-    """A matrix of `inputs` columns. The rows of a stack of matrices are numbered through."""
+    """A stored matrix of `inputs` columns. A stack's rows are numbered across its matrices."""
 
     inputs: int
 
@@ -58,7 +58,7 @@ class Source(ABC):
 
 class Floats(Source):
     def __init__(self, weights: Tensor, name: str | None = None, transposed: bool = False) -> None:
-        """`name` is the checkpoint's, unless the model has computed these values itself."""
+        """`name` is the tensor's name in the checkpoint, or None if the model computed it."""
         self.weights = weights if weights.dim() == 3 else weights.reshape(1, -1, weights.shape[-1])
         self.name, self.is_transposed, self.shape = name, transposed, weights.shape
         _, self.outputs, self.inputs = self.weights.shape
@@ -92,7 +92,7 @@ class Quantized(Source):
 
 
 class Blocked(Quantized):
-    """Stored in blocks that are the format's records, so that only whole ones can be kept."""
+    """A matrix stored in blocks that match the format's records, and are only kept whole."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Blocked(Quantized):
         read: Callable[[Tensor], Codes],
         input_scales: Tensor | None = None,
     ) -> None:
-        """`read` gives whole rows, of whole records."""
+        """`read` returns the codes of the given rows, in full and padded to whole records."""
         self._format, self.inputs = formats.named(format), inputs
         self._read, self._input_scales = read, input_scales
 
@@ -126,7 +126,7 @@ class Blocked(Quantized):
 
 
 class Grouped(Quantized):
-    """Each row has a scale for each group of columns, and a group's columns may lie anywhere."""
+    """A matrix with a scale per row and group of columns. A group's columns may lie anywhere."""
 
     def __init__(
         self,
@@ -188,7 +188,7 @@ class Grouped(Quantized):
 
 
 def unpack_bits(words: Tensor, bits: int) -> Tensor:
-    """The codes of 1, 2, 4 or 8 bits along the last dimension, lowest bits first, one to a byte."""
+    """Unpacks 1, 2, 4 or 8-bit codes along the last dimension to one a byte, lowest bits first."""
     codes, width = words.contiguous().view(torch.uint8), 8
     while (width := width // 2) >= bits:
         pairs = codes.short()

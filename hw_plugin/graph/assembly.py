@@ -90,7 +90,7 @@ def _index_select(x: Tensor, dim: int, ids: Tensor) -> Any:
 
 
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    """With one tensor of indices. A negative one counts from the end."""
+    """Lowers indexing by one integer tensor. A negative index counts from the end."""
     *skipped, ids = indices
     if ids is None or ids.dtype not in (torch.int32, torch.int64):
         return NotImplemented

@@ -32,7 +32,7 @@ def _is_compiled(module: nn.Module, config: VllmConfig) -> bool:
 
 
 def compiled_modules(model: nn.Module, config: VllmConfig) -> list[nn.Module]:
-    """The outermost modules that carry @support_torch_compile, apart from multimodal encoders."""
+    """Returns the outermost modules with @support_torch_compile, except multimodal encoders."""
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
         if _is_compiled(module, config):

@@ -54,7 +54,7 @@ def run_on_torch(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, An
 
 
 def _is_exact_on_torch(operator: OpOverload, args: Sequence[Any]) -> bool:
-    """Work on integers alone has one right result, and torch gets there with less Python."""
+    """Tells whether this is integer-only work, which torch does exactly and with less Python."""
     given = args[0] if args and isinstance(args[0], list | tuple) else args
     if any(
         isinstance(x, float) or (isinstance(x, Tensor) and x.is_floating_point()) for x in given

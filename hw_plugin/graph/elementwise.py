@@ -18,7 +18,7 @@ Operand = Tensor | float
 
 
 def compute_into(out: Tensor, function: Function, *operands: Operand) -> Tensor:
-    """The operands are broadcast to the shape of `out`."""
+    """Computes `function` of the operands into `out`, broadcasting them to its shape."""
 
     def as_rows(x: Operand) -> Operand:
         # Without its dimensions of 1, a column of numbers is one long row.
@@ -104,7 +104,7 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Any:
 
 
 def _of_dense_floats(operator: Callable[..., Tensor]) -> Callable[..., Any]:
-    """For an activation, whose own kernel in lowering.py takes only rows of floats."""
+    """Returns a rule that copies its input to dense floats, as the activation kernel needs."""
 
     def rule(x: Tensor, **options: object) -> Tensor:
         dense = compute_into(torch.empty(x.shape, dtype=_floating(x.dtype)), Function.IDENTITY, x)
@@ -131,7 +131,7 @@ def _in_place(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _small_product(a: Tensor, b: Tensor) -> Any:
-    """A batched product of little depth, such as positions by rotary frequencies."""
+    """Lowers a batched product of depth 8 or less, such as positions by rotary frequencies."""
     if not 1 <= a.shape[-1] <= 8:
         return NotImplemented
     pairs = zip(a.split(1, -1), b.split(1, -2), strict=True)

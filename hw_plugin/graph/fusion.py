@@ -12,7 +12,7 @@ from hw_plugin.native.described import Arithmetic
 
 
 def _operands(step: Kernel, operation: Arithmetic) -> tuple[View, View, Any]:
-    """An arithmetic step's result and operands. The last is None if it is not `operation`."""
+    """Returns an arithmetic step's result and operands, the last None if it is not `operation`."""
     out, a, b, scalar, actual = step.arguments
     return out, a, (b or scalar) if actual == operation else None
 
@@ -39,7 +39,7 @@ def _select(x: View, *dims: int) -> View:
 
 
 def _rotary(steps: Sequence[Kernel]) -> Kernel | None:
-    """x * cos + cat(-x2, x1) * sin, on [1, heads, tokens, size]."""
+    """Fuses x * cos + cat(-x2, x1) * sin, on [1, heads, tokens, size], or returns None."""
     straight, x, cos = _operands(steps[0], Arithmetic.MULTIPLY)
     negated, second, factor = _operands(steps[1], Arithmetic.MULTIPLY)
     crossed, swapped, sin = _operands(steps[4], Arithmetic.MULTIPLY)
@@ -63,7 +63,7 @@ def _rotary(steps: Sequence[Kernel]) -> Kernel | None:
 
 
 def _add_norm(steps: Sequence[Kernel]) -> Kernel | None:
-    """A residual sum, then a norm of it."""
+    """Fuses a residual sum with the norm that follows it, or returns None."""
     total, a, b = _operands(steps[0], Arithmetic.ADD)
     out, has_residual, x, _, *rest = steps[1].arguments
     if has_residual or not (isinstance(b, View) and _same(x, total)):

@@ -47,7 +47,7 @@ def _rows(x: Any, types: Container[torch.dtype] = FLOAT_TYPES) -> bool:
 
 
 def _like(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """With x's order of dimensions, as torch does, so that a transpose back costs no copy."""
+    """Allocates a result in x's memory order, as torch does, so that transposing back is free."""
     out = torch.empty_like(x, dtype=dtype)
     return out if out.stride(-1) == 1 else x.new_empty(x.shape, dtype=dtype)
 
@@ -127,7 +127,7 @@ def _embedding(table: Tensor, ids: Tensor, *training_options: object) -> Any:
 
 
 def _index(table: Tensor, indices: Sequence[Any]) -> Any:
-    """A table of weights, looked up by position."""
+    """Lowers the indexing of a 2-D parameter by integers, as an embedding lookup."""
     ids = indices[0] if len(indices) == 1 else None
     is_table = isinstance(table, torch.nn.Parameter) and table.dim() == 2
     by_number = ids is not None and ids.dtype in (torch.int32, torch.int64)
@@ -135,7 +135,7 @@ def _index(table: Tensor, indices: Sequence[Any]) -> Any:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """A weight that is in no layer of vLLM's, and so is packed on each call.
+    """Multiplies by a weight that is in no layer of vLLM's, and so is packed on each call.
 
     torch's own product sums in an order that depends on the number of rows.
     """
@@ -221,7 +221,7 @@ def _largest_sizes(tensors: Sequence[Tensor]) -> Iterator[int]:
 def lower_or_decompose(
     mode: TorchDispatchMode, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """`mode` sees the operators that this one is made of."""
+    """Lowers or decomposes an operator, or returns NotImplemented. `mode` sees its parts."""
     known = operator in _RULES or _general_rule(operator) or _is_composite(operator)
     if not known or not all_plain(args, kwargs):
         return NotImplemented

@@ -18,7 +18,7 @@ def plan(trace: Trace) -> tuple[dict[int, int], int]:
 def share(
     steps: Iterable[object], sizes: Mapping[int, int], gap: int = 0
 ) -> tuple[dict[int, int], int]:
-    """Each temporary's offset, and the total size. Those never alive together share a slot."""
+    """Returns each temporary's offset, and the total size. Disjoint lifetimes share a slot."""
     uses = [sorted(set(temporaries(step))) for step in steps]
     last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
     slot_of: dict[int, int] = {}

@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
 
 class ModuleGraphs:
-    """One graph serves every token count where it can. Otherwise each count needs its own."""
+    """A module's graphs: one for all token counts where possible, or else one for each count."""
 
     def __init__(self, forward: Callable[..., Any], in_tiles: bool = False) -> None:
         self._forward, self._in_tiles = forward, in_tiles
@@ -84,7 +84,10 @@ class ModuleGraphs:
         )
 
     def build(self, max_tokens: int, prefill_tokens: int) -> None:
-        """From two samples at 1 token and at `prefill_tokens`, and one at 2, 3 and `max_tokens`."""
+        """Builds the graphs from the sampled traces.
+
+        It needs two each at 1 token and `prefill_tokens`, and one at 2, 3 and `max_tokens`.
+        """
         samples, self._samples = self._samples, {}
         self._add_exact(1, *samples[1][:2])
         # The token count is the first size that is 1 in the one dummy run and 2 in the other.
@@ -122,7 +125,7 @@ class ModuleGraphs:
         self._add_exact(tokens, self._trace(call), self._trace(call))
 
     def tokens_of(self, call: Call) -> int | None:
-        """None if the call is unlike the traced ones in more than its number of tokens."""
+        """Returns the call's token count, or None if it differs from the traces in more."""
         if call.signature != self._signature:
             return None
         shapes, tokens = call.shapes, 1

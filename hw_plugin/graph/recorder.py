@@ -39,7 +39,7 @@ _READS = {"tolist", "numpy", "data_ptr", "__array__", "__dlpack__"}
 
 
 def _key(tensor: Tensor) -> StorageWeakRef:
-    """Unlike an address, never reused by a later tensor."""
+    """Returns a key for a tensor's storage which, unlike an address, is never reused."""
     return StorageWeakRef(tensor.untyped_storage())
 
 
@@ -51,7 +51,7 @@ def _depends_on_values(operator: OpOverload, args: Sequence[Any]) -> bool:
 
 
 def _written(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The arguments whose values the operator changes."""
+    """Returns the arguments whose values the operator changes."""
     if not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
         return []
     declared = operator._schema.arguments
@@ -184,7 +184,7 @@ def record(
     arguments: Sequence[Tensor] = (),
     metadata: Sequence[Tensor] = (),
 ) -> Trace:
-    """Each replay is given new `arguments` and then new `metadata`.
+    """Traces a call of `function`. Each replay is given new `arguments`, then new `metadata`.
 
     The function is called with the graph's own copies of the arguments, which it is free to slice
     and change. The metadata may go to our kernels, whole, and nowhere else.

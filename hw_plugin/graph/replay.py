@@ -29,7 +29,7 @@ Segment = Callable[[Sequence[Tensor]], None]
 
 
 def _is_slow(step: Break) -> bool:
-    """Our own operators are breaks by design, and arithmetic on token ids costs next to nothing."""
+    """Tells whether a break is slow. Ours are by design, and integer arithmetic is nearly free."""
     if step.operator.namespace == "hw_plugin":
         return False
     leaves = tree_leaves((step.arguments, step.results), is_leaf=lambda x: isinstance(x, View))
@@ -88,7 +88,7 @@ class Graph:
         self._bound: tuple[int, list[Segment], Sequence[Tensor]] | None = None
 
     def on(self, arena: memory.Arena) -> "Graph":
-        """The same graph with temporaries of its own, which can run between this one's breaks."""
+        """Returns a copy on another arena, which can run between this graph's breaks."""
         return Graph(self._first, self._second, self.tokens, arena, tail=self._tail)
 
     def _realise(self, value: Any) -> Any:
@@ -173,7 +173,7 @@ class Graph:
     def replay(
         self, tokens: int, inputs: Sequence[Tensor], wanted: Tensor | None = None
     ) -> list[Tensor]:
-        """With `wanted`, only those rows of the results count, and the others may be zeros.
+        """Runs the graph. With `wanted`, only those result rows count; others may be zeros.
 
         They are in order, and are the last one or more of each request.
         """

@@ -42,7 +42,7 @@ class GraphRunner:
         max_tokens: int,
         in_tiles: bool = False,
     ) -> None:
-        """`in_tiles` suits a model whose steps are long. See tiling.py."""
+        """Wraps each module's `forward`. `in_tiles` suits long steps: see tiling.py."""
         self._in_tiles = in_tiles
         self._name, self._compiled = type(model).__name__, bool(compiled)
         self._max_requests, self._max_tokens = max_requests, max_tokens
@@ -61,7 +61,7 @@ class GraphRunner:
         self.clear()
 
     def clear(self) -> None:
-        """Until the next capture, every step runs eagerly."""
+        """Drops all graphs, so that every step runs eagerly until the next capture."""
         self._graphs = {}
 
     def all(self) -> list[Graph]:
@@ -126,7 +126,7 @@ class GraphRunner:
     def _choose(
         self, graphs: ModuleGraphs, arguments: object, wanted: Tensor | None
     ) -> Callable[[], Any] | None:
-        """What replays this call, if a graph can."""
+        """Returns a function that replays this call, or None if no graph can."""
         try:
             if get_forward_context().skip_compiled:
                 return graphs.by_shape.find(arguments, graphs.metadata())

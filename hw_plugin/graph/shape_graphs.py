@@ -47,7 +47,7 @@ class ShapeGraphs:
         return Graph(trace, trace, range(1), self._arena, self._pause), returned
 
     def find(self, arguments: object, metadata: Sequence[Tensor] = ()) -> Callable[[], Any] | None:
-        """What replays the call, if its shapes have come before. Capturing may raise."""
+        """Returns a function that replays the call, or None for new shapes. Capture may raise."""
         signature, tensors = flatten(arguments)
         key = repr(signature), len(metadata), *(tensor.shape for tensor in tensors)
         if key not in self._graphs:

@@ -30,7 +30,7 @@ class Tail(NamedTuple):
     attentions: list[Kernel]
 
     def inputs_for(self, wanted: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Those of a batch of only the `wanted` tokens, which are the last of each request."""
+        """Returns the inputs for a batch of only the `wanted` tokens, each request's last."""
         few = [*inputs]
         for attention in self.attentions:
             starts, visible = attention.arguments[_STARTS], attention.arguments[_VISIBLE]
@@ -45,7 +45,7 @@ def _is_attention(step: Any) -> TypeGuard[Kernel]:
 
 
 def _arguments(step: Any) -> Iterator[tuple[Any, bool]]:
-    """Each, and whether it has a row for each token."""
+    """Yields each argument of a step, and whether it has a row for each token."""
     if isinstance(step, Tiled):
         for argument in (each for kernel in step.kernels for each in kernel.arguments):
             if not isinstance(argument, Scratch):
@@ -58,7 +58,7 @@ def _arguments(step: Any) -> Iterator[tuple[Any, bool]]:
 
 
 def _unbatched(view: View) -> View:
-    """transformers' models have a batch of one before their tokens."""
+    """Drops the batch dimension of 1 that transformers' models have before their tokens."""
     is_batch = len(view.shape) > 2 and view.shape[0] == 1
     return view._replace(shape=view.shape[1:], stride=view.stride[1:]) if is_batch else view
 
@@ -70,7 +70,7 @@ def spread(few: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _has_a_row_each(views: tuple[Any, Any], traces: tuple[Trace, Trace]) -> bool:
-    """Whether row i of its temporary holds token i's values, and no others."""
+    """Tells whether row i of the view's temporary holds token i's values, and no others."""
     if not all(isinstance(view, View) and isinstance(view.buffer, int) for view in views):
         return False
     first, second = views = _unbatched(views[0]), _unbatched(views[1])
@@ -110,7 +110,7 @@ def _treats_tokens_alone(steps: tuple[Any, Any], traces: tuple[Trace, Trace]) ->
 
 
 def find(first: Trace, second: Trace) -> Tail | None:
-    """From the traces at 2 and 3 tokens. None if no product would be spared."""
+    """Finds the tail from the traces at 2 and 3 tokens. Returns None if it has no product."""
     traces, start = (first, second), len(first.steps)
     if not all(
         _has_a_row_each(views, traces) for views in zip(first.results, second.results, strict=True)

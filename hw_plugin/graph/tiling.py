@@ -28,13 +28,13 @@ STEP_ROWS = 3072
 
 
 class Rows(NamedTuple):
-    """Each tile has its own rows of this tensor."""
+    """A kernel argument that is split among the tiles by rows."""
 
     view: View
 
 
 class Columns(NamedTuple):
-    """Each tile has its own part of this tensor's last dimension."""
+    """A kernel argument that is split among the tiles along its last dimension."""
 
     tensor: Any
 
@@ -110,7 +110,7 @@ def _pitches(steps: Sequence[Any]) -> list[int]:
 
 
 def _groups(small: Trace, large: Trace, names: frozenset[str]) -> Iterator[slice]:
-    """Sizes are linear in the token count, so what holds in both traces holds between them."""
+    """Yields the runs of steps that can be tiled in both traces, and so at any size between."""
     start = 0
     while start < len(small.steps):
         stop = start
@@ -127,7 +127,7 @@ def _groups(small: Trace, large: Trace, names: frozenset[str]) -> Iterator[slice
 
 
 def _head_parts(kernels: Sequence[Kernel]) -> int:
-    """1, unless the kernels treat each head alone, as those before attention do."""
+    """Returns how many parts the heads can be split into: 1 unless each head is treated alone."""
     written = {view.buffer: view for view in _outputs(kernels)}
     heads: list[int] = []
     for kernel in kernels:
@@ -174,7 +174,7 @@ def _tiled(kernels: Sequence[Any], private: set[int]) -> Tiled:
 def tile(
     first: Trace, second: Trace, largest: Trace, names: frozenset[str] = WITH_PRODUCTS
 ) -> tuple[Trace, Trace]:
-    """The first two traces of a general graph, with a Tiled step for each group of kernels."""
+    """Returns a general graph's first two traces, with a Tiled step for each group of kernels."""
     uses: dict[int, list[int]] = {}
     for time, step in enumerate((*first.steps, first.results)):
         for buffer in temporaries(step):
@@ -189,7 +189,7 @@ def tile(
 
 
 def _as_matrix(view: Any) -> View | None:
-    """The same memory with one dimension of rows, if they are evenly spaced."""
+    """Returns the view flattened to a matrix, or None if its rows are not evenly spaced."""
     if not isinstance(view, View) or len(view.shape) < 2:
         return None
     dims = [(n, s) for n, s in zip(view.shape[:-1], view.stride, strict=False) if n > 1]
@@ -200,7 +200,7 @@ def _as_matrix(view: Any) -> View | None:
 
 
 def _on_matrices(step: Any) -> Any:
-    """A tower's tensors have a dimension for its images, and another for their patches."""
+    """Flattens a step's image and patch dimensions into rows, where its tensors allow it."""
     if not (isinstance(step, Kernel) and step.name in WITH_PRODUCTS):
         return step
     if not all(map(_as_matrix, _row_views(step))):
@@ -230,7 +230,7 @@ def _in_pieces(step: Any) -> list[Any]:
 
 
 def tile_exactly(trace: Trace) -> Trace:
-    """For a graph of this one trace. A group of many rows becomes several steps."""
+    """Tiles a trace for a graph of one shape. A group of many rows becomes several steps."""
     trace = trace._replace(steps=tuple(map(_on_matrices, trace.steps)))
     steps = tile(trace, trace, trace)[0].steps
     return trace._replace(steps=tuple(piece for step in steps for piece in _in_pieces(step)))

@@ -73,7 +73,7 @@ class Trace(NamedTuple):
 
 
 def temporaries(value: object) -> Iterator[int]:
-    """Those that a step, or any part of a trace, refers to."""
+    """Yields the temporaries that a step, or any part of a trace, refers to."""
     if isinstance(value, View):
         if isinstance(value.buffer, int):
             yield value.buffer
@@ -83,7 +83,7 @@ def temporaries(value: object) -> Iterator[int]:
 
 
 def rebuild(model: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
-    """A sequence of `model`'s type."""
+    """Returns `items` as a sequence of `model`'s type, which may be a named tuple."""
     return type(model)(*items) if hasattr(model, "_fields") else type(model)(items)
 
 

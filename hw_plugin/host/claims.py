@@ -41,7 +41,7 @@ def claim(server: str, size: int) -> socket.socket:
 
 
 def unused(server: str) -> dict[int, int]:
-    """In bytes, by process, for all servers but that one."""
+    """Returns, by pid, the bytes that other servers have reserved and not yet used."""
     found: dict[int, int] = {}
     listed = Path("/proc/net/unix").read_text(errors="replace")
     for owner, *numbers in _NAME.findall(listed):
@@ -56,7 +56,7 @@ def unused(server: str) -> dict[int, int]:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Workers that start at the same moment take turns to look at the claims and add their own."""
+    """Holds a host-wide lock, so that starting workers read and add claims one at a time."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     with socket.socket(socket.AF_UNIX) as lock:
         while True:

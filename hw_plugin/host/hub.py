@@ -50,7 +50,10 @@ def _cached_repository(name: str, caches: Iterable[str]) -> str | None:
 
 
 def go_offline_if_unreachable(names: Iterable[str], download_dir: str | None) -> None:
-    """`names` are models as a user gives them. Each request to a dead hub is retried for long."""
+    """Goes offline if one of the models is cached and the hub is down, to avoid long retries.
+
+    `names` are the models as a user gives them.
+    """
     caches = [constants.HF_HUB_CACHE, *filter(None, [download_dir])]
     cached = next(filter(None, (_cached_repository(name, caches) for name in names)), None)
     if cached and not hub.is_offline_mode() and not _answers(cached):
@@ -63,14 +66,14 @@ def go_offline_if_unreachable(names: Iterable[str], download_dir: str | None) ->
 
 
 def forget_unreachable() -> None:
-    """A program's next engine tries the hub again."""
+    """Undoes `go_offline_if_unreachable`, so that the program's next engine tries the hub again."""
     if os.environ.pop(_UNREACHABLE, None):
         constants.HF_HUB_OFFLINE = False
         os.environ.pop("HF_HUB_OFFLINE", None)
 
 
 def cached_files(repository: str, **options: str | None) -> list[str]:
-    """`options` are the revision and the cache's folder."""
+    """Lists a repository's cached files. `options` go to the hub's `snapshot_download`."""
     folder = Path(
         hub.snapshot_download(repository, ignore_patterns="*", local_files_only=True, **options)  # type: ignore[call-overload]
     )
@@ -78,7 +81,7 @@ def cached_files(repository: str, **options: str | None) -> list[str]:
 
 
 def probe_for(arguments: EngineArgs) -> None:
-    """Once for each engine, although both of the ways to its configuration come here."""
+    """Probes the hub once per engine, although both ways to its configuration call this."""
     if not vars(arguments).get("hw_hub_probed"):
         vars(arguments)["hw_hub_probed"] = True
         draft = (arguments.speculative_config or {}).get("model")

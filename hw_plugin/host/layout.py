@@ -40,7 +40,7 @@ class Layout:
 
 
 def _usable_cores(host: Host, cpus: set[int]) -> list[list[Core]]:
-    """By node. Fast and slow cores are mixed evenly, as a thread helps its neighbours first."""
+    """Returns usable cores by node, with fast and slow interleaved, as threads help neighbours."""
     speeds = host.speeds(cpus)
     best, nodes = max(speeds.values()), []
     for cores in host.numa_nodes(cpus):
@@ -55,7 +55,7 @@ def _usable_cores(host: Host, cpus: set[int]) -> list[list[Core]]:
 def _listed_cores(
     host: Host, cpus: set[int], lists: list[list[int]], index: int, ranks: int
 ) -> list[Core]:
-    """As in vLLM's own CPU backend, each listed CPU gets a thread."""
+    """Returns the CPUs listed for a rank, each with its own thread as in vLLM's CPU backend."""
     if len(lists) < ranks:
         raise Refusal(
             f"{settings.BINDING} names CPUs for {len(lists)} of this host's {ranks} ranks. "
@@ -85,7 +85,7 @@ def plan(
     cpus: set[int] | None = None,
     threads: int | None = None,
 ) -> Layout:
-    """For rank number `index` of those that share `cpus`, which default to the affinity mask."""
+    """Plans the threads of rank `index` of those sharing `cpus`, by default the affinity mask."""
     cpus, binding = cpus or os.sched_getaffinity(0), settings.binding()
     if isinstance(binding, list):
         cores = _listed_cores(host, cpus, binding, index, ranks)

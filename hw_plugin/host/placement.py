@@ -15,19 +15,19 @@ _LOCAL_ENGINES = "hw_plugin_local_engines"
 
 
 def _notes(config: VllmConfig) -> dict[str, int]:
-    """vLLM's dictionary for plugins, which travels to every process with the configuration."""
+    """Returns vLLM's dictionary for plugins, which reaches every process with the configuration."""
     return cast(dict[str, int], config.additional_config)
 
 
 def note_local_engines(config: VllmConfig) -> None:
-    """vLLM tells each engine of a dense model that it is the only one, so this is kept aside."""
+    """Saves the local engine count, as vLLM tells each engine of a dense model that it is alone."""
     engines = config.parallel_config.data_parallel_size_local
     if engines > 1:
         _notes(config)[_LOCAL_ENGINES] = engines
 
 
 def local_place(config: VllmConfig, local_rank: int) -> tuple[int, int]:
-    """A worker's index among those of its deployment on this host, and how many they are."""
+    """Returns a worker's index among its deployment's workers on this host, and their number."""
     parallel, engines = config.parallel_config, _notes(config).get(_LOCAL_ENGINES, 1)
     engine = (parallel.data_parallel_rank_local or 0) % engines
     # Only Ray knows how many it has put on this host.
@@ -36,13 +36,13 @@ def local_place(config: VllmConfig, local_rank: int) -> tuple[int, int]:
 
 
 def _part(items: Sequence[Item], index: int, count: int) -> Sequence[Item]:
-    """Parts are as even as can be. With more parts than items, neighbours share one."""
+    """Returns part `index` of `count` even parts. With too few items, neighbours share one."""
     first = index * len(items) // count
     return items[first : max(first + 1, (index + 1) * len(items) // count)]
 
 
 def _whole_nodes(nodes: Sequence[Sequence[Item]], count: int) -> list[list[Item]]:
-    """Neighbouring nodes for each rank, such that the smallest share is as large as can be."""
+    """Gives each rank whole neighbouring nodes, making the smallest share as large as possible."""
     ends = [0, *itertools.accumulate(map(len, nodes))]
     choices = ([0, *cuts, ends[-1]] for cuts in itertools.combinations(ends[1:-1], count - 1))
     best = max(choices, key=lambda cuts: sorted(b - a for a, b in itertools.pairwise(cuts)))
@@ -51,7 +51,7 @@ def _whole_nodes(nodes: Sequence[Sequence[Item]], count: int) -> list[list[Item]
 
 
 def _parts_of_nodes(nodes: Sequence[Sequence[Item]], count: int) -> list[list[Item]]:
-    """Each rank in turn goes to the node where it would get the most cores."""
+    """Splits nodes among ranks, putting each in turn on the node where it gets the most cores."""
     ranks = [0] * len(nodes)
     for _ in range(count):
         ranks[max(range(len(nodes)), key=lambda node: len(nodes[node]) / (ranks[node] + 1))] += 1
@@ -59,7 +59,7 @@ def _parts_of_nodes(nodes: Sequence[Sequence[Item]], count: int) -> list[list[It
 
 
 def share(nodes: Sequence[Sequence[Item]], index: int, count: int) -> list[Item]:
-    """One rank's cores, given each NUMA node's. No rank spans nodes unless it has them whole.
+    """Returns one rank's cores, given each NUMA node's. A rank that spans nodes has them whole.
 
     Ranks wait for each other, so the division that gives the smallest one the most cores wins.
     """

@@ -19,7 +19,7 @@ class Memory:
 
 
 def _read(path: Path) -> str:
-    """Kernel files come and go with the kernel's version and the controllers enabled."""
+    """Returns a file's text, or "", as kernel files vary with the version and the controllers."""
     try:
         return path.read_text().strip()
     except OSError:
@@ -41,7 +41,7 @@ class Host:
         return any(str(pid) in _read(file).split() for file in group.rglob("cgroup.procs"))
 
     def _cgroups(self, controller: str) -> Iterator[Path]:
-        """This process's cgroup and all its ancestors, any of which may set a limit."""
+        """Yields this process's cgroup and all its ancestors, any of which may set a limit."""
         memberships = [
             line.split(":", 2)[1:] for line in _read(self._root / "proc/self/cgroup").splitlines()
         ]
@@ -61,7 +61,7 @@ class Host:
                 yield from (top / part for part in (below, *below.parents))
 
     def cpu_quota(self) -> float | None:
-        """The cgroup's limit, in cores."""
+        """Returns the cgroups' lowest CPU limit, in cores, or None if there is none."""
         quotas = []
         for group in self._cgroups("cpu"):
             quota, period = _read(group / "cpu.max").split() or (
@@ -73,7 +73,7 @@ class Host:
         return min(quotas, default=None)
 
     def cores(self, cpus: set[int] | None = None) -> list[list[int]]:
-        """The CPUs of the affinity mask, grouped by physical core."""
+        """Returns `cpus`, by default the affinity mask, grouped by physical core."""
         cores: dict[str, list[int]] = {}
         for cpu in sorted(cpus or os.sched_getaffinity(0)):
             path = self._cpu_folder(cpu) / "topology/thread_siblings_list"
@@ -88,7 +88,7 @@ class Host:
         return next((int(link.name.removeprefix("node")) for link in links), 0)
 
     def speeds(self, cpus: set[int]) -> dict[int, int]:
-        """In any unit. They are equal unless Linux states unequal capacities, or highest clocks."""
+        """Returns each CPU's relative speed, by its capacity or top clock, or all 1 if alike."""
         for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
             stated = {cpu: int(_read(self._cpu_folder(cpu) / name) or 0) for cpu in cpus}
             if 0 < min(stated.values()) < max(stated.values()):
@@ -96,14 +96,14 @@ class Host:
         return dict.fromkeys(cpus, 1)
 
     def numa_nodes(self, cpus: set[int] | None = None) -> list[list[list[int]]]:
-        """The cores, grouped by NUMA node."""
+        """Returns the cores, grouped by NUMA node."""
         nodes: dict[int, list[list[int]]] = {}
         for core in self.cores(cpus):
             nodes.setdefault(self.node_of(core[0]), []).append(core)
         return list(nodes.values())
 
     def forbidden_nodes(self) -> set[int]:
-        """The NUMA nodes whose memory cpuset.mems or `numactl --membind` denies this process."""
+        """Returns the NUMA nodes that cpuset.mems or `numactl --membind` denies this process."""
         nodes, lists = self._memory_nodes(), (self._status("Mems_allowed_list"), self._bound_to())
         return nodes - nodes.intersection(*map(cpu_lists.parse, filter(None, lists)))
 
@@ -134,7 +134,7 @@ class Host:
         return found[1] if found else ""
 
     def threads(self, cpus: set[int] | None = None, ranks: int = 1) -> int:
-        """For a process that has these CPUs, and shares the quota with so many ranks in all."""
+        """Returns the thread count for a process on `cpus`, one of `ranks` sharing the quota."""
         if chosen := settings.threads():
             return chosen
         count = min(len(self.cores(cpus)), settings.MAX_THREADS)
@@ -143,7 +143,7 @@ class Host:
         return count if quota is None else max(1, min(count, math.floor(quota / ranks)))
 
     def memory(self, promised: Mapping[int, int] | None = None) -> Memory:
-        """`promised` has, by process id, bytes that look free and that the process will take."""
+        """Returns total and free bytes. `promised` has, by pid, free bytes soon to be taken."""
         promised = promised or {}
         info = _fields(self._root / "proc/meminfo")
         total, free = info["MemTotal"] * 1024, info["MemAvailable"] * 1024
@@ -169,7 +169,7 @@ class Host:
         return Memory(total, max(0, free))
 
     def peak_resident(self) -> int:
-        """The most memory that this process has held, in bytes."""
+        """Returns the most memory that this process has held, in bytes."""
         return int(self._status("VmHWM")) * 1024
 
     def processor(self) -> str:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class HwAttentionMetadata:
-    """Tensors only: a captured graph is handed them on each step, and would freeze a number."""
+    """A step's attention inputs. They are all tensors, because a graph would freeze a number."""
 
     query_start_loc: Tensor
     seq_lens: Tensor
@@ -54,7 +54,7 @@ _parts: ContextVar[dict[int, HwAttentionMetadata] | None] = ContextVar("parts", 
 
 @contextmanager
 def narrowed(parts: dict[int, HwAttentionMetadata]) -> Iterator[None]:
-    """On this thread alone, each metadata, by its id, stands for a part of itself."""
+    """Makes each metadata object act as its entry in `parts`, keyed by id, on this thread only."""
     token = _parts.set(parts)
     try:
         yield
@@ -63,7 +63,10 @@ def narrowed(parts: dict[int, HwAttentionMetadata]) -> Iterator[None]:
 
 
 def _visible_keys(batch: CommonAttentionMetadata) -> Tensor:
-    """A token sees up to itself, or to the end of its image, which vLLM never cuts into steps."""
+    """Returns how many keys each token sees: up to itself, or to the end of its image.
+
+    vLLM never splits such an image across steps.
+    """
     starts, lengths = batch.query_start_loc.numpy(), batch.seq_lens.numpy()
     visible = np.repeat(lengths - starts[1:], np.diff(starts)) + np.arange(1, starts[-1] + 1)
     for request, images in (batch.mm_req_doc_ranges or {}).items():

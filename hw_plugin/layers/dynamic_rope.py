@@ -14,7 +14,7 @@ class _ByOwnPosition(nn.Module):
     original_max_seq_len: int
 
     def forward(self, x: Tensor, position_ids: Tensor, *rest: object, **more: object) -> object:
-        """Each token gets what transformers gives it when it decodes one token at a time."""
+        """Returns the tables that transformers would give if it decoded one token at a time."""
         original, limit = super().forward, self.original_max_seq_len
         original(x, torch.zeros_like(position_ids[..., :1]), *rest, **more)  # Drops the last scale.
         tables = original(x, position_ids.clamp(max=limit - 1), *rest, **more)
@@ -28,7 +28,10 @@ class _ByOwnPosition(nn.Module):
 
 
 def prepare_model(model: nn.Module) -> None:
-    """vLLM has already turned the scaling off if no position can pass the trained length."""
+    """Makes each dynamic RoPE module scale by a token's own position.
+
+    vLLM has already turned the scaling off if no position can pass the trained length.
+    """
     for module in model.modules():
         kind = vars(module).get("rope_type")
         kinds = kind.values() if isinstance(kind, dict) else [kind]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def check_names(adapted: Iterable[str], layers: Mapping[str, object]) -> None:
-    """vLLM would skip the weights of experts that it knows by another name, and say nothing."""
+    """Raises if an adapter names the experts differently, as vLLM would silently skip them."""
     known = [name for name, layer in layers.items() if isinstance(layer, ExpertsWithLoRA)]
     # Only the end of a name counts. vLLM matches several spellings of its start.
     blocks = {name.split(".")[-2] for name in known}
@@ -31,7 +31,7 @@ def check_names(adapted: Iterable[str], layers: Mapping[str, object]) -> None:
 
 
 class ExpertsWithLoRA(FusedMoEWithLoRA):
-    """For adapters that have a pair of matrices for the gate, and another for the up projection."""
+    """Experts whose adapters have separate pairs of matrices for the gate and up projections."""
 
     def __init__(self, base_layer: MoERunner) -> None:
         BaseLayerWithLoRA.__init__(self)  # vLLM's own asks for one of its Triton kernels.
@@ -60,7 +60,7 @@ class ExpertsWithLoRA(FusedMoEWithLoRA):
 
 
 class FusedExpertsWithLoRA(ExpertsWithLoRA, FusedMoE3DWithLoRA):
-    """For adapters that have one pair of matrices for both."""
+    """Experts whose adapters have one pair of matrices for the fused gate and up projection."""
 
     def __init__(self, base_layer: MoERunner) -> None:
         super().__init__(base_layer)

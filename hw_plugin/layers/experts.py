@@ -58,7 +58,7 @@ def _gating(layer: RoutedExperts) -> Gating:
 
 
 def alternates_rows(layer: RoutedExperts) -> bool:
-    """gpt-oss stores an expert's gate and up projection in alternate rows."""
+    """Tells whether the experts' gate and up projections are in alternate rows, as in gpt-oss."""
     return layer.activation.value == "swigluoai"
 
 
@@ -130,19 +130,19 @@ class _TraceableRunner(MoERunner):
     def _enter_directly(
         self, x: Tensor, logits: Tensor, shared: Tensor | None, ids: Tensor | None, *_: object
     ) -> object:
-        """vLLM enters through an opaque operator, which would break the graph in every layer."""
+        """Bypasses vLLM's opaque entry operator, which would break the graph in every layer."""
         return self._forward_impl(x, logits, shared, ids)
 
     # A property, because vLLM keeps its own entry in an attribute of the instance.
     _forward_entry = property(lambda self: self._enter_directly)
 
     def _sequence_parallel_context(self) -> contextlib.AbstractContextManager[None]:
-        """vLLM reads every rank's token count in Python, for a dispatch that we do ourselves."""
+        """Does nothing. vLLM's reads each rank's token count for a dispatch that we do instead."""
         return contextlib.nullcontext()
 
 
 def prepare_model(model: nn.Module, across_ranks: AcrossRanks) -> None:
-    """Once its weights have loaded."""
+    """Makes the MoE layers traceable and sets their routing. Call it after the weights load."""
     for module in model.modules():
         if isinstance(module, MoERunner):
             extend(module, _TraceableRunner)

@@ -28,7 +28,7 @@ def dtype_rule(dtype: torch.dtype) -> Rule:
 
 
 def _transformers_rules(model: ModelConfig) -> Iterator[Rule]:
-    """vLLM gives any model that it does not know to transformers, as if it were a text decoder."""
+    """Yields refusals for unknown models that vLLM hands to transformers as if text decoders."""
     import transformers
 
     name = next(iter(model.architectures), model.hf_config.model_type)
@@ -104,7 +104,7 @@ def check_loaded(model: nn.Module, config: VllmConfig, has_tower: bool) -> None:
 
 
 def check_attention(layer: AttentionSelectorConfig) -> None:
-    """vLLM asks for this as it builds each attention layer."""
+    """Refuses kinds of attention that we lack. Called as vLLM builds each attention layer."""
     too_wide = f"a head size of {layer.head_size} (over {MAX_HEAD_SIZE})"
     kinds = (
         (layer.head_size > MAX_HEAD_SIZE, too_wide),

@@ -30,7 +30,7 @@ def _never_called(*args: object, **kwargs: object) -> NoReturn:
 
 
 class HwLatentImpl(MLAAttentionImpl):
-    """vLLM needs one, and a prefill backend, to build the layer."""
+    """A placeholder: vLLM needs an implementation, and a prefill backend, to build the layer."""
 
     forward_mqa = _never_called
 
@@ -59,7 +59,7 @@ class HwLatentBackend(HwAttentionBackend):
 
 class _Absorbed(MLAAttention):
     def pack_projections(self, halve: bool) -> None:
-        """They take the place of vLLM's copies, so that each weight is held once."""
+        """Packs W_UK_T and W_UV in place of vLLM's copies, so that each weight is held once."""
         for name in ("W_UK_T", "W_UV"):
             weight = self._parameters[name]
             assert weight is not None
@@ -90,7 +90,7 @@ class _Absorbed(MLAAttention):
 
 
 def prepare_model(model: nn.Module, halve: bool) -> None:
-    """Once its weights have loaded, and before the others are packed."""
+    """Puts the MLA layers on our kernels. Call it after loading, and before pack_model."""
     for module in model.modules():
         if isinstance(module, MLAAttention):
             extend(module, _Absorbed).pack_projections(halve)

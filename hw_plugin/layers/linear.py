@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class PackedWeight(Tensor):
-    """Has the weight's shape and type. Code that reads it directly gets an unpacked copy."""
+    """A packed weight with the original's shape and type. A direct read unpacks a copy."""
 
     parts: list[Part]
     original: nn.Parameter  # Emptied, but still holding what vLLM's loaders hang on it.
@@ -42,7 +42,7 @@ class PackedWeight(Tensor):
 
     @property
     def packed(self) -> Packed:
-        """Of a weight that is in one part, as all but fused quantized ones are."""
+        """The weight's only part. Only fused quantized weights can have more than one."""
         (part,) = self.parts
         return part.packed
 
@@ -113,7 +113,7 @@ _PACKED_METHODS = {
 
 
 def stored_type(weight: Tensor, halve: bool) -> torch.dtype:
-    """With `halve`, float16 for a float32 weight that is well within its range."""
+    """Returns the type to store: with `halve`, float16 for float32 well within float16's range."""
     if not (halve and weight.dtype == torch.float32):
         return weight.dtype
     low, high = weight.aminmax()

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _multiply(out: Tensor, x: Tensor, stack: Tensor, indices: Tensor, **options: Any) -> None:
-    """`stack` is [adapters, 1, outputs, inputs]."""
+    """Multiplies each row by its adapter's matrix. `stack` is [adapters, 1, outputs, inputs]."""
     out, x = out.view(-1, out.shape[-1]), x.reshape(-1, x.shape[-1])
     ops.multiply_by_index(out, x, stack[:, 0], indices[: len(x)], **options)
 
@@ -31,8 +31,8 @@ def _add(y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float, indices: Tens
 
 
 class _FlatEmbedding(VocabParallelEmbeddingWithLoRA):
-    """transformers' models give ids as [1, tokens]. vLLM takes that for one token, and would look
-    every row up in the first token's adapter."""
+    """Flattens the [1, tokens] ids of transformers' models. vLLM would take them for one token,
+    and look every row up in the first token's adapter."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.flatten()).unflatten(0, x.shape)

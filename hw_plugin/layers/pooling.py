@@ -45,7 +45,7 @@ class _Normalize(PoolerNormalize):
 
 
 class _PackedLinear(nn.Linear):
-    """torch's own layer, whose weight would otherwise be packed on every call."""
+    """An nn.Linear that keeps its packed weight, which would otherwise be packed on every call."""
 
     packed: Packed
 
@@ -54,13 +54,13 @@ class _PackedLinear(nn.Linear):
 
 
 def _poolers(model: nn.Module) -> list[Any]:
-    """vLLM keeps those of each task in a plain dictionary, which `modules()` does not search."""
+    """Returns the poolers, which vLLM keeps by task in a dict that `modules()` does not search."""
     pooler = model.pooler
     return [*pooler.poolers_by_task.values()] if type(pooler) is DispatchPooler else [pooler]
 
 
 def _to_lower(module: Any) -> list[nn.Module]:
-    """The parts of a pooler that compute with torch's operators."""
+    """Returns the parts of a pooler that compute with torch's operators."""
     if type(module) in (CLSPool, LastPool, MeanPool) or (
         type(module) is EmbeddingPoolerHead
         and module.projector is None

@@ -65,14 +65,14 @@ class RecurrentLayer(MambaBase):
         return HwStateBackend
 
     def get_cache_checkpoint_alignment(self) -> None:
-        """We save no state in the middle of a step, so vLLM ends a step where it wants one."""
+        """Returns None: we save no state mid-step, so vLLM ends a step where it wants one."""
 
     def prepare_weights(self) -> None:
         """Derives what the kernels read from the weights, each time that those are loaded."""
         self._taps = self.conv1d.weight.data.squeeze(1).T.float().contiguous()
 
     def flops_per_token(self) -> int:
-        """Apart from the projections. A state's element is decayed, added to and read."""
+        """Returns FLOPs without the projections. A state element is decayed, added to and read."""
         return 2 * self._taps.numel() + sum(5 * state[0].numel() for state in self.kv_cache[1:])
 
     def sequences(self) -> Sequences:

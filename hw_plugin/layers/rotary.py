@@ -14,7 +14,7 @@ from hw_plugin.native import ops
 
 
 def frequency_axes(sections: list[int], interleaved: bool) -> Tensor:
-    """Which of time, height and width each frequency follows. `sections` counts them."""
+    """Returns the axis (time, height or width) of each frequency. `sections` counts each axis's."""
     if not interleaved:
         return torch.arange(len(sections)).repeat_interleave(torch.tensor(sections))
     turns = [(i % 3, i // 3) for i in range(sum(sections))]

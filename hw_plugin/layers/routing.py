@@ -35,7 +35,7 @@ def _standard(router: Any) -> Route:
 
 
 def _own(router: FusedMoERouter) -> Route:
-    """It is plain torch, which the graph lowers to kernels."""
+    """Wraps the model's own router, whose plain torch operators the graph lowers to kernels."""
 
     def route(x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         weights, ids = router.select_experts(x, logits, torch.int32)
@@ -45,7 +45,7 @@ def _own(router: FusedMoERouter) -> Route:
 
 
 def route_of(router: FusedMoERouter, layer: RoutedExperts) -> Route:
-    """Once the weights have loaded."""
+    """Returns a layer's routing function, or refuses it. Call it after the weights load."""
     kind = type(router).__name__
     scores = getattr(router, "scoring_func", "softmax")
     lacking = (

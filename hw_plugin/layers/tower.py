@@ -37,7 +37,7 @@ _HEAVY = {
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, starts: Tensor | None = None) -> Tensor:
-    """Over [batch, tokens, heads, size]. `starts` divides each row of the batch further."""
+    """Attends over [batch, tokens, heads, size]. `starts` splits each batch row into sequences."""
     if starts is not None:
         rows = zip(q, k, v, strict=True)
         return torch.stack([ops.packed_attention(*row, starts, starts, scale) for row in rows])
@@ -128,7 +128,7 @@ class _TowerOnKernels(nn.Module):
 
 
 class _OneItemAtATime(EncoderRunner):
-    """A tower may pad a batch to its largest item, so an item's output would depend on the rest.
+    """Encodes items one by one, as a tower's padding would make outputs depend on the batch.
 
     One image has enough rows that batching gains a CPU nothing.
     """

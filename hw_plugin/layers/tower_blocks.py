@@ -28,7 +28,7 @@ from hw_plugin.layers.tower import OnKernels
 
 
 def _blocks(module: nn.Module, tower: Collection[nn.Module]) -> Iterator[nn.Module]:
-    """The members of the outermost lists, if they have several products."""
+    """Yields the tower's blocks: members of the outermost lists that have several linear layers."""
     for child in module.children():
         products = sum(isinstance(inner, LinearBase | nn.Linear) for inner in child.modules())
         in_list = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
@@ -39,7 +39,7 @@ def _blocks(module: nn.Module, tower: Collection[nn.Module]) -> Iterator[nn.Modu
 
 
 def _attributes(block: nn.Module) -> list[object]:
-    """All that a graph of the block may have frozen, apart from its arguments."""
+    """Returns the block's attributes, parameters and buffers, which a graph may have frozen."""
     held = (found for m in block.modules() for found in (vars(m), m._parameters, m._buffers))
     return [value for found in held for value in found.values()]
 
@@ -52,7 +52,7 @@ class _Block(nn.Module):
 
 
 class TowerBlocks:
-    """An eager block runs the kernels that its graph would, and gives the same bits."""
+    """Replays a tower's blocks. An eager block runs the same kernels, and gives the same bits."""
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ _MOST_NAMED = 3
 
 
 def _marked_places(name: str, values: Tensor) -> Tensor:
-    """As integers: all of a bias or a vector, or the first value of each row."""
+    """Returns an integer view of the marked places: a whole bias or vector, or each row's first."""
     bits = values.data.view(_MARKS[values.itemsize][0])
     return bits if name.endswith("bias") or bits.dim() < 2 else bits[..., 0]
 

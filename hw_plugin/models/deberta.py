@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class _Convolution(nn.Module):
-    """Over each token and its neighbours, beside the first layer of the largest v2 models."""
+    """The convolution over neighbouring tokens beside the first layer of the largest v2 models."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class _Encoder(encoder.Encoder):
             kernel.scale /= (1 + len(config.pos_att_type or ())) ** 0.5
 
     def _columns(self, count: int) -> Tensor:
-        """Which of the `count` embeddings each distance takes."""
+        """Returns, for each distance, the index of its embedding among `count`."""
         distances = torch.arange(
             self._reach, -self._reach - 1, -1
         )  # The query's place less the key's.

@@ -60,7 +60,7 @@ class Encoder(BertModel):
         super().__init__(vllm_config=vllm_config, prefix=prefix, embedding_class=embeddings)
 
     def attention_kernels(self) -> list[Any]:
-        """Each layer's HwAttentionImpl."""
+        """Returns each layer's HwAttentionImpl."""
         return [layer.attention.self.attn.impl for layer in self.encoder.layer]  # type: ignore[union-attr]
 
     def forward(self, input_ids: Tensor, positions: Tensor, token_type_ids: Tensor) -> Tensor:  # type: ignore[override]
@@ -115,7 +115,7 @@ class Embedder(_Model):
 
 
 class SequenceClassifier(_Model, SupportsCrossEncoding):
-    """Its head is two layers with an activation between them, `head.0` and `head.2`."""
+    """A classifier whose head is two layers, `head.0` and `head.2`, with an activation between."""
 
     def activation(self) -> str:
         raise NotImplementedError

@@ -24,7 +24,7 @@ MARK = "is_qwen3_reranker"
 
 
 def restore_ending(tokens: list[int], tokenizer: Any) -> None:
-    """Of a prompt that may have been truncated. The end of the document makes room for it."""
+    """Overwrites a prompt's last tokens with the template's ending, which truncation may cut."""
     ending = tokenizer.encode(_ENDING, add_special_tokens=False)[-len(tokens) :]
     tokens[-len(ending) :] = ending
 
@@ -34,7 +34,7 @@ def is_named(name: str) -> bool:
 
 
 def _is_published(model: str, revision: str | None) -> bool:
-    """Its config.json is that of any Qwen3, so only its name or its model card tells."""
+    """Recognises Qwen3-Reranker by its name or model card, as its config.json is any Qwen3's."""
     from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
     path = Path(model)
@@ -48,7 +48,7 @@ def _is_published(model: str, revision: str | None) -> bool:
 
 
 def configure(arguments: EngineArgs) -> None:
-    """Unless the user has said what to run it as."""
+    """Sets Qwen3-Reranker up as a classifier, unless the user asked to run it as something else."""
     given = arguments.hf_overrides or {}
     if arguments.runner not in ("auto", "pooling") or arguments.convert not in ("auto", "classify"):
         return

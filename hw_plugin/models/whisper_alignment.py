@@ -23,7 +23,7 @@ _SMOOTHED_FRAMES = 7
 
 
 def alignment_heads(config: ModelConfig) -> list[tuple[int, int]]:
-    """By layer and head. Whisper takes the upper half of the layers if a checkpoint names none."""
+    """Returns the checkpoint's (layer, head) pairs, or else, as Whisper does, the upper layers'."""
     sizes = config.hf_config
     upper = range(sizes.decoder_layers // 2, sizes.decoder_layers)
     every = [(layer, head) for layer in upper for head in range(sizes.decoder_attention_heads)]
@@ -39,7 +39,7 @@ def _project(layer: Any, x: Tensor) -> Tensor:
 def _cross_attention(
     decoder: Any, tokens: Tensor, audio: Tensor
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each layer's scaled queries and its keys, as [tokens or frames, heads, size]."""
+    """Yields each layer's scaled queries and its keys, as [tokens or frames, heads, size]."""
     hidden = decoder.embed_tokens(tokens) + decoder.embed_positions(torch.arange(len(tokens)))
     starts = torch.tensor([0, len(tokens)]), torch.tensor([0, len(audio)])
     for layer in decoder.layers:
@@ -62,7 +62,7 @@ def _cross_attention(
 
 
 def _sharpened(weights: Tensor) -> Tensor:
-    """Each frame's weights are standardised over the tokens, and then smoothed over time."""
+    """Standardises each frame's weights over the tokens, then median-filters them over time."""
     standard = (weights - weights.mean(0)) / weights.std(0, correction=0).clamp(min=1e-12)
     padded = nn.functional.pad(standard, (_SMOOTHED_FRAMES // 2,) * 2, mode="replicate")
     return padded.unfold(1, _SMOOTHED_FRAMES, 1).median(-1).values
@@ -72,7 +72,7 @@ def _sharpened(weights: Tensor) -> Tensor:
 def scores(
     model: Any, heads: list[tuple[int, int]], mel: bytes, tokens: list[int], frames: int
 ) -> bytes:
-    """[tokens, frames] in float32, summed over this rank's heads."""
+    """Returns the scores as float32 bytes, [tokens, frames], summed over this rank's heads."""
     features = torch.frombuffer(bytearray(mel), dtype=torch.float32)
     with Lowered():
         (audio,) = model.embed_multimodal(

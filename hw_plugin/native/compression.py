@@ -15,7 +15,7 @@ _LARGEST_SIZE = 0.78
 
 
 def is_wanted(decodes: bool = True) -> bool:
-    """It pays where reading the weights takes the time, so only in a model that decodes."""
+    """Tells whether to hold weights in 12 bits. It pays only in decoding, which is memory-bound."""
     mode = settings.pack_bf16()
     # The portable kernels have no byte shuffle, and no Arm processor has been measured.
     pays = decodes and isas.restores_12_bits_quickly(library.chosen_isa())
@@ -23,7 +23,7 @@ def is_wanted(decodes: bool = True) -> bool:
 
 
 def fitted_format(weights: Tensor) -> Format:
-    """With room for the exceptions of a matrix, or of each in a stack, however many they are."""
+    """Returns the 12-bit format, with room for all the exceptions of each matrix in `weights`."""
     format = formats.named("compressed_bfloat16")
     matrices = weights.unsqueeze(0) if weights.dim() == 2 else weights
     steps = torch.empty(len(matrices), format.spec(*matrices.shape[1:])[0][0], dtype=torch.int64)
@@ -33,7 +33,7 @@ def fitted_format(weights: Tensor) -> Format:
 
 
 def smallest_format(weights: Tensor, plain: Format) -> Format:
-    """The compressed format if the weights suit it, or else `plain`."""
+    """Returns the compressed format if the weights suit it, or else `plain`."""
     inputs = weights.shape[-1]
     if plain.name != "bfloat16" or inputs % formats.named("compressed_bfloat16").step_inputs:
         return plain

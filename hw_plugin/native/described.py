@@ -7,7 +7,7 @@ from hw_plugin.native import library
 
 
 class Operator(NamedTuple):
-    """kernels/ops/registry.h explains the traits and the marks. Arguments go by their positions."""
+    """An operator's traits, and its marked arguments by position. See kernels/ops/registry.h."""
 
     traits: list[str]
     position: dict[str, int]

@@ -20,7 +20,7 @@ class Format(NamedTuple):
     header_steps: int = 0  # In each panel. It depends on the weight, so the table leaves it out.
 
     def spec(self, outputs: int, inputs: int) -> tuple[tuple[int, int, int], torch.dtype]:
-        """The shape and the type of the tensor that holds such a weight."""
+        """Returns the shape and the type of the tensor that holds a weight of this size."""
         panels, steps = -(-outputs // self.panel_outputs), -(-inputs // self.step_inputs)
         return (panels, self.header_steps + steps, self.step_elements), self.dtype
 
@@ -38,15 +38,15 @@ class Packed(NamedTuple):
     input_scales: Tensor | None = None
 
     def arguments(self) -> tuple[Tensor, int]:
-        """What an operator takes in place of the weight."""
+        """Returns the arguments that stand for this weight in a kernel call."""
         return self.data, self.format.tag
 
     def operands(self) -> tuple[Tensor, int, Tensor | None, Tensor | None]:
-        """What a product takes in place of the weight."""
+        """Returns `arguments()` plus the input order and scales, as a matrix product takes."""
         return self.data, self.format.tag, self.order, self.input_scales
 
     def at(self, index: int) -> "Packed":
-        """One matrix of a stack."""
+        """Returns one matrix of a stack."""
         maps = (each if each is None else each[index] for each in (self.order, self.input_scales))
         return Packed(self.data[index], self.format, *maps)
 
@@ -60,7 +60,7 @@ class Part(NamedTuple):
 
 @functools.cache
 def table() -> tuple[Format, ...]:
-    """In the order of their tags."""
+    """Returns all the formats, in the order of their tags."""
     return tuple(
         Format(row[0], tag, *row[1:]) for tag, row in enumerate(library.describe_formats())
     )
@@ -72,5 +72,5 @@ def named(name: str) -> Format:
 
 
 def choose(dtype: torch.dtype, bits: int | None = None) -> Format:
-    """Integers of so many bits, or else floats of that type."""
+    """Returns the integer format of `bits` bits, or without `bits` the float format of `dtype`."""
     return named(f"int{bits}" if bits else str(dtype).removeprefix("torch."))

@@ -39,7 +39,7 @@ class KernelError(ValueError):
 
 @dataclass(frozen=True)
 class Input:
-    """In a program, stands for an argument that is given on each run."""
+    """A placeholder in a program for an argument that is given on each run."""
 
     index: int
 
@@ -66,7 +66,7 @@ def _library() -> ctypes.CDLL:
 
 
 def supported_isas() -> list[str]:
-    """Best first."""
+    """Returns the instruction sets that this processor runs, best first."""
     return _library().hw_isas().decode().split()
 
 
@@ -75,7 +75,7 @@ def _allowed_isas() -> list[str]:
 
 
 def candidate_isas() -> list[str]:
-    """Those that this processor runs and HW_PLUGIN_ISA allows, best first."""
+    """Returns the supported instruction sets that HW_PLUGIN_ISA allows, best first."""
     return [isa for isa in supported_isas() if isa in _allowed_isas()]
 
 
@@ -85,7 +85,7 @@ def _judge(isas: tuple[str, ...]) -> dict[str, trial.Verdict]:
 
 
 def verdicts() -> dict[str, trial.Verdict]:
-    """On those of the candidates that must pass the start-up trial."""
+    """Returns the start-up trial's verdict on each candidate instruction set that needs one."""
     return _judge(tuple(candidate_isas()))
 
 
@@ -101,7 +101,7 @@ def describe(kind: str) -> dict[str, list[str]]:
 
 
 def describe_formats() -> Iterator[tuple[str, torch.dtype, int, int, int]]:
-    """What hw_format says of each, in the order of their tags."""
+    """Yields what hw_format says of each weight format, in the order of their tags."""
     types, values = {code: dtype for dtype, code in TYPE_CODES.items()}, (ctypes.c_int64 * 4)()
     for tag in itertools.count():
         if not (name := _library().hw_format(tag, values)):
@@ -110,7 +110,7 @@ def describe_formats() -> Iterator[tuple[str, torch.dtype, int, int, int]]:
 
 
 def configure(isa: str | None = None, threads: int | None = None) -> None:
-    """Until this is called, the kernels run on one thread with no matrix instructions."""
+    """Sets the instruction set and threads. Until then, one thread runs, with no matrix units."""
     isa = isa or chosen_isa()
     if error := _library().hw_configure(isa.encode(), threads or Host().threads()):
         raise KernelError(error.decode())
@@ -147,7 +147,7 @@ def encode(arguments: Iterable[Any]) -> list[int]:
 
 
 def encode_call(name: str, *arguments: object) -> list[int]:
-    """The words hold addresses: the caller keeps the tensors alive for as long as it runs them."""
+    """Encodes one kernel call. It holds addresses, so keep the tensors alive while it is in use."""
     return [operator_id(name), len(arguments), *encode(arguments)]
 
 

@@ -25,12 +25,12 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
 
 
 def operand_type(model_config: ModelConfig) -> torch.dtype:
-    """What a model's matrix products multiply."""
+    """Returns the type of the operands of a model's matrix products."""
     return torch.uint8 if model_config.quantization else dtype_of(model_config)
 
 
 class Limits:
-    """Holds the memory that it reads for as long as it lives."""
+    """Measures memory bandwidth and peak FLOPs. It holds up to 1 GiB for as long as it lives."""
 
     def __init__(self) -> None:
         # Well beyond any last-level cache.
@@ -39,14 +39,14 @@ class Limits:
         self._result = torch.zeros(1, dtype=torch.int64)
 
     def read_rate(self) -> float:
-        """Bytes a second, with whichever number of streams a thread is fastest."""
+        """Returns the bytes read per second, at the fastest number of streams per thread."""
         return self._words.nbytes / min(
             seconds(library.call, "read_memory", self._result, self._words, streams)
             for streams in (1, 2, 4, 8)
         )
 
     def arithmetic_peak(self, dtype: torch.dtype) -> float:
-        """FLOPs a second, in the instruction that multiplies weights of `dtype`."""
+        """Returns the FLOPs per second of the instruction that multiplies weights of `dtype`."""
         like = torch.empty(1, dtype=dtype)
         elapsed = min(
             seconds(library.call, "multiply_add", self._result, like, 1_000_000) for _ in range(3)
@@ -55,7 +55,7 @@ class Limits:
 
 
 def slow_paths() -> list[str]:
-    """The slow paths that any engine started here, with this environment, would be on."""
+    """Returns the slow paths that any engine started here, with this environment, would be on."""
     found, host = [], Host()
     cap, best = library.candidate_isas()[0], library.supported_isas()[0]
     if cap != best:

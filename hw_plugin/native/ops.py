@@ -51,7 +51,7 @@ def pack(weight: Tensor, out: Packed | None = None, bits: int | None = None) -> 
 def packed_rows(
     packed: Packed, shape: tuple[int, ...], ids: Tensor, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """weight[ids], for the weight of `shape` that was packed. A quantized one needs a `dtype`."""
+    """Returns weight[ids] from a packed weight of `shape`. A quantized one needs a `dtype`."""
     order, scales = packed.order, packed.input_scales
     is_plain = order is None and scales is None
     inputs = shape[1] if order is None else len(order)
@@ -72,7 +72,7 @@ def shard_rows(
     count: int,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """As packed_rows, of a table's rows [first, first + count). Other ids give zeros."""
+    """Looks ids up in a shard with a table's rows [first, first + count). Others give zeros."""
     out = packed.data.new_empty((ids.numel(), width), dtype=dtype)
     call("shard_rows", out, *packed.arguments(), ids.reshape(-1), first, count)
     return out.view(*ids.shape, width)
@@ -106,7 +106,7 @@ def linear_in_parts(
 
 
 def linear_by_head(out: Tensor, x: Tensor, weights: Packed) -> None:
-    """On [tokens, heads, size], with a stack of one weight for each head."""
+    """Multiplies each head of x, [tokens, heads, size], by its own matrix in `weights`."""
     call("linear_by_head", out, x, *weights.arguments())
 
 
@@ -121,7 +121,7 @@ def rms_norm(
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """The norm of x + residual, and that sum."""
+    """Returns the RMS norm of x + residual, and that sum."""
     out, total = x.new_empty(x.shape), x.new_empty(x.shape)
     x, residual = _dense_rows(x), _dense_rows(residual)
     call("norm", out, total, x, residual, weight, None, float(epsilon), False)
@@ -141,7 +141,7 @@ def normalize(x: Tensor) -> Tensor:
 
 
 def segment_means(x: Tensor, lengths: Tensor) -> Tensor:
-    """In float32, the mean of each of the sequences that lie end to end in x."""
+    """Returns the float32 mean of each of the sequences that lie end to end in x."""
     out = x.new_empty((len(lengths), x.shape[1]), dtype=torch.float32)
     call("segment_means", out, _dense_rows(x), lengths)
     return out
@@ -155,7 +155,7 @@ def rotary(
     neox: bool,
     axes: Tensor | None = None,
 ) -> Tensor:
-    """With `axes`, as in MRoPE, frequency i follows row axes[i] of the positions."""
+    """Applies RoPE. With `axes`, as in MRoPE, frequency i follows row axes[i] of the positions."""
     positions = positions.reshape(1, -1) if axes is None else positions
     heads = _dense_rows(x).reshape(positions.shape[1], -1, head_size)
     out = x.new_empty(heads.shape)
@@ -176,7 +176,7 @@ def write_kv(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
 
 
 def copy_kv(caches: Sequence[Tensor], chunk: Tensor, slots: Tensor, into_cache: bool) -> None:
-    """`chunk` is [key or value, layers, tokens, heads * head size]."""
+    """Copies to or from the KV caches. `chunk` is [key or value, layers, tokens, heads * size]."""
     for layer, cache in enumerate(caches):
         call("copy_kv", cache, chunk, layer, slots, into_cache)
 
@@ -197,14 +197,14 @@ def attention(
     causal: bool = True,
     visible: Tensor | None = None,
 ) -> None:
-    """`visible` is how many keys each token sees, where some see past their own position."""
+    """Runs paged attention. `visible` is how many keys each token sees, if some see ahead."""
     batch = query_starts, lengths, block_table
     options = slopes, sinks, float(scale), float(soft_cap or 0), window or 0, causal, visible
     call("attention", out, _dense_rows(query), cache, *batch, *options)
 
 
 def _as_block(key: Tensor, value: Tensor) -> Tensor:
-    """In the form of one block of a KV cache."""
+    """Returns the keys and values copied into the layout of one KV cache block."""
     tokens, heads, size = key.shape
     block = key.new_empty((1, heads, tokens, 2 * size))
     for half, source in zip(block[0].transpose(0, 1).chunk(2, -1), (key, value), strict=True):
@@ -222,7 +222,7 @@ def packed_attention(
     window: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Non-causal, over [tokens, heads, size], within each of the sequences that the starts mark."""
+    """Attends non-causally over [tokens, heads, size], within the sequences the starts mark."""
     block = _as_block(key, value)
     out = query.new_empty(query.shape) if out is None else out
     starts = query_starts, key_starts
@@ -231,7 +231,7 @@ def packed_attention(
 
 
 class RelativeBias(NamedTuple):
-    """As in kernels/isa.h."""
+    """An attention bias that depends on the distance between tokens. See kernels/isa.h."""
 
     buckets: Tensor
     by_query: Tensor
@@ -265,7 +265,7 @@ def route(
     kept_groups: int = 1,
     scale: float = 1,
 ) -> tuple[Tensor, Tensor]:
-    """The weights and the ids of each token's `count` best experts."""
+    """Returns the weights and the ids of each token's `count` best experts."""
     weights = logits.new_empty((len(logits), count), dtype=torch.float32)
     ids = logits.new_empty(weights.shape, dtype=torch.int32)
     options = bias, sigmoid, groups, kept_groups, renormalize, float(scale)
@@ -300,7 +300,7 @@ def experts(
     second: Packed | None = None,
     adapters: ExpertAdapters | None = None,
 ) -> Tensor:
-    """`up` and `down` stack the local experts' weights, and `biases` theirs.
+    """Runs each token's experts. `up`, `down` and `biases` are stacks over the local experts.
 
     `expert_map` maps an expert's id to its index in them, or to -1 if another rank holds it.
     With a `second` stack, `up` has only the gates, and that has the up projections.

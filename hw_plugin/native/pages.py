@@ -24,7 +24,7 @@ def _advise(address: int, size: int, advice: int) -> None:
 
 
 def allocate(size: int) -> torch.Tensor:
-    """`size` zero bytes, which take memory only once they are touched."""
+    """Returns `size` zero bytes, which take memory only once they are touched."""
     region = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if Host().huge_pages():
         region.madvise(mmap.MADV_HUGEPAGE)
@@ -33,7 +33,7 @@ def allocate(size: int) -> torch.Tensor:
 
 
 def allocate_all(specs: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[torch.Tensor]:
-    """Tensors of these shapes and types, end to end in one allocation."""
+    """Returns tensors of these shapes and types, end to end in one allocation."""
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
     padded = [size + -size % CACHE_LINE for size in sizes]
     pieces = allocate(sum(padded)).split(padded)
@@ -75,5 +75,5 @@ def spread_again(memory: torch.Tensor) -> None:
 
 
 def give_back_freed() -> None:
-    """malloc would keep freed weights, and the model would be resident twice."""
+    """Returns freed memory to Linux. malloc would keep it, and the model be resident twice."""
     ctypes.CDLL(None).malloc_trim(0)

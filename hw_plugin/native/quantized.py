@@ -29,7 +29,7 @@ def _rows(values: Tensor | None) -> Tensor | None:
 
 
 def write(out: Packed, first_row: int, rows: Codes) -> None:
-    """Rows of `out` that are never written must be zero bytes, and then stand for zeros."""
+    """Packs codes into `out` from `first_row`. Unwritten rows must be zero bytes, meaning zeros."""
     codes = rows.codes.flatten(1)
     if missing := -codes.shape[1] % out.format.step_inputs:
         codes = pad(codes, (0, missing))
@@ -54,7 +54,7 @@ def quantize(
     two_level: bool = False,
     paired: bool = False,
 ) -> Codes:
-    """For `integer_format(bits, two_level)`. The codes stand for weight / input_scales.
+    """Rounds weight / input_scales to codes of `integer_format(bits, two_level)`.
 
     With `paired`, each two groups get one scale, which `in_pairs` can then make use of.
     """
@@ -70,7 +70,7 @@ def quantize(
 
 
 def in_pairs(weight: Packed) -> Packed:
-    """The same bytes as paired_int8, if they are int8 with one scale for each two groups."""
+    """Returns the weight viewed as paired_int8, if it is int8 with one scale per two groups."""
     data, paired = weight.data, named("paired_int8")
     if weight.format.name != "int8" or data.shape[1] % 2:
         return weight
@@ -81,7 +81,7 @@ def in_pairs(weight: Packed) -> Packed:
 
 
 def column_sizes(pieces: Iterable[Tensor], inputs: int) -> Tensor:
-    """The typical size of each column of a weight, given in pieces of rows, around 1.
+    """Returns each column's RMS relative to the median's, for a weight given in chunks of rows.
 
     Training leaves small weights on the inputs that are large, and those are the weights whose
     errors matter most. Dividing by these sizes before rounding gives them finer steps.

@@ -22,7 +22,7 @@ class Sequences(NamedTuple):
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, sequences: Sequences, silu: bool
 ) -> Tensor:
-    """Causal, along the tokens, into float32. `weight` is [taps, channels]."""
+    """Convolves causally along the tokens, into float32. `weight` is [taps, channels]."""
     out = x.new_empty(x.shape, dtype=torch.float32)
     call("convolve", out, x, weight, bias, state, *sequences, silu)
     return out
@@ -41,7 +41,7 @@ def scan(
     state: Tensor,
     sequences: Sequences,
 ) -> Tensor:
-    """In float32. `state` is [blocks, heads, ...], in an order that only the kernel knows."""
+    """Runs the recurrence, into float32. `state` is [blocks, heads, ...], in the kernel's order."""
     out = value.new_empty(value.shape, dtype=torch.float32)
     parameters = time, time_bias, rate, extra
     call("scan", out, rule, query, key, value, *parameters, state.flatten(2), *sequences)

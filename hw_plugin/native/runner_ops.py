@@ -78,7 +78,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 @functools.cache
 def register() -> torch.library.Library:
-    """The cache keeps the library, and so its operators, alive."""
+    """Registers the operators, once. The cache keeps the library, and so the operators, alive."""
     library = torch.library.Library("_C", "FRAGMENT")
     for schema, function in _OPERATORS.items():
         library.impl(library.define(schema), function, "CPU")

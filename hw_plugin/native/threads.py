@@ -12,12 +12,12 @@ _nodes = 1
 
 
 def node_count() -> int:
-    """The memory nodes that this process's threads are pinned to."""
+    """Returns the number of NUMA nodes that this process's threads are pinned to."""
     return _nodes
 
 
 def start(layout: Layout) -> None:
-    """Call it before the weights load, since each thread decides where its part of them lands."""
+    """Starts and pins the threads. Call it before loading: they decide where the weights land."""
     global _nodes
     _nodes, refusal = 1, None
     try:

@@ -34,7 +34,7 @@ class Verdict:
 
     @property
     def wins(self) -> bool:
-        """Most instruction sets change only some kernels, so the rest may differ by noise."""
+        """Whether it is correct and faster. Kernels that it does not change may differ by noise."""
         gains = self.speedups
         return not self.fault and max(gains) >= 1.1 and min(gains) >= 0.85 and math.prod(gains) > 1
 
@@ -84,7 +84,7 @@ def _remembered(library: Path, candidate: str, baseline: str) -> Verdict:
 
 
 def judge(library: Path, isas: Sequence[str], on_trial: Collection[str]) -> dict[str, Verdict]:
-    """`isas` are those to choose among, best first. Gives a verdict on those that are on trial."""
+    """Returns a verdict on each of `isas`, given best first, that is in `on_trial`."""
     verdicts, baseline = {}, isas[-1]
     for isa in reversed(isas):
         if isa in on_trial:
@@ -99,7 +99,7 @@ def judge(library: Path, isas: Sequence[str], on_trial: Collection[str]) -> dict
 
 
 def choose(isas: Sequence[str], verdicts: Mapping[str, Verdict], named: str | None = None) -> str:
-    """The best that has passed. One that the user has `named` need only give the right results."""
+    """Returns the best instruction set that passed. One the user `named` need only be correct."""
     return next(
         isa
         for isa in isas

@@ -35,7 +35,7 @@ Observer = Callable[[Target, Run, Tensor, Codes], None]
 
 
 def _runs(target: Target, outputs: Tensor) -> Iterator[Run]:
-    """Of the matrix whose outputs are these rows of the target. Zeros have none."""
+    """Yields the runs of the matrix made of these rows of the target, skipping rows of zeros."""
     numbers = target.piece_of_row[outputs]
     changes = (numbers[1:] != numbers[:-1]).nonzero()[:, 0] + 1
     for first, last in itertools.pairwise([0, *changes.tolist(), len(outputs)]):
@@ -81,7 +81,7 @@ def _same(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 def _starts(runs: Sequence[Run], dtype: torch.dtype) -> Iterator[int]:
-    """The outputs at which one product has to end and another begin."""
+    """Yields the outputs where a new product must start, as the format or input map changes."""
     for a, b in itertools.pairwise(runs):
         if _format(a, dtype) != _format(b, dtype) or (
             a.selection and b.selection and not all(map(_same, a.selection[2:], b.selection[2:]))
@@ -90,14 +90,14 @@ def _starts(runs: Sequence[Run], dtype: torch.dtype) -> Iterator[int]:
 
 
 def _within(runs: Sequence[Run], first: int, last: int) -> Iterator[Run]:
-    """Their parts in those outputs, which are then counted from `first`."""
+    """Yields the runs clipped to outputs [first, last), and renumbered from `first`."""
     for run in runs:
         if len(rows := run.rows[max(0, first - run.first) : max(0, last - run.first)]):
             yield run._replace(first=max(0, run.first - first), rows=rows)
 
 
 def _input_maps(selections: Sequence[Selection | None], inputs: int) -> list[Tensor | None]:
-    """The `order` and the `input_scales` of a stack, with each matrix padded to the longest."""
+    """Returns a stack's `order` and `input_scales`, with each matrix's padded to the longest."""
     orders = [each.order if each else None for each in selections]
     scales = [each.input_scales if each else None for each in selections]
     width = max(inputs if order is None else len(order) for order in orders)
@@ -151,7 +151,7 @@ def _pack_part(
 
 
 def assemble(target: Target, outputs: Tensor, observe: Observer | None = None) -> PackedWeight:
-    """`outputs` is [matrices, outputs]: which of the target's rows each output is."""
+    """Packs a target. `outputs`, [matrices, outputs], has the target's row for each output."""
     dtype, count = target.parameter.dtype, outputs.shape[1]
     matrices = [[*_round_floats(target, [*_runs(target, rows)])] for rows in outputs]
     starts = sorted({0, count}.union(*(_starts(runs, dtype) for runs in matrices)))

@@ -56,7 +56,7 @@ class Target:
         self.missing_rows = rows
 
     def rows_of(self, view: Tensor) -> Tensor | None:
-        """The rows that a view of the parameter covers, or None if it has only part of a row."""
+        """Returns the rows that a view of the parameter covers, or None if it has part rows."""
         *strides, last = view.stride() or (0,)
         if last != 1 or view.shape[-1] != self.inputs or view.dtype != self.parameter.dtype:
             return None
@@ -122,7 +122,7 @@ class CopyRecorder(TorchDispatchMode):
         self._complete = complete
 
     def _record(self, func: OpOverload, target: Target, args: Sequence[Any]) -> bool:
-        """Whether this copy or fill could be noted, and so need not run."""
+        """Records a copy or a fill if it can. Returns True if the operator then need not run."""
         if not args[0].numel():
             return True
         if target.packed is not None or (rows := target.rows_of(args[0])) is None:

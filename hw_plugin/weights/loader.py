@@ -53,7 +53,7 @@ _shapes: WeakKeyDictionary[nn.Module, dict[str, torch.Size]] = WeakKeyDictionary
 
 
 def _targets(model: nn.Module) -> list[Target]:
-    """The matrices that our kernels can multiply in any format."""
+    """Returns the model's matrices that our kernels can multiply in any format."""
     found: dict[Tensor, Target] = {}
     for prefix, layer in model.named_modules():
         names: tuple[str, ...] = ()
@@ -76,7 +76,7 @@ def _targets(model: nn.Module) -> list[Target]:
 
 
 def _pack(target: Target, keeps_floats_exact: bool) -> None:
-    """Leaves floats that need nothing special to pack_model."""
+    """Packs a target's recorded rows. Floats that need nothing special are left to pack_model."""
     stored = [piece.source for piece in target.pieces if piece]
     types = {source.weights.dtype for source in stored if isinstance(source, Floats)}
     would_round = keeps_floats_exact and target.parameter.dtype != torch.float32
@@ -94,7 +94,7 @@ def _pack(target: Target, keeps_floats_exact: bool) -> None:
 
 
 def _pack_from_parameter(target: Target) -> None:
-    """For a weight that the model has done more with than copy rows into it."""
+    """Packs a weight from its parameter, when the model did more than copy rows into it."""
     if target.was_quantized:
         slow_paths.note(
             "The model rearranges some quantized weights, which are restored to 8 bits."
@@ -117,7 +117,7 @@ def _install(model: nn.Module, targets: list[Target]) -> None:
 
 
 def _lazy_floats(weights: Weights) -> Weights:
-    """So that it is known which of the checkpoint's tensors each row comes from."""
+    """Wraps float matrices in LazyWeights, to track which stored tensor each row comes from."""
     for name, weight in weights:
         is_floats = weight.is_floating_point() and not isinstance(weight, LazyWeight)
         if is_floats and weight.dim() in (2, 3) and weight.numel():
@@ -126,7 +126,7 @@ def _lazy_floats(weights: Weights) -> Weights:
 
 
 def in_known_shapes(model: nn.Module, weights: Weights) -> Weights:
-    """In a reload, vLLM would cut a larger tensor down to the parameter's size."""
+    """Yields the weights, raising if a reload changes a shape: vLLM would crop a larger tensor."""
     known = _shapes.setdefault(model, {})
     for name, weight in weights:
         if (shape := known.setdefault(name, weight.shape)) != weight.shape:
@@ -136,7 +136,7 @@ def in_known_shapes(model: nn.Module, weights: Weights) -> Weights:
 
 @contextlib.contextmanager
 def _reading(model: nn.Module, read: Callable[[Weights], Weights]) -> Iterator[set[str]]:
-    """Puts `read` in front of the model's load_weights. Gives the parameters that it reports."""
+    """Passes the weights through `read` before load_weights. Yields the set of loaded names."""
     load = cast(Any, model.load_weights)
     loaded: set[str] = set()
 
@@ -241,7 +241,7 @@ def _register(name: str) -> None:
 
 
 def prepare(model: ModelConfig, load_config: LoadConfig) -> None:
-    """Just before vLLM loads this model."""
+    """Puts our loader in front of the chosen one. Call it just before vLLM loads the model."""
     if model.quantization:
         methods.register(model.quantization)
     load_config.load_format = _PREFIX + load_config.load_format.removeprefix(_PREFIX)

@@ -70,7 +70,7 @@ class QuantConfig(QuantizationConfig):
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Its class is made at run time, so another process cannot find it by name."""
+        """Pickles by method name, as another process cannot import a class made at run time."""
         return _restore, (self.method,), vars(self)
 
 
@@ -91,6 +91,6 @@ def register(method: str) -> None:
 
 
 def register_own() -> None:
-    """A published method takes the place of vLLM's own only when a checkpoint needs it."""
+    """Registers our methods. A published one replaces vLLM's only when a checkpoint needs it."""
     for method in (*ONLINE, GGUF):
         config_class(method)

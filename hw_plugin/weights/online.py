@@ -27,7 +27,7 @@ def _table_bits(target: Target, model: nn.Module, may_be_tied: bool) -> int:
 
 
 def _depth(target: Target, model: nn.Module) -> tuple[int, int]:
-    """The index of the block that it is in, and how many blocks there are, on all ranks."""
+    """Returns the index of the target's block, and the number of blocks over all ranks."""
     found = re.match(r"(.*?)\.(\d+)\.", target.name)
     if not found:
         return 0, 1
@@ -35,7 +35,10 @@ def _depth(target: Target, model: nn.Module) -> tuple[int, int]:
 
 
 def bits_for(target: Target, model: nn.Module, usual: int, may_be_tied: bool) -> int | None:
-    """Target's `bits`. `may_be_tied` says that vLLM will tie the two tables if they are equal."""
+    """Returns the bits to round a weight to, or None to keep it as floats.
+
+    `may_be_tied` says that vLLM will tie the embeddings and the head if they are equal.
+    """
     layer = target.layer
     is_table = isinstance(layer, VocabParallelEmbedding)
     if not (is_table or getattr(layer, OFFERED, False)):
@@ -60,5 +63,5 @@ def bits_for(target: Target, model: nn.Module, usual: int, may_be_tied: bool) ->
 
 
 def is_paired(target: Target, config: ModelConfig) -> bool:
-    """An encoder is bound by arithmetic, and a scale for 64 inputs needs less than one for 32."""
+    """Tells whether 64 inputs share a scale, not 32. That saves compute-bound encoders work."""
     return is_encoder(config) and not isinstance(target.layer, VocabParallelEmbedding)

@@ -80,7 +80,7 @@ class _Layers:
             self._pieces += 1
 
     def finish(self) -> set[str | None]:
-        """The tensors that are saved as codes.
+        """Finishes writing, and returns the names of the tensors that are saved as codes.
 
         One that the model does not simply copy, each row once, is saved as floats. So is whatever
         shares a layer with it, so that loading rounds the whole layer again, to the same codes.
@@ -131,7 +131,7 @@ def _gguf_floats(name: str, model: ModelConfig) -> Weights:
 
 
 def _as_checkpoint(name: str, model: ModelConfig, folder: Path) -> str:
-    """A GGUF file of floats, as the checkpoint that it was converted from."""
+    """Converts an unquantized GGUF file back to a safetensors checkpoint in `folder`."""
     shutil.copytree(model.model, folder)
     _write_floats(_gguf_floats(name, model), folder)
     config = json.loads((folder / "config.json").read_bytes())
@@ -141,7 +141,7 @@ def _as_checkpoint(name: str, model: ModelConfig, folder: Path) -> str:
 
 
 def _copy_other_files(model: ModelConfig, folder: Path, scheme: dict[str, Any]) -> None:
-    """config.json comes last, because it is what makes a folder a model."""
+    """Copies the files other than weights. config.json, which makes a folder a model, is last."""
     source = Path(model.model)
     if not source.is_dir():
         source = Path(
@@ -172,7 +172,7 @@ def _appearing_whole(out: Path) -> Iterator[Path]:
 
 
 def save(name: str, method: str, out: Path, **options: Any) -> None:
-    """`options` are vLLM's. `out` appears only once it is whole."""
+    """Quantizes a model into `out`, which appears only once complete. `options` go to vLLM."""
     try:
         model = EngineArgs(name, **options).create_model_config()
     except (ValueError, OSError) as error:

@@ -24,7 +24,7 @@ def _packing(config: dict[str, Any]) -> str:
 
 
 def _schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """The usual one, and those of single layers. A layer of 16 bits is stored as floats."""
+    """Returns the default and per-layer schemes, except 16-bit ones, which are stored as floats."""
     found = [config, *(config | own for own in (config.get("extra_config") or {}).values())]
     return [scheme for scheme in found if scheme["bits"] < 16]
 

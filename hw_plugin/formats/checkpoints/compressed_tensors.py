@@ -11,7 +11,7 @@ from hw_plugin.formats.sources import Grouped, take, unpack_bits
 
 
 def _schemes(config: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str | None]]:
-    """How each group of layers has its weights, and their layout. Activations are our affair."""
+    """Yields each layer group's weight scheme and layout. Activation schemes are ignored."""
     for group in config.get("config_groups", {}).values():
         if scheme := group.get("weights"):
             yield scheme, group.get("format") or config.get("format")

@@ -22,7 +22,7 @@ def unsupported(config: dict[str, Any]) -> Iterator[str]:
 
 
 def find_bytes(name: str, tensors: Stored, block: Sequence[int] | None) -> Found | None:
-    """Codes of 8 bits, which keep the weight's own name."""
+    """Pops an FP8 or int8 weight, stored under its own name, and its scales. None if not one."""
     if tensors[name].dtype not in (torch.float8_e4m3fn, torch.int8):
         return None
     # Despite its name, a `scale_inv` multiplies too. The last name is Mistral's.

@@ -11,7 +11,7 @@ from hw_plugin.formats.sources import Grouped, take, unpack_bits
 
 
 def _schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """Some layers may have their own."""
+    """Returns the default scheme, followed by the per-layer overrides in `dynamic`."""
     return [config, *(config | changes for changes in (config.get("dynamic") or {}).values())]
 
 

@@ -28,7 +28,7 @@ _UNUSED = (
 def gather(
     weights: Weights, find: Callable[[str, Stored], Found | None], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """The checkpoint as if it were unquantized.
+    """Yields the checkpoint's tensors as if unquantized, with a LazyWeight for each packed one.
 
     `find` is given each name, and takes out of the dictionary all the tensors of a weight whose
     codes have that name. They may lie in any of the files, which are mapped and not read here.
@@ -50,14 +50,14 @@ def unsupported_integers(bits: int, group: int | None) -> Iterator[str]:
 
 
 def even_groups(inputs: int, count: int, size: int | None = None) -> Tensor:
-    """Each column's group, of `count`. Where `size` does not divide the row, the last is short."""
+    """Returns each column's group, of `count`. The last is short unless `size` divides a row."""
     if not size or size < 0 or -(-inputs // size) != count:
         size = -(-inputs // count)
     return torch.arange(inputs) // size
 
 
 def bytes_with_scales(codes: Tensor, scales: Tensor, block: Sequence[int] | None = None) -> Grouped:
-    """int8 or FP8 codes, with a scale for the tensor, for each row, or for each block.
+    """Returns a Source for int8 or FP8 codes, scaled per tensor, per row or per block.
 
     They may be a stack of matrices. `block` has a block's rows and columns.
     """
@@ -78,7 +78,10 @@ def bytes_with_scales(codes: Tensor, scales: Tensor, block: Sequence[int] | None
 
 
 def fp4(packed: Tensor, scales: Tensor, factor: Tensor | None = None) -> tuple[Blocked, list[int]]:
-    """MXFP4, or with a `factor` for the whole tensor NVFP4, and its shape. A byte has two codes."""
+    """Returns a Source and its shape for MXFP4, or NVFP4 if the whole tensor has a `factor`.
+
+    A byte of `packed` has two codes.
+    """
     shape = [*packed.shape[:-1], 2 * packed.shape[-1]]
     packed, scales = (part.view(torch.uint8).flatten(0, -2) for part in (packed, scales))
     # NVFP4's groups are half a record, so a row may end within one.

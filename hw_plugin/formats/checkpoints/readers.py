@@ -49,7 +49,7 @@ def check_quantization(method: str) -> None:
 
 
 def method_of(scheme: dict[str, Any], asked: str | None) -> str:
-    """What vLLM is to call the checkpoint's method. The user may ask for any of its names."""
+    """Returns the name that vLLM should use for the method. `asked` may be any of its aliases."""
     own = scheme["quant_method"]
     names = (own,) if own in (GGUF, *ONLINE) else _FORMATS[_MODULES[own]]
     refuse(
@@ -65,12 +65,12 @@ def method_of(scheme: dict[str, Any], asked: str | None) -> str:
 
 
 def check_checkpoint(config: dict[str, Any]) -> None:
-    """`config` is a published checkpoint's `quantization_config`."""
+    """Refuses a checkpoint whose `quantization_config` has a scheme that we cannot read."""
     if (method := config["quant_method"]) != GGUF:
         schemes = dict.fromkeys(module_for(method).unsupported(config))
         refuse((True, f"{method} with {scheme}", _REMEDY) for scheme in schemes)
 
 
 def stored_scheme(model: ModelConfig) -> dict[str, Any]:
-    """Empty if config.json does not say that the checkpoint is quantized."""
+    """Returns the `quantization_config` in config.json, or {} if there is none."""
     return model.model_arch_config.quantization_config or {}

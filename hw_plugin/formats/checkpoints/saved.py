@@ -28,7 +28,7 @@ def unsupported(config: dict[str, Any]) -> Iterator[str]:
 
 
 def piece(rows: Tensor, codes: Codes, bits: int, input_scales: Tensor | None) -> Stored:
-    """The fields of a piece, but for `shape`, which only its writer knows."""
+    """Returns the tensors to save for a piece, except `shape`, which the caller adds."""
     assert codes.words is not None
     values = pad(codes.codes, (0, -codes.codes.shape[1] % GROUP))
     fields = {

@@ -10,7 +10,7 @@ SYSTEM_PROMPT = "ollama.system"
 
 
 class Found(NamedTuple):
-    """What a model's name leads to."""
+    """The files that a model's name resolves to."""
 
     path: Path
     towers: list[Path]  # The mmproj files that may go with it.

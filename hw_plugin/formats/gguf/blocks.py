@@ -25,7 +25,8 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def _spread(packed: Tensor, bits: int, width: int) -> Tensor:
-    """Each `width` bytes hold that many codes in their lowest bits, and later codes above them."""
+    """Unpacks codes to one per byte. Each `width` bytes hold `width` codes in their lowest bits,
+    and later codes above them."""
     codes = packed.new_empty(len(packed), packed.shape[1] * 8 // bits)
     call("spread_bits", codes, packed, bits, width, 0)
     return codes
@@ -42,7 +43,7 @@ def _halves(stored: Tensor) -> Tensor:
 
 
 def _factors(stored: Tensor) -> Tensor:
-    """Those of a K type's scales and minimums. The file subtracts a minimum, and we add it."""
+    """Returns a K type's scale and minimum factors, the latter negated as we add the minimum."""
     return (stored.view(torch.int32) ^ -(1 << 31)).view(torch.float16)
 
 
@@ -76,7 +77,7 @@ def _q3_k(blocks: Tensor) -> Codes:
 
 
 def _q4_k(blocks: Tensor) -> Codes:
-    """Also Q5_K, which has a plane of high bits before the others."""
+    """Unpacks blocks of Q4_K, or of Q5_K, which has a plane of high bits before the low ones."""
     codes = _spread(blocks[:, -128:], 4, 32)
     if blocks.shape[1] > 144:
         _joined(codes, 4, blocks[:, 16:48], 1, 32)
@@ -122,7 +123,7 @@ def can_read(kind: gguf.GGMLQuantizationType) -> bool:
 
 
 def source_of(kind: gguf.GGMLQuantizationType, stored: Tensor, expand: bool) -> Source:
-    """`stored` is [rows, bytes]. `expand` is for the types of codebooks.py."""
+    """Returns a Source for `stored`, [rows, bytes]. `expand` applies to codebooks.py's types."""
     if kind.name in _FLOATS:
         return Floats(stored.view(_FLOATS[kind.name]))
     weights, size = gguf.GGML_QUANT_SIZES[kind]
@@ -148,7 +149,7 @@ def source_of(kind: gguf.GGMLQuantizationType, stored: Tensor, expand: bool) -> 
 
 
 def tensor_of(stored: gguf.ReaderTensor, expand: bool) -> Tensor:
-    """Floats as they lie in the file, or else a LazyWeight."""
+    """Returns a LazyWeight, or a view of the file for floats that are not 2-D or 3-D."""
     shape = stored.shape.tolist()[::-1]
     with warnings.catch_warnings(action="ignore"):  # That the mapping is read-only.
         data = torch.from_numpy(stored.data).reshape(math.prod(shape[:-1]), -1).view(torch.uint8)

@@ -13,7 +13,7 @@ _KEY = "tokenizer.chat_template"
 
 
 class _Format(NamedTuple):
-    """Each role's message, with {} for its text."""
+    """A chat format: the template of each role's message, with {} for its text."""
 
     system: str
     user: str
@@ -115,7 +115,10 @@ def _completed(template: str, start: str, system: str) -> str:
 
 
 def of(file: File, start: str) -> dict[str, str] | str | None:
-    """transformers takes `tool_use` for a request with tools. `start` is the token, if any."""
+    """Returns the chat template, or a dict if there is also a `tool_use` one, or None.
+
+    transformers uses `tool_use` for a request with tools. `start` is the BOS token, if any.
+    """
     names = {key.removeprefix(f"{_KEY}."): key for key in file.keys if key.startswith(f"{_KEY}.")}
     found = {name: file.get(key) for name, key in names.items() if name in ("default", "tool_use")}
     if default := file.get(_KEY, "") or found.get("default") or found.get("tool_use"):

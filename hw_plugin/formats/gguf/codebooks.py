@@ -37,13 +37,13 @@ class Entries(NamedTuple):
 
 
 def _fields(words: Tensor, bits: int, count: int) -> Tensor:
-    """The lowest `count` fields of each word."""
+    """Returns the lowest `count` bit fields of each word."""
     shifts = torch.arange(count, dtype=words.dtype) * bits
     return (words[..., None] >> shifts & (1 << bits) - 1).byte().flatten(1)
 
 
 def _with_eighth_sign(signs: Tensor) -> Tensor:
-    """It makes the number of negative weights even."""
+    """Adds an eighth sign bit to seven, so that the number of negative weights is even."""
     parity = signs ^ signs >> 4
     parity ^= parity >> 2
     return signs | (parity ^ parity >> 1) << 7
@@ -102,7 +102,7 @@ def _iq3_s(blocks: Tensor) -> Entries:
 
 @functools.cache
 def _codebook(name: str) -> Tensor:
-    """[entries, inputs]: the place of each value in its format's table."""
+    """Returns a type's codebook, [entries, inputs], as indices into its table of values."""
     kind = getattr(gguf.quants, name)
     kind.init_grid()
     places = torch.from_numpy(np.searchsorted(kind.grid_map, kind.grid[0, 0])).byte()
@@ -144,7 +144,7 @@ def _tq2_0(blocks: Tensor) -> Codes:
 
 
 def _tq1_0(blocks: Tensor) -> Codes:
-    """A byte is a fraction of 256, and its first digits in base 3 are codes."""
+    """Unpacks TQ1_0 blocks. A byte is a fraction of 256, whose first base-3 digits are codes."""
     *runs, factor = blocks.split([32, 16, 4, 2], 1)
     fractions = [run * 3**i for run, n in zip(runs, (5, 5, 4), strict=True) for i in range(n)]
     return Codes((torch.cat(fractions, 1).short() * 3 >> 8).byte(), _words(factor, torch.float16))
@@ -180,7 +180,7 @@ def _format(name: str, expand: bool) -> str:
 
 
 def reader(name: str, expand: bool) -> tuple[str, Callable[[Tensor], Codes]]:
-    """Our format, and what takes [blocks, bytes] apart."""
+    """Returns our format for a type, and the function that unpacks its [blocks, bytes]."""
     format = _format(name, expand)
     if name == "TQ2_0":
         return format, _tq2_0
@@ -194,7 +194,7 @@ def reader(name: str, expand: bool) -> tuple[str, Callable[[Tensor], Codes]]:
 # Once for a model, so that reloading it cannot change its formats.
 @functools.cache
 def _expanding_pays(size: int) -> bool:
-    """`size` is that of all the expanded weights on this host."""
+    """Tells whether to expand the weights, given their total expanded size on this host."""
     host = Host()
     if host.threads() > _MOST_THREADS_TO_EXPAND:
         return False

@@ -22,7 +22,7 @@ _REQUIRED: Any = object()
 
 
 class _Reader(gguf.GGUFReader):
-    """gguf's own reader trusts every count in a header, and takes seconds over a vocabulary."""
+    """A faster, checked reader: gguf's trusts a header's counts and is slow on a vocabulary."""
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
@@ -95,7 +95,7 @@ def part_of(name: str, number: int) -> str:
 
 class File:
     def __init__(self, path: Path) -> None:
-        """`path` may be any part of a split file."""
+        """Opens the file. `path` may be any part of a split file."""
         self.path = path.with_name(part_of(path.name, 1))
         first = _read(self.path)
         # A value stays a ReaderField until it is asked for, since a vocabulary is slow to decode.
@@ -114,7 +114,7 @@ class File:
         self.architecture: str = self.get("general.architecture")
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        """A key that starts with a dot is one of the architecture's."""
+        """Returns a key's value. A leading dot stands for the architecture's prefix."""
         self._asked.add(key := self.whole_key(key))
         if key not in self.keys:
             if default is _REQUIRED:
@@ -136,7 +136,7 @@ class File:
             self.tensors = {re.sub(old, new, name): each for name, each in self.tensors.items()}
 
     def release_pages(self) -> None:
-        """What has been read would count as this process's memory. It can be read again."""
+        """Drops the mapped pages, which count as our memory. They can be read again."""
         for mapped in self._maps:
             mapped.madvise(mmap.MADV_DONTNEED)
 
@@ -144,12 +144,12 @@ class File:
         return self.architecture + key if key.startswith(".") else key
 
     def unread(self, start: str) -> list[str]:
-        """The keys with this start that `get` has not been asked for."""
+        """Returns the keys with this prefix that `get` has not been asked for."""
         start = self.whole_key(start)
         return [key for key in self.keys if key.startswith(start) and key not in self._asked]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """In torch's order."""
+        """Returns a tensor's shape in torch's order, which is the reverse of GGUF's."""
         if name not in self.tensors:
             refuse_file(self.path, f"it lacks {name}", "Download or convert it again")
         return tuple(reversed(self.tensors[name].shape.tolist()))
@@ -158,5 +158,5 @@ class File:
         return any(name.endswith(ending) for name in self.tensors)
 
     def first(self, ending: str) -> tuple[int, ...] | None:
-        """The shape of the first tensor whose name ends so."""
+        """Returns the shape of the first tensor whose name has this ending, or None."""
         return next((self.shape(name) for name in self.tensors if name.endswith(ending)), None)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def use_folders(arguments: EngineArgs) -> None:
-    """Once this has run, vllm-gguf-plugin sees no GGUF file, and leaves the model to us."""
+    """Replaces GGUF model names with our folders, so that vllm-gguf-plugin leaves them to us."""
 
     def folder_for(name: str, with_tokenizer: bool = True) -> str:
         from hw_plugin.formats.gguf import model_files

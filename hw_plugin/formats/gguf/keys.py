@@ -26,7 +26,7 @@ _OF_A_TOWER = ".vision.", ".audio.", ".mm."
 
 
 def _neutral_values(file: File, config: dict[str, Any]) -> dict[str, tuple[object, ...]]:
-    """What a key may be where the architecture does not read it: what we do without it."""
+    """Returns, for each key that an architecture may ignore, the values that change nothing."""
     head = file.get(".attention.key_length", config.get("head_dim"))
     sizes = ".attention.value_length", ".attention.head_dim", ".head_dim", ".rope.dimension_count"
     of_sliding = ".attention.key_length_swa", ".attention.value_length_swa"
@@ -54,13 +54,13 @@ def _refuse(file: File, key: str) -> NoReturn:
 
 
 def expect(file: File, key: str, *values: object) -> None:
-    """For a key of which we can run only these values."""
+    """Refuses the file if it has this key with a value that is not among `values`."""
     if file.get(key, values[0]) not in values:
         _refuse(file, key)
 
 
 def refuse_unread(file: File, config: dict[str, Any]) -> None:
-    """`config` has been made, so every key that we act on has been read."""
+    """Refuses a file with an unread key that could matter. Call it after `config` is built."""
     neutral = _neutral_values(file, config)
     for key in (key.removeprefix(file.architecture) for key in file.unread(".")):
         is_harmless = key in _WITHOUT_EFFECT or key.startswith(_OF_A_TOWER)

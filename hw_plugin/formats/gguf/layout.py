@@ -42,7 +42,7 @@ def regroup(values: Tensor, sizes: tuple[int, int, int], dim: int = 0, first: in
 
 
 def split_qkv(layer: Layer, config: Config, file: File, is_gated: bool = False) -> None:
-    """Parts queries, keys and values, which a recent converter joins. Any gate is a query's."""
+    """Splits the QKV matrix that recent converters fuse. Any gate stays with the queries."""
     if "attn_qkv.weight" in layer:
         queries = layer["attn_output.weight"].shape[1] * (1 + is_gated)
         keys = (len(layer["attn_qkv.weight"]) - queries) // 2
@@ -50,7 +50,7 @@ def split_qkv(layer: Layer, config: Config, file: File, is_gated: bool = False) 
 
 
 def split_gates(layer: Layer, config: Config, file: File) -> None:
-    """Parts the experts' gates from their inputs, which the converter joins if it is asked to."""
+    """Splits the experts' gate and up projections, which the converter can be asked to fuse."""
     if (fused := layer.get("ffn_gate_up_exps.weight")) is not None:
         split(layer, "ffn_gate_up_exps", "ffn_gate_exps ffn_up_exps", [fused.shape[1] // 2] * 2, 1)
 
@@ -58,7 +58,7 @@ def split_gates(layer: Layer, config: Config, file: File) -> None:
 def join_gates(
     layer: Layer, config: Config, file: File, suffix: str = "_exps", alternate: bool = False
 ) -> None:
-    """Joins the experts' gates to their inputs, one after the other or in alternate rows."""
+    """Fuses the experts' gate and up projections, end to end or in alternate rows."""
     for kind, dim in (("weight", -2), ("bias", -1)):
         if f"ffn_gate{suffix}.{kind}" in layer:
             both = [layer.pop(f"ffn_{part}{suffix}.{kind}") for part in ("gate", "up")]
@@ -67,11 +67,11 @@ def join_gates(
 
 
 def unpair_halves(layer: Layer, config: Config, file: File) -> None:
-    """Parts the halves of each head's queries and keys, which the file has in alternate rows."""
+    """Separates the halves of each head's queries and keys, which the file interleaves."""
     for stem in ("attn_q", "attn_k"):
         change(layer, stem, lambda rows: regroup(rows, (config["head_dim"] // 2, 2, 1)))
 
 
 def transpose_experts(layer: Layer, config: Config, file: File) -> None:
-    """Gives each expert's matrices a row for each input."""
+    """Transposes each expert's matrices to [inputs, outputs]."""
     layer.update({name: tensor.mT for name, tensor in layer.items() if tensor.dim() == 3})

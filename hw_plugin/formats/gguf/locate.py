@@ -25,7 +25,7 @@ def _local(name: str) -> Path:
 
 
 def is_gguf(name: str) -> bool:
-    """Ollama's files have no extension, so a file is also known by its first bytes."""
+    """Tells whether a name means a GGUF file. Ollama's have no extension, so it reads the magic."""
     if os.path.isfile(path := _local(name)) and os.access(path, os.R_OK):
         with path.open("rb") as file:
             if file.read(4) == b"GGUF":
@@ -40,7 +40,7 @@ def is_mmproj(name: str) -> bool:
 
 
 def choose(files: list[str], tag: str) -> list[str]:
-    """Of a repository's files, the parts of the model of that type, and then one mmproj file."""
+    """Picks from a repository's files the parts of the model of type `tag`, then one mmproj."""
     models = [name for name in files if name.lower().endswith(".gguf") and not is_mmproj(name)]
     # Some publishers have such a word in the name of every model, as in `-MTP-` or `-imatrix-`.
     leading = [name for name in models if not _NOT_A_MODEL.match(PurePosixPath(name).name.lower())]

@@ -45,7 +45,7 @@ def _model_name(file: File) -> str:
 
 
 def _open(path: Path) -> tuple[File, File | None]:
-    """The model, and any tower that is in the same file."""
+    """Opens a model's file. Also returns its vision tower, if the same file holds one."""
     file = File(path)
     return file, ollama_files.translate(file)
 
@@ -110,7 +110,7 @@ def _write_folder(file: File, tower: File | None, folder: Path, with_tokenizer: 
 
 
 def _keep(made: Path, root: Path) -> Path:
-    """Under a name that its contents decide, so that servers which start together can share it."""
+    """Moves a folder into `root`, named by its hash so that concurrent servers can share it."""
     digest = hashlib.sha256()
     for path in sorted(filter(Path.is_file, made.rglob("*"))):
         digest.update(path.read_bytes())
@@ -124,7 +124,7 @@ def _keep(made: Path, root: Path) -> Path:
 
 
 def folder_for(name: str, with_tokenizer: bool = True, **hub_options: object) -> str:
-    """A folder with all that vLLM needs of the model, where config.json points to the weights."""
+    """Returns a model folder for vLLM to load, whose config.json points to the GGUF file."""
     path = (found := locate.find(name, **hub_options)).path
     root = Path(envs.VLLM_CACHE_ROOT) / "hw_plugin" / "gguf"
     try:

@@ -16,7 +16,7 @@ def table(pairs: str) -> dict[str, str]:
 
 
 def under(module: str, names: dict[str, str]) -> dict[str, str]:
-    """The names within a layer's module, for a model that calls that module something else."""
+    """Returns `names` with the first component of each path replaced by `module`."""
     return {name: f"{module}.{path.partition('.')[2]}" for name, path in names.items()}
 
 

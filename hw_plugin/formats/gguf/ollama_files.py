@@ -46,7 +46,7 @@ def _rename_keys(file: File, old: str, new: str) -> None:
 
 
 def _tower(file: File, architecture: Architecture) -> File:
-    """Returns what an mmproj file would hold. Its projector's name says if we cannot run it."""
+    """Returns the vision tower as an mmproj file. `vision.misfit` rejects one we cannot run."""
     tower, own = copy.copy(file), architecture.ollama.pixels and architecture.tower
     tower.tensors = {n: x for n, x in file.tensors.items() if n.startswith(("v.", "mm."))}
     _rename_keys(tower, f"{file.architecture}.vision.", "clip.vision.")
@@ -77,7 +77,7 @@ def _assume_splitting(file: File, ollama: Ollama) -> None:
 
 
 def translate(file: File) -> File | None:
-    """Changes `file` in memory. Returns its vision tower, if it holds one."""
+    """Converts `file` in memory to llama.cpp's conventions. Returns its vision tower, if any."""
     written_as, known = file.architecture, families.architectures()
     own = (name for name, each in known.items() if each.ollama.name == written_as)
     file.architecture = next(own, written_as)

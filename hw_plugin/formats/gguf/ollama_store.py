@@ -28,7 +28,7 @@ _SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"} | {
 
 
 def _whole_name(name: str) -> tuple[str, ...]:
-    """Host, namespace, model and tag."""
+    """Returns a model name's host, namespace, model and tag, with Ollama's defaults."""
     *above, last = name.lower().split("/")
     model, _, tag = last.partition(":")
     return *_OFFICIAL[: max(2 - len(above), 0)], *above, model, tag or "latest"
@@ -69,7 +69,7 @@ def _blobs(manifest: Path) -> dict[str, Path]:
 
 
 def _settings(blobs: dict[str, Path]) -> dict[str, Any]:
-    """What a Modelfile has set, as a GGUF file's keys."""
+    """Returns a Modelfile's sampling parameters and system prompt, as GGUF keys."""
     given = json.loads(blobs["params"].read_bytes()) if "params" in blobs else {}
     found = {f"general.sampling.{key}": given[n] for n, key in _SAMPLING.items() if n in given}
     return found | (

@@ -10,7 +10,10 @@ from hw_plugin.formats.gguf.container import File, refuse_file
 
 
 def _llama3(file: File, theta: float) -> dict[str, Any]:
-    """The file has only what each frequency is divided by: 1 if it is high, and `factor` if low."""
+    """Recovers Llama 3's RoPE scaling from the file's divisors, which are all that it has.
+
+    A high frequency is divided by 1, and a low one by `factor`.
+    """
     factors = file.tensors["rope_freqs.weight"].data.astype(float)
     factor, turns = factors.max(), theta ** -np.linspace(0, 1, len(factors), False) / (2 * math.pi)
     if factor == 1:

@@ -13,7 +13,7 @@ _SCORING = {1: "softmax", 2: "sigmoid"}
 
 
 def layer_count(file: File) -> int:
-    """Layers that predict further tokens come last, and are left out."""
+    """Returns the number of layers, without the multi-token prediction layers at the end."""
     count = file.get(".block_count") - file.get(".nextn_predict_layers", 0)
     if not 0 < count <= min(_MOST_LAYERS, len(file.tensors)):
         refuse_file(file.path, f"its header claims {count:,} layers", "Download it again")
@@ -26,7 +26,7 @@ def per_layer(file: File, key: str, *default: object) -> list[Any]:
 
 
 def uniform(file: File, key: str, *default: object) -> Any:
-    """A value that the file may give for each layer, with 0 for a layer that has no such part."""
+    """Returns the value that all layers share, ignoring 0 (no such part), or refuses the file."""
     if len(values := set(per_layer(file, key, *default)) - {0}) > 1:
         cause = f"its {file.whole_key(key)} differs between layers"
         refuse_file(file.path, cause, "Use the original checkpoint")
@@ -42,7 +42,7 @@ def named(model_type: str, architecture: str) -> Config:
 
 
 def present(file: File, **keys: str) -> Config:
-    """The settings whose keys the file has."""
+    """Reads each setting from its GGUF key, and leaves out those that the file lacks."""
     return {name: file.get(key) for name, key in keys.items() if file.get(key, None) is not None}
 
 
@@ -84,13 +84,13 @@ def common_settings(file: File) -> Config:
 
 
 def expert_sizes(file: File, count: str, size: str) -> Config:
-    """With their number and their width under these names."""
+    """Returns the experts' number and width under the names `count` and `size`, or {} if none."""
     shape = file.first("ffn_down_exps.weight")
     return {count: shape[0], size: shape[2]} if shape else {}
 
 
 def routing(file: File, scoring: str) -> Config:
-    """DeepSeek's settings, which others share. `scoring` is for a file that names none."""
+    """Returns DeepSeek-style routing settings. `scoring` is the default for the gating function."""
     sizes = expert_sizes(file, "n_routed_experts", "moe_intermediate_size")
     shared, is_routed = (
         file.first("ffn_down_shexp.weight"),
@@ -114,7 +114,10 @@ def partly_rotary(file: File, config: Config) -> Config:
 
 
 def sliding_layers(file: File, period: int, window: int = 0) -> Config:
-    """The last layer of each period attends in full. The arguments are a file's defaults."""
+    """Returns the sliding-window settings. The last layer of each period has full attention.
+
+    `period` and `window` are the defaults for a file that does not give them.
+    """
     window = file.get(".attention.sliding_window", window)
     slides = file.get(".attention.sliding_window_pattern", period)
     if not isinstance(slides, list):
@@ -124,6 +127,6 @@ def sliding_layers(file: File, period: int, window: int = 0) -> Config:
 
 
 def two_ropes(file: File, full: Config, base: float = 10000.0) -> Config:
-    """Sliding layers have a base of their own, and no scaling."""
+    """Returns RoPE settings by layer type. Sliding layers have their own base, and no scaling."""
     sliding = {"rope_type": "default", "rope_theta": file.get(".rope.freq_base_swa", base)}
     return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}

@@ -42,7 +42,7 @@ def number(file: File, key: str) -> int | None:
 
 
 def controls(file: File) -> list[int]:
-    """Those that end generation by their text. They are never part of an answer's text."""
+    """Returns the ids of the stop tokens known by their text, which never appear in an answer."""
     unnamed = (texts for key, texts in _FILE_MARKS.items() if number(file, key) is None)
     wanted = _ENDS.union(*unnamed)
     found = {text: n for n, text in enumerate(_tokens(file)) if text in wanted}
@@ -64,6 +64,6 @@ def suppressed(file: File, vocabulary_size: int) -> list[int]:
 
 
 def strips_what_follows(file: File, token: str) -> bool:
-    """Phi-3's tokenizer drops the whitespace after a special token, and no key says so."""
+    """Tells whether a token drops the whitespace after it. Phi-3's do, and no key says so."""
     is_phi3 = re.search("phi-?3", file.get("general.name", ""), re.IGNORECASE)
     return bool(is_phi3) and token not in ("<unk>", "<s>", "<|endoftext|>")

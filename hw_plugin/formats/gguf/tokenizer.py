@@ -50,7 +50,7 @@ def _byte_level(file: File, vocabulary: dict[str, int]) -> Tokenizer:
 
 
 def _implied_merges(file: File, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the token of the best score."""
+    """Returns BPE merges that imitate SentencePiece, which joins the best-scoring pair first."""
     scores, types = _key(file, "scores", None) or [0] * len(_types(file)), _types(file)
     words = [token for token, number in vocabulary.items() if types[number] == TokenType.NORMAL]
     words.sort(key=lambda token: -scores[vocabulary[token]])
@@ -134,7 +134,7 @@ def _around_text(file: File, named: dict[str, str], core: Tokenizer) -> processo
 
 
 def _added_tokens(file: File, core: Tokenizer) -> list[AddedToken]:
-    """The tokens that are found in a text before it is split, and never merged."""
+    """Returns the tokens that are matched before a text is split, and are never merged."""
     added = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
     kinds = dict(enumerate(_types(file)))
     kinds |= dict.fromkeys(special_tokens.controls(file), TokenType.CONTROL)
@@ -151,7 +151,7 @@ def _added_tokens(file: File, core: Tokenizer) -> list[AddedToken]:
 
 
 def build(file: File, **options: object) -> PreTrainedTokenizerFast:
-    """`options` are for transformers."""
+    """Builds the file's tokenizer. `options` go to transformers' PreTrainedTokenizerFast."""
     if (model := _key(file, "model")) not in _MODELS:
         refuse_file(file.path, f"its kind of tokenizer, {model}, is unknown", _REMEDY)
     tokens = _key(file, "tokens")

@@ -27,7 +27,7 @@ def _token_types(file: File, config: Config) -> Config:
 
 
 def _bert(file: File, config: Config) -> Config:
-    """XLM-RoBERTa too, once the converter has cut the unused rows from its table of positions."""
+    """Returns BERT's settings. They fit XLM-RoBERTa, whose unused positions the converter cuts."""
     del config["rope_parameters"]
     labels, positions = file.get(pooling.LABELS, []), file.shape("position_embd.weight")[0]
     found = _token_types(file, config) | {

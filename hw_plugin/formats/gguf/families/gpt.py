@@ -37,7 +37,7 @@ def _bloom(file: File, config: Config) -> Config:
 
 
 def _transpose(layer: Layer, config: Config, file: File) -> None:
-    """Gives each matrix a row for each input, as GPT-2 has it."""
+    """Transposes each matrix to [inputs, outputs], as GPT-2 stores it."""
     layer.update({name: tensor.mT for name, tensor in layer.items() if tensor.dim() == 2})
 
 

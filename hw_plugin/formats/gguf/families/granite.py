@@ -50,7 +50,7 @@ def _granite(file: File, config: Config) -> Config:
 
 
 def _join_shared(layer: Layer, config: Config, file: File) -> None:
-    """Makes a hybrid's one MLP a shared expert, and joins a shared expert's gate and input."""
+    """Makes a hybrid's MLP a shared expert, and fuses a shared expert's gate and up matrices."""
     if config["model_type"] == "granitemoehybrid" and "ffn_down.weight" in layer:
         for part in ("gate", "up", "down"):
             layer[f"ffn_{part}_shexp.weight"] = layer.pop(f"ffn_{part}.weight")

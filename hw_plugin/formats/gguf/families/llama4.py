@@ -20,7 +20,7 @@ TITLE = "Llama 4"
 
 
 def _llama4(file: File, config: Config) -> Config:
-    """No key says most of this. A window of 0 marks a model with plain rotary attention."""
+    """Returns Llama 4's settings, most of which have no key. A window of 0 means plain RoPE."""
     count, is_chunked = layer_count(file), file.get(".attention.sliding_window", None) != 0
     turns = [not is_chunked or (n + 1) % 4 > 0 for n in range(count)]
     sizes = expert_sizes(file, "num_local_experts", "intermediate_size")

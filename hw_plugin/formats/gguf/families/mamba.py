@@ -40,7 +40,7 @@ def _mamba2(file: File, config: Config) -> Config:
 
 
 def _falcon_h1(file: File, config: Config) -> Config:
-    """The converter has folded the model's many multipliers into its weights."""
+    """Returns Falcon-H1's settings. The converter has folded its multipliers into the weights."""
     return (named("falcon_h1", "FalconH1ForCausalLM") | state_spaces.mamba2_layer(file, config)) | {
         "mamba_d_ssm": file.get(".ssm.inner_size"),
         "mamba_rms_norm": file.has("ssm_norm.weight"),
@@ -50,7 +50,7 @@ def _falcon_h1(file: File, config: Config) -> Config:
 
 
 def _period(file: File, kind: str, tensor: str) -> Config:
-    """Jamba's configuration can only place a kind of layer at even intervals."""
+    """Returns the period and offset of a kind of layer, which Jamba can only space evenly."""
     places = [n for n, has in enumerate(layers_with(file, tensor)) if has]
     period = places[1] - places[0] if len(places) > 1 else layer_count(file)
     return {f"{kind}_layer_period": period, f"{kind}_layer_offset": places[0] if places else 0}
