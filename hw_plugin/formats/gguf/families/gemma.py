@@ -144,7 +144,7 @@ def _cut_vocabulary(file: File, written_as: str) -> None:
 
 
 def _mend_gemma3(file: File, written_as: str) -> None:
-    """Fills in missing keys and trims the vocabulary, if the file shows signs of being Ollama's."""
+    """Trims the vocabulary, and fills in the keys that a file with Ollama's signs lacks."""
     signs = [".mm.tokens_per_image", ".rope.global.freq_base", ".rope.local.freq_base"]
     signs += ["tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"]
     if (
