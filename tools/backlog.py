@@ -16,7 +16,7 @@ class _Backlog:
         self.filling = asyncio.create_task(self._fill(chunks))
 
     async def _fill(self, chunks: AsyncIterable[bytes]) -> Exception | None:
-        """Returns what cut the reply short, to be raised after the part that came."""
+        """Buffers the chunks, and returns any error, to be raised after they have been read."""
         try:
             async for chunk in chunks:
                 self._file.seek(self._end)
@@ -46,7 +46,7 @@ class _Backlog:
 
 @asynccontextmanager
 async def read_ahead(chunks: AsyncIterable[bytes]) -> AsyncIterator[AsyncIterable[bytes]]:
-    """Gives the same bytes. Those that have not been asked for yet wait in a temporary file."""
+    """Reads `chunks` eagerly into a temporary file, and yields an iterable of those bytes."""
     with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
         backlog = _Backlog(chunks, file)
         try:

@@ -27,7 +27,7 @@ def _query_value(text: str) -> Any:
 
 
 async def _arguments(request: Request) -> tuple[list[Any], dict[str, Any]]:
-    """From the query, and from a JSON body: an object by name, or an array by position."""
+    """Returns (args, kwargs) from the query and the body, which is a JSON object or array."""
     body = b""
     async for chunk in request.stream():
         body += chunk
@@ -92,4 +92,4 @@ class Endpoints:
         app.add_api_route(f"{PREFIX}/patches", _patches, summary="Each hijack, in each process.")
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
-        """The routes keep no state."""
+        """Does nothing, since the routes keep no state."""

@@ -54,7 +54,7 @@ class Weight(NamedTuple):
 
 
 def configure(model: str, flags: Sequence[str]) -> VllmConfig:
-    """Raises Refusal with what `vllm serve` would have said."""
+    """Returns the config that `vllm serve` would build, or raises Refusal with its error."""
     from vllm import AsyncEngineArgs
     from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.usage.usage_lib import UsageContext
@@ -114,7 +114,7 @@ def weight_bytes(model: ModelConfig) -> int:
 
 
 def _share_used(weight: Weight, model: ModelConfig, has_head: bool) -> float:
-    """By one token."""
+    """Returns the fraction of a weight that one token uses."""
     experts = model.get_num_experts() if model.is_moe else 0
     is_stack = len(weight.shape) >= 3 and weight.shape[0] == experts
     if experts and (is_stack or ".experts." in weight.name):
@@ -143,7 +143,7 @@ def _windows(model: ModelConfig) -> dict[int, float]:
 
 
 def _token_bytes(config: VllmConfig, layer: int) -> int:
-    """In one layer's cache."""
+    """Returns the bytes that one token takes in one layer's KV cache."""
     model, arch = config.model_config, config.model_config.model_arch_config[layer]
     heads, width = (1, 1) if model.use_mla else (arch.total_num_kv_heads, 2)
     width *= arch.head_size
@@ -153,7 +153,7 @@ def _token_bytes(config: VllmConfig, layer: int) -> int:
 
 
 def cache_bytes(config: VllmConfig, length: int) -> int:
-    """Of one request of this length, on one rank."""
+    """Returns the bytes of KV cache that one request of this length needs on one rank."""
     if config.model_config.attn_type == "encoder_only":
         return 0
     model, step = config.model_config, config.scheduler_config.max_num_batched_tokens
@@ -242,7 +242,7 @@ def _roughly(value: float) -> str:
 
 
 def _speed(config: VllmConfig, values: float, read: float) -> Iterator[tuple[str, str]]:
-    """`values` and `read` are the weights that one token uses, and their bytes."""
+    """Yields the speed estimates. One token uses `values` weights, which take `read` bytes."""
     model, arch = config.model_config, config.model_config.model_arch_config
     threads.start(layout.plan(Host()))
     limits = machine.Limits()
@@ -271,7 +271,7 @@ def _speed(config: VllmConfig, values: float, read: float) -> Iterator[tuple[str
 
 
 def of(config: VllmConfig) -> tuple[int, list[tuple[str, str]]]:
-    """The bytes of the weights as held, and labelled lines. Raises Refusal if it will not fit."""
+    """Returns the loaded weights' bytes and labelled lines, or raises Refusal if it won't fit."""
     model = config.model_config
     check_cache(config)
     if not (weights := list(_weights(model))):

@@ -144,7 +144,7 @@ async def relay(
     response: web.StreamResponse,
     last_words: Callable[[web.StreamResponse], Awaitable[None]] | None = None,
 ) -> web.StreamResponse:
-    """`response` may have begun already. `last_words` may add to it if it is cut short."""
+    """Streams `chunks` to `response`, begun or not. Calls `last_words` if the source fails."""
     try:
         await response.prepare(request)
         async with backlog.read_ahead(chunks) as pieces:

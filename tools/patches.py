@@ -119,7 +119,7 @@ def _live(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def _drifted_features() -> list[dict[str, Any]]:
-    """Those that have no hijack, and rely on something that has gone. They look like a hijack."""
+    """Returns hijack-table rows for the features with no hijack whose vLLM names have gone."""
     from hw_plugin.startup.checks import FEATURES
 
     blank = dict.fromkeys(("toggle", "summary", "reason", "retire_when"), "")
@@ -138,7 +138,7 @@ def _drifted_features() -> list[dict[str, Any]]:
 
 
 def _of_other_packages() -> list[dict[str, Any]]:
-    """Each plugin installs its own, as it would in a server."""
+    """Has the other plugins install their hijacks, as in a server, and returns their rows."""
     from vllm.plugins import DEFAULT_PLUGINS_GROUP, load_plugins_by_group
 
     known = {*hijacks.of_other_packages()}

@@ -16,7 +16,7 @@ ROOM = 1.25
 
 
 def suggest(host: Host, size: int, cpus: set[int] | None = None) -> Iterator[str]:
-    """For a model whose weights take `size` bytes."""
+    """Yields lines of advice on ranks, for a model whose weights take `size` bytes."""
     whole, needed, memory = layout.plan(host, cpus=cpus), size * ROOM, host.memory().total
     threads, nodes = len(whole.threads), set(whole.nodes)
     if needed > memory:

@@ -25,7 +25,10 @@ def _watch(parent: int, before_ending: Callable[[], object]) -> None:
 def end_with_parent(
     name: str | tuple[str, ...], before_ending: Callable[[], object] = lambda: None
 ) -> None:
-    """Only in a process whose name starts with `name`. Any other is the user's own."""
+    """Makes this process exit when its parent dies, if its name starts with `name`.
+
+    A process with any other name is the user's own, and is left alone.
+    """
     is_watching = any(thread.name == _THREAD for thread in threading.enumerate())
     if multiprocessing.current_process().name.startswith(name) and not is_watching:
         parent = multiprocessing.parent_process()

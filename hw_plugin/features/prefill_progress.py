@@ -25,7 +25,7 @@ class Mark:
 
 
 def seconds_left(marks: list[Mark], total: int) -> float:
-    """Attention makes each token slower than the last, so this extends the trend so far."""
+    """Estimates the prefill time left, extrapolating the rise in attention's cost per token."""
     first, last = marks[:2], marks[-2:]
     places = [(start.tokens + end.tokens) / 2 for start, end in (first, last)]
     costs = [(end.time - start.time) / (end.tokens - start.tokens) for start, end in (first, last)]

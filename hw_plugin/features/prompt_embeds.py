@@ -71,7 +71,7 @@ class _WithPromptEmbeds(ModelState):
 
 
 class _PassingEmbeds(EncoderRunner):
-    """In a chat with a multimodal model, embeddings come as media that need no encoder."""
+    """Caches the embeddings that a multimodal chat sends as media, which need no encoder."""
 
     def prepare_mm_inputs(self, scheduled_encoder_inputs: dict[str, list[int]]) -> Any:
         cache = self.encoder_cache
@@ -100,4 +100,4 @@ class PromptEmbeds(WorkerFeature):
         return runner.model_config.enable_prompt_embeds and runner.is_first_pp_rank
 
     def weights_changed(self, from_checkpoint: bool) -> None:
-        """The embeddings are the clients' own."""
+        """Does nothing, since the embeddings come from clients and not from the weights."""

@@ -29,7 +29,7 @@ def _tensors(weight: Tensor) -> list[Tensor]:
 
 
 def _weights(models: Iterable[nn.Module]) -> Iterator[Tensor]:
-    """As bytes. Tied weights come once."""
+    """Yields each weight as a flat view of bytes, and tied weights only once."""
     found = (each for model in models for weight in model.parameters() for each in _tensors(weight))
     for tensor in {each.data_ptr(): each for each in found if each.numel()}.values():
         yield tensor.view(-1).view(torch.uint8)
@@ -37,10 +37,10 @@ def _weights(models: Iterable[nn.Module]) -> Iterator[Tensor]:
 
 class SleepingWeights(WorkerFeature):
     def weights_changed(self, from_checkpoint: bool) -> None:
-        """A reload wakes the runner first, so there is no file of the old ones."""
+        """Does nothing, since a reload wakes the runner first, which deletes the weights' file."""
 
     def sleep(self) -> None:
-        """Raises OSError, with the weights still in place, if any rank cannot write its own."""
+        """Moves the weights to a file. If any rank cannot, raises OSError and keeps them."""
         tensors = list(_weights(model for model, _ in self.runner.networks()))
         folder, problem = Path(envs.VLLM_CACHE_ROOT, "hw_plugin"), None
         with ExitStack() as on_failure:

@@ -74,7 +74,7 @@ PROFILE: Sequence[Declaration] = (start_scheduler_profile, stop_scheduler_profil
 
 
 def checked(call: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """All of the arguments, by position."""
+    """Validates the arguments, and returns them all by position, with defaults filled in."""
     signature = inspect.signature(call)
     try:
         bound = signature.bind(*args, **kwargs)

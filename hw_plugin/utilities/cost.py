@@ -37,7 +37,7 @@ class ModelCost(TypedDict):
 
 
 def _busy_seconds(steps: Sequence[LoggedStep]) -> float:
-    """Steps overlap under pipeline parallelism."""
+    """Returns the steps' total time, counting overlaps from pipeline parallelism once."""
     total, until = 0.0, -math.inf
     for step in steps:
         total += step.end - max(step.start, until)
@@ -48,7 +48,7 @@ def _busy_seconds(steps: Sequence[LoggedStep]) -> float:
 def _measured(
     steps: Sequence[LoggedStep], batch: int, input_len: int, output_len: int
 ) -> tuple[float | None, float | None]:
-    """The time of the prefill and of the decode, each if the steps are that workload's."""
+    """Returns the prefill and decode seconds, each None unless the steps match the workload."""
     prefills = [step for step in steps if step.prefill_tokens]
     decodes = [step for step in steps if step.decode_tokens]
     is_prefill = (
@@ -78,7 +78,10 @@ def _pass_cost(part: ModelCost, tokens: float, sampled: float) -> tuple[float, f
 
 
 def utilisation(parts: Sequence[ModelCost], steps: Sequence[LoggedStep]) -> dict[str, float]:
-    """Of any mix of steps, while they ran. A step's prompts count as one that is sampled from."""
+    """Returns the shares of peak FLOPs and bandwidth that the steps used while they ran.
+
+    The prompts in a step count as one sampled token.
+    """
     flops = size = 0.0
     for step, part in itertools.product(steps, parts):
         prefill, decode = step.prefill_tokens, step.decode_tokens
@@ -109,7 +112,7 @@ def hfu_info(
     read_rate = sum(part["peak_bytes_per_s"] for part in parts)
 
     def phase(start: int, end: int, passes: int, seconds: float | None) -> Phase:
-        """Each request's tokens [start, end), in so many passes, each of which samples a token."""
+        """Returns the cost of each request's tokens [start, end), sampling once in each pass."""
         flops = size = 0
         for part in parts:
             each = _pass_cost(part, batch * (end - start) // max(passes, 1), batch)

@@ -25,7 +25,7 @@ def _declared_as(call: calls.Declaration, body: Method) -> Method:
 
 
 def methods(call: calls.Declaration, body: Method, entry: str) -> dict[str, Method]:
-    """By the name of vLLM's class. `entry` is the engine core's name for `calls.answer`."""
+    """Returns a utility's methods by vLLM class name. `entry` is the core's `calls.answer`."""
     name = call.__name__
 
     def on_core(self: EngineCore, /, *args: object, **kwargs: object) -> object:

@@ -22,7 +22,7 @@ WINDOW_SECONDS = 60
 
 
 def of_worker(worker: Any) -> dict[str, int]:
-    """`worker` is an HwWorker, which this folder may not import."""
+    """Returns the gauges of an HwWorker, typed as Any since this folder may not import it."""
     from hw_plugin.utilities.worker import get_memory_usage
 
     weights, cache, _ = get_memory_usage(worker)

@@ -121,7 +121,7 @@ def _write(rows: list[Row], columns: dict[str, list[float]], rank: int) -> tuple
 
 
 def _mark_splits(core: EngineCore, rows: list[Row]) -> tuple[int, int]:
-    """How many steps ran as two halves, and how many whole. Only the workers know which."""
+    """Marks the steps that the workers ran in halves, and returns the split and whole counts."""
     ran = [row for row in rows if row.scheduled_tokens]
     if ran and core.vllm_config.parallel_config.use_ubatching:
         history: list[bool] = core.collective_rpc("split_history")[0]

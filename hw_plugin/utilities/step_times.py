@@ -43,7 +43,7 @@ class StepTimes(WorkerFeature):
         return settings.hijack_is_on("engine_utilities")
 
     def weights_changed(self, from_checkpoint: bool) -> None:
-        """Past times stay true."""
+        """Does nothing, since timings do not depend on the weights."""
 
     def _enter(self, *_: object) -> None:
         self._start = time.perf_counter()
@@ -63,7 +63,7 @@ class StepTimes(WorkerFeature):
         self._count += 1
 
     def after_step(self) -> None:
-        """The engine logs a step once for each of its passes."""
+        """Repeats the step's report for each later pass, as the engine logs one step a pass."""
         more = self.runner.report.passes - 1
         self._reports.extend([self.runner.report] * more)
         self._count += more

@@ -39,7 +39,7 @@ class LoggedStep:
 
     @classmethod
     def of(cls, scheduler: Scheduler, output: SchedulerOutput) -> LoggedStep:
-        """Right after schedule(), which has already counted the step's tokens as computed."""
+        """Counts a step's work. Call it right after schedule(), which marks tokens computed."""
         step, admitted = cls(), {request.req_id for request in output.scheduled_new_reqs}
         for request_id, count in output.num_scheduled_tokens.items():
             request = scheduler.requests[request_id]
@@ -56,7 +56,7 @@ class LoggedStep:
 
 
 class StepLog(Policy):
-    """Steps that scheduled tokens. They are numbered from the engine's start, as workers do."""
+    """Logs the steps that scheduled tokens, numbered from the engine's start as workers do."""
 
     hijacks = ("engine_utilities", "engine_metrics")
 
@@ -88,7 +88,7 @@ class StepLog(Policy):
         self._count += 1
 
     def _add(self, step: LoggedStep, passes: int) -> None:
-        """A step that ran several passes is logged once for each, with equal shares of its time."""
+        """Logs a step once for each of its passes, with equal shares of its time."""
         seconds = (time.perf_counter() - step.start) / passes
         self._count += passes - 1
         for later in range(passes):

@@ -21,7 +21,7 @@ PATIENCE = 0.5
 
 
 def _prefilling(request: Request) -> bool:
-    """Once a preempted request has caught up to its newest token, that one is a decode."""
+    """Whether a request is in prefill. A preempted one's newest token counts as a decode."""
     last = max(request.num_prompt_tokens, request.num_tokens - 1)
     return request.is_prefill_chunk and request.num_computed_tokens < last
 
@@ -32,7 +32,7 @@ class Unchunked(Policy):
     _is_prefill = False
 
     def switch(self, min_prefill_batch: int | None) -> None:
-        """None turns it off."""
+        """Turns unchunked scheduling on with this batch size, or off if it is None."""
         self._batch = min_prefill_batch
         self._waiting_since: float | None = None
         self._admitting = False

@@ -51,7 +51,7 @@ def get_memory_usage(worker: Worker) -> tuple[int, int, int]:
 
 @functools.cache
 def _limits(dtype: torch.dtype) -> tuple[float, float]:
-    """Once, because it holds the engine up for a second or two."""
+    """Measures peak FLOP/s and bytes/s. Cached, as it stalls the engine for a second or two."""
     limits = Limits()
     return limits.arithmetic_peak(dtype), limits.read_rate()
 
@@ -82,7 +82,7 @@ def _experts_cost(layer: Any) -> ExpertsCost:
 
 
 def get_hfu_info(worker: Worker) -> ModelCost:
-    """Of text tokens, so without any vision or audio tower."""
+    """Returns this worker's cost for text tokens, without any vision or audio encoder."""
     model: Any = worker.get_model()
     runner = worker.model_runner
     if hasattr(model, "get_language_model"):
@@ -127,7 +127,7 @@ def get_hfu_info(worker: Worker) -> ModelCost:
 
 
 def recapture_model(worker: Worker, prefill_tokens: int) -> tuple[int, bool]:
-    """How many graphs there now are, and whether one serves that prefill."""
+    """Recaptures the graphs, and returns their number and whether one covers the prefill."""
     if worker.parallel_config.data_parallel_size > 1:
         # A capture's dummy steps would meet the other ranks' real ones.
         raise ValueError("Ranks that run in lockstep cannot recapture. Restart them instead.")

@@ -33,7 +33,7 @@ def _program(tables: CPUBlockTables) -> array[int]:
 def prepare(
     tables: CPUBlockTables, batch: InputBatch, computed: Tensor
 ) -> tuple[tuple[Tensor, ...], Tensor]:
-    """What gather_block_tables and compute_slot_mappings of a CPUBlockTables give for a batch."""
+    """Returns what `tables.gather_block_tables` and `compute_slot_mappings` would for a batch."""
     padded = batch.num_reqs_after_padding
     if tables.num_kv_cache_groups:
         if "hw_program" not in vars(tables):

@@ -26,7 +26,7 @@ def _is_swiglu(experts: Any) -> bool:
 
 
 def _changed_experts(model: ModelConfig) -> set[str]:
-    """vLLM replaces experts with SwiGLU whatever they were, except in gpt-oss."""
+    """Returns the expert classes that vLLM would wrongly run as SwiGLU. gpt-oss is exempt."""
     from transformers import AutoModel
 
     if not model.is_moe or "gptoss" in model.architectures[0].lower():

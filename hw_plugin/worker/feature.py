@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def _unimplemented(config: VllmConfig) -> Iterator[Rule]:
-    """Features of vLLM's for which the plugin has no code at all."""
+    """Yields the refusals of vLLM features that the plugin does not implement."""
     model = config.model_config
     for hit, name, flag in (
         (model and model.quantization_config, "--quantization-config", "that flag"),

@@ -56,7 +56,7 @@ def asked_for(config: VllmConfig) -> tuple[int, str] | None:
 
 
 def origin(config: VllmConfig) -> str:
-    """What has decided the size, for the log."""
+    """Returns a phrase for the log that says which option sets the cache's size."""
     return _own_origin(config) + ", and offloading adds to it" * bool(offloaded_bytes(config))
 
 
@@ -76,7 +76,7 @@ def longest_that_fits(config: VllmConfig, per_request: Callable[[int], int], roo
 def size(
     config: VllmConfig, per_request: Callable[[int], int], per_block: int, memory: Memory
 ) -> int:
-    """In bytes. `per_request` gives what one request of a length needs."""
+    """Returns the KV cache's size in bytes. `per_request(length)` gives one request's bytes."""
     room = memory.free - step_bytes(config)
     more = offloaded_bytes(config) // config.parallel_config.world_size
     if more > max(room, 0):

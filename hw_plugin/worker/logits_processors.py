@@ -23,10 +23,10 @@ _BY_REQUEST = "idx_mapping", "idx_mapping_np", "seq_lens_upper_bound_np"
 
 
 class Stage(cpu.LogitsProcessor):
-    """One of them in the CPU sampler's pipeline. Our sampler tells it of new requests."""
+    """Runs a user's logits processor in the CPU sampler. HwSampler tells it of new requests."""
 
     def __init__(self, processor: LogitsProcessor, has_failed: np.ndarray) -> None:
-        """`has_failed` marks the requests that it must not see, since it might raise again."""
+        """`has_failed` marks requests to hide from the processor, which might raise again."""
         self._processor, self._has_failed = processor, has_failed
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
@@ -45,7 +45,7 @@ class Stage(cpu.LogitsProcessor):
 
 
 def build(config: VllmConfig, requests: CPURequestState) -> list[LogitsProcessor]:
-    """Those of --logits-processors, and those that packages have installed as plugins."""
+    """Builds the processors named by --logits-processors, and those installed as plugins."""
     state: Any = SimpleNamespace(
         device=requests.device, max_num_reqs=requests.max_num_reqs, vocab_size=requests.vocab_size
     )

@@ -96,7 +96,7 @@ class Towers(WorkerFeature):
 
 
 class _WithTokenTypes(ModelState):
-    """A graph serves one set of arguments, and vLLM leaves these out where they are all 0."""
+    """Always passes token_type_ids: vLLM omits all-zero ones, but a graph's inputs are fixed."""
 
     def prepare_inputs(
         self, input_batch: InputBatch, req_states: CPURequestState

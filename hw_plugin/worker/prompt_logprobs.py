@@ -27,7 +27,7 @@ Attempt = Callable[[str, str, Callable[[], Any]], Any]
 
 
 def _pieces(batch: InputBatch, index: int) -> Iterator[tuple[InputBatch, slice]]:
-    """One request's tokens, as the batches that a smaller prefill chunk would have given."""
+    """Yields one request's tokens as batches of up to ROWS, each with its slice of rows."""
     first, last = batch.query_start_loc_np[index : index + 2].tolist()
     own = slice(index, index + 1)
     for start in range(first, last, ROWS):

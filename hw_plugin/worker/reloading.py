@@ -41,7 +41,7 @@ def check(config: VllmConfig) -> None:
 
 @contextmanager
 def _unpacked_unless_it_fails(model: nn.Module) -> Iterator[None]:
-    """On an error on any rank, every rank is left exactly as it was."""
+    """Unpacks the model's weights. An error on any rank restores every rank exactly."""
     held = [
         (module, dict(module._parameters), vars(module).get("quant_method"))
         for module in model.modules()
@@ -77,7 +77,7 @@ def reload(
     path: str | None,
     is_checkpoint_format: bool,
 ) -> None:
-    """Leaves the model unpacked. `weights` may be some of them, and a checkpoint must be whole."""
+    """Loads some `weights`, or else a whole checkpoint, and leaves the model unpacked."""
     moved = weights_identity.moved_to(path) if path else {}
     with _unpacked_unless_it_fails(model):
         if weights is None:

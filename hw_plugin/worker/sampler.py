@@ -143,7 +143,7 @@ class HwSampler(CPUSampler):
             drawn[row] = 0
 
     def _rank_ties_alone(self, top_ids: Tensor, requests: np.ndarray) -> None:
-        """vLLM finds as many top tokens as any request wants, and topk's ties depend on that."""
+        """Redoes topk with each request's own k, as ties depend on k and vLLM uses the largest."""
         counts, logits = self.sampling_states.num_logprobs[requests], self._scored.pop()
         listed = self.logprob_token_ids_state.num_token_ids_np[requests]
         for row in np.flatnonzero((counts > 0) & (counts < counts.max()) & (listed == 0)):

@@ -148,7 +148,7 @@ def _replaced(table: Any, make: Callable[[str], object]) -> Iterator[None]:
 
 @contextmanager
 def _with_whole_windows(config: ModelConfig) -> Iterator[None]:
-    """Some models make a windowed mask that no layer uses, and vLLM has unset their window."""
+    """Sets windows that vLLM unset to the whole context, for models that make an unused mask."""
     text = config.hf_text_config
     unset = [x for x in ("sliding_window", "attention_chunk_size") if getattr(text, x, 0) is None]
     vars(text).update(dict.fromkeys(unset, config.max_model_len))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _failed_layer(error: Exception) -> str | None:
-    """The innermost module that was being built or run, as against being given its weights."""
+    """Returns the innermost module class whose `__init__` or `forward` raised, if any did."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     owners = (
         frame.f_locals.get("self")

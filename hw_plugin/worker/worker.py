@@ -136,7 +136,10 @@ class HwWorker(Worker):
 
     @contextmanager
     def _telling_the_others(self) -> Iterator[None]:
-        """vLLM reports one rank's errors, and the rest would wait for this one in a collective."""
+        """Reports an error to the other ranks, which would otherwise hang in a collective.
+
+        vLLM itself reports only one rank's errors.
+        """
         try:
             yield
         except Exception as error:
@@ -156,7 +159,10 @@ class HwWorker(Worker):
     def encode_slice(
         self, wanted: list[str], new: tuple[str, str, MultiModalKwargsItem] | None, seconds: float
     ) -> bool:
-        """Drops all items but those `wanted`, begins a `new` one, and says if that has ended."""
+        """Drops items not `wanted`, begins any `new` one, and encodes for about `seconds`.
+
+        Returns whether the current item has ended.
+        """
         if not (slices := self.model_runner.feature(SlicedEncoding)):  # A later pipeline stage.
             return True
         encoder = slices.encoder
@@ -182,7 +188,7 @@ class HwWorker(Worker):
         return cache.identity()
 
     def _answer(self, output: Any) -> Any:
-        """There is none yet if sampling is to follow."""
+        """Ends the step and returns its output, or returns None if sampling is still to come."""
         return output and self.model_runner.end_step(output)
 
     def shutdown(self) -> None:
@@ -193,7 +199,7 @@ class HwWorker(Worker):
         super().shutdown()
 
     def _discardable_cache(self) -> list[torch.Tensor]:
-        """NIXL or LMCache has registered the cache's pages, and may write to them at any time."""
+        """Returns the KV cache's memory, or none if NIXL or LMCache may write to it at will."""
         is_shared = has_peers(self.vllm_config)
         return self._cache_pages.allocated if self._cache_pages and not is_shared else []
 
@@ -207,7 +213,10 @@ class HwWorker(Worker):
         pages.give_back_freed()
 
     def sleep(self, level: int = 1) -> None:
-        """Level 2 keeps the weights too, since not every model can reload them."""
+        """Frees the KV cache, and moves the weights to disk.
+
+        Level 2 keeps the weights too, since not every model can reload them.
+        """
         self.discard(("weights", "kv_cache"))
 
     def wake_up(self, tags: list[str] | None = None) -> None:

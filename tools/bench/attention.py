@@ -21,7 +21,7 @@ _DECODES = {"1 head": (1, 1), "4 heads": (4, 1), "8 heads": (8, 1), "4 heads, 3 
 
 
 def _caches(depth: int, dtype: torch.dtype, eight_bits: bool, outliers: bool) -> Tensor:
-    """One request's, in each of many layers."""
+    """Returns one request's KV cache, copied for enough layers to exceed the CPU's caches."""
     key, value = torch.randn(2, depth, _KV_HEADS, _SIZE).to(dtype)
     if outliers:
         key[..., 5::24] += 50
@@ -46,14 +46,14 @@ def _seconds(caches: Tensor, depth: int, dtype: torch.dtype, group: int, tokens:
 
 
 def _prefill(caches: Tensor, depth: int, dtype: torch.dtype) -> float:
-    """FLOPs a second, in the last chunk of a prompt."""
+    """Returns attention's FLOPs a second on the last chunk of a prompt."""
     tokens = min(_CHUNK, depth)
     flops = 4 * _SIZE * 4 * _KV_HEADS * tokens * (depth - (tokens - 1) / 2)
     return flops / _seconds(caches[:1], depth, dtype, 4, tokens)
 
 
 def _decode(caches: Tensor, depth: int, dtype: torch.dtype, group: int, tokens: int) -> float:
-    """Bytes a second."""
+    """Returns the bytes of KV cache that attention reads a second while decoding."""
     return caches.nbytes / _seconds(caches, depth, dtype, group, min(tokens, depth))
 
 

@@ -41,7 +41,7 @@ def _curves(result: Result) -> Figure:
 
 
 def _bars(result: Result) -> Figure:
-    """Each row has its own scale, unless it names a shared one."""
+    """Draws a bar chart. Each row has its own scale, unless it names a shared one."""
     heights = [len(row.series) + 1 for row in result.rows.values()]
     figure = Figure(figsize=(8, 1 + sum(heights) / 4), layout="constrained")
     figure.supxlabel(

@@ -36,7 +36,7 @@ Run = Callable[[Sequence[str]], object]
 
 
 class _Workload:
-    """Lengths are spread evenly on a log scale, from a query's to a passage's."""
+    """Random texts, with lengths spread evenly on a log scale from a query's to a passage's."""
 
     def __init__(self, llm: LLM) -> None:
         rng, vocabulary = random.Random(0), llm.get_tokenizer().get_vocab()
@@ -87,7 +87,7 @@ def _error(found: Tensor, expected: Tensor) -> dict[str, float | None]:
 def _best_peers(
     arguments: argparse.Namespace, llm: LLM, work: _Workload, result: Result
 ) -> dict[str, dict[str, Run]]:
-    """For each row, each runtime on its fastest file and batch size. Notes everyone's error."""
+    """Returns each runtime's fastest file and batch size by row, and records all accuracies."""
     from .onnx_peers import Peers
 
     pooler = llm.model_config.pooler_config
@@ -135,7 +135,7 @@ def _served(url: str, query: str | None, clients: int, texts: Sequence[str]) -> 
 
 
 def _best_llama_server(peer: LlamaCpp, work: _Workload, servers: ExitStack) -> dict[str, Run]:
-    """For each served row, with its fastest number of slots and kind of attention."""
+    """Starts llama-server for each served row, with its fastest slot count and attention."""
     found = {}
     for label, clients, texts in (_SERVED_ALONE, 1, work.short), (_SERVED, _CLIENTS, work.sample):
         trials = []

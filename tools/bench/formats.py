@@ -68,7 +68,7 @@ def _experts(format: Format, memory: Tensor) -> Layers:
 
 
 def _bytes_a_second(size: int, layers: Sequence[Callable[[], object]]) -> float:
-    """As one program, so that no Python comes between the layers."""
+    """Returns the layers' read rate, run as one program so that no Python comes between."""
     calls: list[tuple[str, Sequence[object]]] = []
     with library.diverted(lambda name, arguments: calls.append((name, arguments))):
         for layer in layers:

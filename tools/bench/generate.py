@@ -24,7 +24,7 @@ _LONGEST_LOOKED_INTO = 4096
 
 
 def limit(ours: Offline, work: Workload, hfu: Any, result: Result) -> float:
-    """Tokens a second, if the arithmetic, or the reading, were all there was."""
+    """Returns the roofline in tokens a second, set by peak arithmetic or memory bandwidth."""
     read_rate = _machine().read_rate()
     peak = _machine().arithmetic_peak(operand_type(ours.llm.model_config))
     result.add_limits(read_rate, peak)
@@ -34,7 +34,7 @@ def limit(ours: Offline, work: Workload, hfu: Any, result: Result) -> float:
 
 
 def look_inside(ours: Offline, work: Workload, result: Result) -> Any:
-    """One more run, with prefill and decode kept apart, as the engine's own utilities see it."""
+    """Returns a workload's HFU info, from an extra run that keeps prefill and decode apart."""
     engine = ours.utilities
     if work.prompt > _LONGEST_LOOKED_INTO:
         return engine.get_hfu_info(work.requests, work.prompt, work.decode + 1)

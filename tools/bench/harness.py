@@ -21,7 +21,7 @@ class Row:
     point: tuple[str, int] | None = None  # The curve that it lies on, and its depth there.
 
     def ratios(self, other: str) -> list[float]:
-        """Round by round, because the machine's own speed drifts between them."""
+        """Returns our value over `other`'s in each round, since the machine's speed drifts."""
         return [a / b for a, b in zip(self.series[OURS], self.series[other], strict=True)]
 
     def others(self) -> list[str]:
@@ -69,7 +69,7 @@ class Result:
 
 
 def turns(rounds: int, rows: Mapping[str, Mapping[str, Side]]) -> Iterator[tuple[str, str, Side]]:
-    """Each side of each row, once a round, with its label and name. Odd rounds go backwards."""
+    """Yields (label, name, side) for every side of every row, reversing sides in odd rounds."""
     steps = tqdm(
         [(number, label) for number in range(rounds) for label in rows], unit="row", leave=None
     )
@@ -95,7 +95,7 @@ def _markdown(lines: list[list[str]]) -> str:
 
 
 def table(result: Result) -> str:
-    """In Markdown. A cell is the median, with the lowest and the highest round."""
+    """Returns a Markdown table. A cell is the median, with the lowest and the highest round."""
     others = list(dict.fromkeys(name for row in result.rows.values() for name in row.others()))
     lines = [["", "unit", OURS, *(cell for name in others for cell in (name, f"x {name}"))]]
     for label, row in result.rows.items():

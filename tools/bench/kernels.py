@@ -19,7 +19,7 @@ _WEIGHT_BYTES = 1 << 30
 
 
 def _layer_shapes(model: ModelConfig) -> list[tuple[int, int]]:
-    """[outputs, inputs] of the attention projections, and of a gated feed-forward block."""
+    """Returns [outputs, inputs] of the attention projections and a gated feed-forward block."""
     hidden, head = model.get_hidden_size(), model.get_head_size()
     queries = model.hf_text_config.num_attention_heads * head
     inner = getattr(model.hf_text_config, "intermediate_size", None) or 4 * hidden

@@ -40,7 +40,7 @@ class LlamaCpp:
 
     @contextmanager
     def serving(self, *options: str, slots: int = 1) -> Iterator[Server]:
-        """For so many requests at a time."""
+        """Runs llama-server for `slots` concurrent requests, and yields it once it is healthy."""
         port = str(get_open_port())
         command = [*self._command, "--host", "127.0.0.1", "--port", port, "-np", str(slots)]
         command += options
@@ -80,7 +80,7 @@ class LlamaCpp:
 
 
 def decode(server: Server, prompt: list[int], most: int) -> tuple[int, float]:
-    """The tokens of a greedy answer, and their seconds at the rate that llama-server reports."""
+    """Returns a greedy answer's token count, and its seconds at llama-server's reported rate."""
     body: dict[str, Any] = {"prompt": prompt, "n_predict": most, "temperature": 0}
     reply = requests.post(f"{server.url}/completion", json=body, timeout=3600)
     reply.raise_for_status()

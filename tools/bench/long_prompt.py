@@ -15,7 +15,7 @@ _PROMPT, _GAP = f"{_TOKENS:,}-token prompt beside a stream", "that stream's wors
 
 
 def _send_prompt(url: str) -> tuple[float, int]:
-    """One that is not in the prefix cache."""
+    """Sends a random, so uncached, prompt, and returns its seconds and its token count."""
     body = {"prompt": random.choices(range(100, 20_000), k=_TOKENS), "max_tokens": 1}
     start = time.perf_counter()
     requests.post(f"{url}/v1/completions", json=body).raise_for_status()  # type: ignore[arg-type]

@@ -28,7 +28,7 @@ class Offline:
         return measured(timing.rates(self.llm, *astuple(work)[1:]), work)
 
     def rate(self, work: Workload) -> float:
-        """Tokens a second."""
+        """Runs the workload, and returns its tokens a second."""
         return self.rates(work).of(work)
 
 

@@ -23,7 +23,7 @@ Network = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 
 class _Pooled(nn.Module):
-    """Pooling is part of the exported graph, so that a peer returns no more than we do."""
+    """A model with its pooling, exported together so that a peer returns no more than we do."""
 
     def __init__(self, name: str, pooling: str | None, inputs: list[str]) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class _Pooled(nn.Module):
 
 
 class Peers:
-    """`pooling` is MEAN or CLS for an embedder, and None for a reranker."""
+    """Exports and runs an encoder. `pooling` is MEAN or CLS, or None for a reranker."""
 
     def __init__(self, name: str, pooling: str | None, folder: Path) -> None:
         self._tokenizer, self._folder = AutoTokenizer.from_pretrained(name), folder
@@ -61,7 +61,7 @@ class Peers:
         return _on_onnx_runtime(self._folder / "exported.onnx")
 
     def networks(self, quantize: bool, given: Path | None) -> Iterator[tuple[str, str, Network]]:
-        """Each runtime on each file that it can read, with a name for that file."""
+        """Yields (runtime, file's label, network) for each runtime and each file it can read."""
         sources = {"exported": self._folder / "exported.onnx"} | ({"given": given} if given else {})
         fusion = FusionOptions("bert")
         fusion.enable_shape_inference = False  # It fails on an export, and then less is fused.
@@ -84,7 +84,7 @@ class Peers:
         return target
 
     def run(self, network: Network, batch: int, query: str | None, texts: Sequence[str]) -> Tensor:
-        """With a `query`, scores each text against it. Sorting by length spares padding."""
+        """Embeds the texts, or scores them against `query`, sorted by length to save padding."""
         pairs = ([query] * len(texts), texts) if query else (texts,)
         tokens = self._tokenizer(*pairs)
         lengths = np.array([*map(len, tokens["input_ids"])])

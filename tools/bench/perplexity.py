@@ -33,7 +33,10 @@ def read_text(path: Path | None) -> str:
 
 
 def perplexity_of(llm: LLM, text: str) -> tuple[float, int]:
-    """With the tokens read. Only each window's second half counts, so that all have context."""
+    """Returns the perplexity and the number of tokens read.
+
+    Only each window's second half is scored, so that every token has context.
+    """
     tokens = llm.get_tokenizer().encode(text)
     starts = range(0, len(tokens) - _WINDOW + 1, _WINDOW)
     if not starts:
@@ -60,7 +63,7 @@ def _score(model: str, method: str | None, dtype: Any, text: str) -> dict[str, A
 
 
 def measure(arguments: argparse.Namespace) -> Result:
-    """Against llama.cpp on a GGUF file, or our engine on that file, or the unquantized model."""
+    """Measures perplexity against a GGUF file (on llama.cpp or us) or the unquantized model."""
     text, result, dtype = read_text(arguments.text), Result(), arguments.dtype
     peer = arguments.llama_cpp and LlamaCpp(arguments.llama_cpp, arguments.gguf, "llama-perplexity")
     methods: Iterable[str | None] = [arguments.quantization]

@@ -17,7 +17,7 @@ _SIDE = 512
 
 
 def image_part(pixels: bytes, side: int) -> dict[str, Any]:
-    """An item of a chat message."""
+    """Returns a square of RGB pixels as an image part of a chat message."""
     file = io.BytesIO()
     Image.frombytes("RGB", (side, side), pixels).save(file, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
@@ -25,7 +25,7 @@ def image_part(pixels: bytes, side: int) -> dict[str, Any]:
 
 
 def send_image(url: str) -> tuple[float, int]:
-    """The seconds to its first token, and the tokens of its prompt."""
+    """Sends a random image, and returns the seconds to the first token and the prompt tokens."""
     message: Any = {"role": "user", "content": [image_part(os.urandom(3 * _SIDE**2), _SIDE)]}
     start = time.perf_counter()
     reply = requests.post(
@@ -39,7 +39,7 @@ def send_image(url: str) -> tuple[float, int]:
 def beside_a_stream(
     url: str, send: Callable[[str], tuple[float, int]] = send_image
 ) -> tuple[float, float]:
-    """In seconds: the worst gap between a stream's tokens during `send`, and its own time."""
+    """Returns a stream's worst gap between tokens during `send`, and `send`'s time, in seconds."""
     # A chat, because that runs on to the model's length.
     message = {"role": "user", "content": "Tell a story."}
     body: Any = {"messages": [message], "ignore_eos": True, "stream": True}

@@ -66,7 +66,7 @@ def _read_seconds(folder: Path, threads: int) -> float:
 
 
 def _restore(llm: LLM, folder: Path, prompt: list[int]) -> tuple[float, float]:
-    """The seconds to the first token, and the bytes a second at which the KV was loaded."""
+    """Returns the seconds to the first token, and the bytes a second of loading the KV."""
     _cold_files(folder)
     start = time.perf_counter()
     (output,) = llm.generate(

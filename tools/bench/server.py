@@ -48,7 +48,7 @@ class Server:
 def running(
     command: list[str], url: str, env: Mapping[str, str] | None = None, start: Start = psutil.Popen
 ) -> Iterator[Server]:
-    """The server is still starting when the block begins."""
+    """Starts a server, yields it before it is ready, and stops it when the block ends."""
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = start(
             command, stdout=log, stderr=subprocess.STDOUT, env={**os.environ, **(env or {})}

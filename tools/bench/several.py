@@ -39,7 +39,7 @@ def _front(arguments: argparse.Namespace) -> Iterator[Server]:
 
 
 def _arrivals(server: Server, model: str, tokens: int) -> list[tuple[float, int]]:
-    """When each event of a stream came, and the tokens up to it."""
+    """Streams a completion, and returns each event's arrival time and the tokens so far."""
     body: Any = {"model": model, "prompt": "Hello", "max_tokens": tokens, "stream": True}
     body |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
     marks, count = [], 0
@@ -62,7 +62,7 @@ def _megabytes(server: Server) -> float:
 
 
 def _start(name: str, arguments: argparse.Namespace) -> tuple[float, float]:
-    """The seconds to the first token, and the memory of the idle server."""
+    """Returns a new server's seconds to the first token, and its idle memory in MB."""
     start = time.perf_counter()
     direct = name == _DIRECT
     with _direct(arguments) if direct else _front(arguments) as server:
@@ -81,7 +81,7 @@ def _direct(arguments: argparse.Namespace) -> Iterator[Server]:
 
 
 def _together(front: Server, models: list[str]) -> float:
-    """The sum of their rates, for as long as both ran."""
+    """Streams from the models at once, and returns their total tokens a second while all ran."""
     with ThreadPoolExecutor(len(models)) as clients:
         streams = [*clients.map(lambda model: _arrivals(front, model, _TOKENS), models)]
     start, end = max(marks[0][0] for marks in streams), min(marks[-1][0] for marks in streams)

@@ -61,7 +61,7 @@ class Step:
         return elapsed
 
     def record(self, threads: int, buffer: torch.Tensor) -> tuple[torch.Tensor, float]:
-        """The log of its tasks, and the seconds that it spent outside the kernels."""
+        """Runs the step, and returns its task log and the seconds spent outside the kernels."""
         used = torch.zeros(1, dtype=torch.int64)
         library.call("start_recording", buffer, used, threads)
         try:
@@ -75,7 +75,7 @@ class Step:
 
 
 def _typical(logs: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Each task's median time. One interruption would otherwise hold up all the other threads."""
+    """Returns each task's median time, so that one interruption does not stall all threads."""
     return torch.stack([*logs]).median(dim=0).values
 
 
@@ -101,7 +101,7 @@ def _figures(log: torch.Tensor, threads: int, alone: float) -> dict[str, float |
 def measure(
     llm: LLM, works: Sequence[Workload], counts: Sequence[int], real: int, repeats: int
 ) -> Result:
-    """`real` is the number of threads that the kernels are running on, which checks the method."""
+    """Simulates each thread count. `real` is the actual count, timed too to check the method."""
     result, counts = Result(notes=NOTES), sorted({1, real, *counts})
     buffer = torch.ones(MOST_ROWS, 3, dtype=torch.int64)
     for work in works:

@@ -34,7 +34,7 @@ def _tokenize(llm: LLM, text: str) -> list[int]:
 
 
 def _decode(llm: LLM, prompts: Sequence[list[int]]) -> tuple[list[list[int]], int, float]:
-    """The greedy answers, and the tokens and seconds from when all have their first token."""
+    """Returns the greedy answers, and the tokens and seconds after all have a first token."""
     params = SamplingParams(max_tokens=_TOKENS, temperature=0, output_kind=RequestOutputKind.DELTA)
     engine: Any = llm.llm_engine
     answers: dict[str, list[int]] = {str(number): [] for number in range(len(prompts))}
@@ -88,7 +88,7 @@ def _peers(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Server]
 def _run(
     side: LLM | Server, batches: list[list[list[int]]], known: dict[str, list[list[int]]]
 ) -> tuple[int, float]:
-    """The tokens and the seconds of all the batches. `known` has our earlier answers."""
+    """Returns the batches' total tokens and seconds, and checks our answers against `known`."""
     timings = []
     for prompts in batches:
         if isinstance(side, Server):

@@ -47,7 +47,10 @@ def _alone(model: Any, clip: bytes) -> str:
 
 
 def _batched(model: Any, clips: Sequence[bytes]) -> list[str]:
-    """Its pipeline batches the parts of one recording, so each clip gets 30 seconds of one."""
+    """Transcribes the clips in one batch, as 30-second parts of one recording.
+
+    faster-whisper's pipeline batches only within a recording.
+    """
     from faster_whisper import BatchedInferencePipeline, decode_audio
 
     from .voice import RATE

@@ -16,7 +16,7 @@ _LABEL = "command to first token"
 
 
 def _start(command: tuple[str, ...], arguments: argparse.Namespace) -> tuple[float, float]:
-    """In seconds, and in megabytes of proportional set size."""
+    """Starts a server, and returns the seconds to its first token and its idle PSS in MB."""
     port = str(get_open_port())
     options = "--host", "127.0.0.1", "--port", port, *precision_options(arguments)
     start = time.perf_counter()

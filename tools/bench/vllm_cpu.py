@@ -30,7 +30,7 @@ def _end_group_after(process: subprocess.Popen[bytes]) -> None:
 
 @contextmanager
 def running(python: Path, **engine_options: object) -> Iterator[Peer]:
-    """`python` is that environment's. It gets the cores that our threads have."""
+    """Runs vLLM's CPU build under `python`, on our threads' cores, and yields it as a peer."""
     if not (found := shutil.which(python.absolute())):
         raise Refusal(f"--vllm-cpu: {python} is not a program. Give its environment's python.")
     cores = ",".join(str(min(thread)) for thread in layout.plan(Host()).threads)

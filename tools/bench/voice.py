@@ -44,7 +44,7 @@ def words(text: str) -> list[str]:
 
 
 def word_errors(said: str, heard: str) -> int:
-    """The fewest words to replace, add or drop, without regard to case and punctuation."""
+    """Returns the edit distance in words, ignoring case and punctuation."""
     found = words(heard)
     costs = list(range(len(found) + 1))
     for row, word in enumerate(words(said), 1):

@@ -14,13 +14,13 @@ class Workload:
     sampled: bool = False  # Temperature 0.8 and top-p 0.95, as against greedy.
 
     def curve(self) -> str:
-        """Its name at any depth."""
+        """Returns the workload's label without its prompt length."""
         requests = f"{self.requests} request{'s' * (self.requests > 1)}"
         return f"{'top-p' if self.sampled else 'decode'}, {requests}" if self.decode else "prefill"
 
 
 class Rates(NamedTuple):
-    """Tokens a second."""
+    """The prefill and decode rates, in tokens a second."""
 
     prefill: float
     decode: float
@@ -48,7 +48,7 @@ WARM_UP = Workload("warm-up", 2, 32, 8)
 
 
 def chosen(names: Sequence[str], depths: Sequence[int] | None) -> Iterator[Workload]:
-    """With `depths`, each row is run on prompts of each of those lengths."""
+    """Yields the named workloads, once for each prompt length in `depths` if that is given."""
     for work in (WORKLOADS[name] for name in names):
         if not depths:
             yield work
@@ -58,7 +58,7 @@ def chosen(names: Sequence[str], depths: Sequence[int] | None) -> Iterator[Workl
 
 
 def sharing_runs(peer: Peer, works: Sequence[Workload]) -> Callable[[Workload], float]:
-    """A long prompt takes minutes, so its prefill and the decode after it come from one run."""
+    """Returns a rate function that times a prefill and its decode in one run, to save minutes."""
     decodes = {w.prompt: w for w in works if w.decode and w.requests == 1 and not w.sampled}
     prefills = {w.prompt: w for w in works if not w.decode}
     unread: dict[Workload, float] = {}

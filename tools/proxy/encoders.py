@@ -22,7 +22,7 @@ class Encoders:
         self._resting_until = dict.fromkeys(urls, 0.0)
 
     async def encode(self, item: bytes, headers: dict[str, str]) -> None:
-        """Returns when an encoder has dealt with it, or none can."""
+        """Sends an item to its encoder, trying the next on failure. Returns even if all fail."""
         digest = hashlib.sha256(item).digest()
         # Rendezvous hashing: losing an encoder moves only that encoder's items.
         for url in sorted(self._urls, key=lambda u: hashlib.sha256(digest + u.encode()).digest()):
@@ -50,7 +50,7 @@ class Encoders:
             return reply.status
 
     async def _watched(self, url: str, item: bytes, headers: dict[str, str]) -> int:
-        """A busy encoder may take minutes, and only its health tells it from a hung one."""
+        """Posts an item, polling health to tell a hung encoder from one busy for minutes."""
         posting = asyncio.create_task(self._post(url, item, headers))
         try:
             async with asyncio.timeout(_ITEM):

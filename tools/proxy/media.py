@@ -30,7 +30,10 @@ def _items(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def encoder_requests(body: bytes) -> list[bytes]:
-    """Equal items give equal bytes. A body that is not understood is the backend's to refuse."""
+    """Returns a request body for each distinct media item, with equal bytes for equal items.
+
+    Returns none for a body that it cannot parse, which the backend will refuse.
+    """
     try:
         request = json.loads(body)
         options = {name: request[name] for name in _OPTIONS if request.get(name)}

@@ -91,7 +91,7 @@ def _entry(entry: object, place: str) -> list[Model]:
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML would keep the last of two equal keys, as when a dash is missing from a list."""
+    """Rejects duplicate keys, as when a list lacks a dash. PyYAML would keep the last one."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))

@@ -91,7 +91,7 @@ def _ask_for_room(front: Connection, budget: int | None, config: VllmConfig) -> 
 
 
 def serve(model: Model, address: Path, budget: int | None, front: Connection) -> None:
-    """Sends the bytes that the model needs, and waits for them. If it fails, it sends the cause."""
+    """Runs `vllm serve`, first asking the front for memory. Sends the cause if it fails."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
     from . import flags

@@ -12,7 +12,7 @@ _PATIENCE_SECONDS = 20
 
 
 class Contexts:
-    """A process reads the models' configurations once, when the first list is asked for."""
+    """Reads the models' context lengths once, in a child process, when first asked."""
 
     def __init__(self, models: list[Model], budget: int | None) -> None:
         self._models, self._budget = models, budget

@@ -151,7 +151,7 @@ class Front:
 async def _chunks(
     reply: aiohttp.ClientResponse, server: Server, held: AsyncExitStack
 ) -> AsyncIterator[bytes]:
-    """Lets go of the model once it has answered, however little the client has read."""
+    """Yields the reply, and releases the model at its end, however little the client has read."""
     async with held:
         async for chunk in reply.content.iter_any():
             if b'"error"' in chunk and not server.is_sound():  # vLLM's own does not say why.
@@ -166,7 +166,7 @@ async def _cause_of_death(server: Server) -> str:
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """It does not listen yet, but a port in use is found before vLLM's imports."""
+    """Binds a socket without listening, so that a port in use is found before vLLM's imports."""
     try:
         bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

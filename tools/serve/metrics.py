@@ -19,7 +19,7 @@ async def _scrape(server: Server) -> str:
     try:
         async with asyncio.timeout(_SECONDS), server.session.get(f"{URL}/metrics") as reply:
             return await reply.text() if reply.ok else ""
-    except (aiohttp.ClientError, TimeoutError, RuntimeError):  # It is being put away.
+    except (aiohttp.ClientError, TimeoutError, RuntimeError):  # It is being unloaded.
         return ""
 
 

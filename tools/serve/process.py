@@ -104,7 +104,7 @@ class Server:
         self.life = asyncio.create_task(self._live())
 
     def is_sound(self) -> bool:
-        """vLLM itself takes seconds to notice that its engine has died."""
+        """Whether the server and its engine are alive. vLLM takes seconds to notice a death."""
         return all(map(_is_alive, self._family))
 
     async def wait_until_ready(self) -> None:
@@ -122,7 +122,7 @@ class Server:
         return await gateway.healthy(self.session, URL)
 
     async def _note_context(self) -> None:
-        """Asks the server, since it shortens a context that does not fit in memory."""
+        """Records the server's context length, which it shortens if memory is short."""
         try:
             async with self.session.get(f"{URL}/v1/models", raise_for_status=True) as reply:
                 self.model.max_model_len = (await reply.json())["data"][0]["max_model_len"]

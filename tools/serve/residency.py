@@ -1,4 +1,4 @@
-"""Decides which models are loaded: starts one for its first request, and puts others away."""
+"""Decides which models are loaded: starts one for its first request, and unloads others."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Residency:
 
     @asynccontextmanager
     async def using(self, model: Model) -> AsyncIterator[Server]:
-        """The model stays loaded for as long as the block runs."""
+        """Yields the model's server, loading it if needed, and keeps it loaded for the block."""
         while (server := self._servers.get(model.name)) and not server.life.done():
             if not server.is_leaving and server.is_sound():
                 break
@@ -59,12 +59,15 @@ class Residency:
         return size + coming <= Host().memory(claims.unused("")).free
 
     def _put_away(self, server: Server, why: str) -> None:
-        """It ends once it has answered the requests that it has."""
+        """Marks a server to be unloaded once it has answered its current requests."""
         logger.info("Putting %s away %s.", server.model.name, why)
         server.is_leaving = True
 
     async def _admit(self, server: Server, size: int) -> None:
-        """With no other model left it is let in, and its own server says if it cannot fit."""
+        """Waits for `size` bytes, unloading other models to free them.
+
+        If none is left, the model is admitted, and its own server reports if it cannot fit.
+        """
         async with self._admitting:
             start = time.monotonic()
             while others := [each for each in self._running() if each.bytes]:

@@ -36,7 +36,7 @@ def _of_upload(kind: str, body: bytes) -> dict[str, Any]:
 
 
 async def wish_of(request: web.Request) -> Wish:
-    """Raises ValueError for a body that cannot be read."""
+    """Returns the request's model and whether it streams. Raises ValueError for a bad body."""
     body = gateway.body_of(request).removeprefix(codecs.BOM_UTF8)
     if gateway.is_upload(request):
         fields = await asyncio.to_thread(_of_upload, request.headers["Content-Type"], body)

@@ -16,7 +16,7 @@ from .. import forecast
 
 # What a server's processes hold besides what they share with the fork server.
 _PROCESS_BYTES = 200 << 20
-# Others are put away to give a model this much context. It takes more only if that is free.
+# Others are unloaded to give a model this much context. It takes more only if that is free.
 _TOKENS = 32768
 # For whole blocks, and a hybrid's recurrent states.
 _CACHE_MARGIN, _LEAST_CACHE = 1.25, 128 << 20

@@ -15,7 +15,7 @@ SECONDS = 10
 
 
 class Stream:
-    """It begins only once a wait is long, so that an error before then has its own status."""
+    """A reply that starts only after a long wait, so that an earlier error keeps its status."""
 
     def __init__(self, request: web.Request) -> None:
         self._request = request
@@ -42,7 +42,7 @@ class Stream:
                 task.cancel()
 
     async def write_error(self, response: web.StreamResponse, status: int, message: str) -> None:
-        """In a form that both OpenAI's and Anthropic's clients raise."""
+        """Writes an error to an event stream, which OpenAI's and Anthropic's clients raise."""
         if response.content_type == "text/event-stream":
             event = json.dumps({"type": "error"} | gateway.error_body(status, message))
             with suppress(ConnectionError):

@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
 
 
 def has_sound(samples: np.ndarray, rate: int) -> np.ndarray:
-    """For each frame, whether anything changes within half a second of it."""
+    """Returns, for each frame, whether the level changes within half a second of it."""
     hop = rate // FRAMES_A_SECOND
     if len(samples) < rate // 2 or not samples.any():  # Too short to tell, or no need to.
         return np.full(-(-len(samples) // hop), samples.any())
@@ -58,7 +58,7 @@ def halves(chunk: Chunk, rate: int) -> tuple[Chunk, Chunk]:
 
 
 def _first_cut(samples: np.ndarray, rate: int, is_last: bool) -> tuple[int, bool]:
-    """How many samples to take next, and whether they are worth hearing."""
+    """Returns how many samples to take next, and whether they have sound to transcribe."""
     sounding, hop = np.flatnonzero(has_sound(samples, rate)), rate // FRAMES_A_SECOND
     if not len(sounding):  # Its last second may turn out to lead into speech.
         return len(samples) - rate * (not is_last), False
@@ -79,7 +79,7 @@ class Chunker:
 
     @property
     def seconds(self) -> float:
-        """Of the recording so far."""
+        """The length of the recording that has been consumed so far."""
         return self._taken / self._rate
 
     def _fill(self) -> None:

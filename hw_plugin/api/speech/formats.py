@@ -34,7 +34,7 @@ def _time(seconds: float, decimal_mark: str) -> str:
 
 
 def _cues(segments: Segments, decimal_mark: str) -> Iterator[tuple[str, str]]:
-    """Each cue's times and text. The text is one line, because a blank line would end the cue."""
+    """Yields each cue's times and its text, on one line since a blank line would end the cue."""
     for segment in segments:
         if text := " ".join(segment["text"].split()):
             yield " --> ".join(_time(segment[key], decimal_mark) for key in ("start", "end")), text

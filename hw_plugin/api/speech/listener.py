@@ -65,7 +65,7 @@ class Listener:
 
     @property
     def knows_language(self) -> bool:
-        """Until a chunk has had speech, the language of each is detected."""
+        """Whether the language is settled. Until then, it is detected for each chunk."""
         return len(self._languages) == 1
 
     @property
@@ -180,7 +180,7 @@ class Listener:
         return releases.transcript_needs_retry(output, size, self.is_long)
 
     async def transcribe(self, samples: np.ndarray) -> Transcript | None:
-        """Returns None if the chunk has no speech."""
+        """Returns the chunk's transcript, or None if it has no speech."""
         request, language = self.request, await self._detect_language(samples)
         written = await self._attempt(samples, language, request.temperature)
         # This comes first, since a retry would answer a doubtful text with a wilder one.

@@ -82,7 +82,7 @@ async def _hear_track(listener: Listener, chunks: AsyncIterator[Chunk]) -> list[
 
 
 async def _reply(listener: Listener, reader: Reader, kind: type[BaseModel]) -> BaseModel:
-    """`kind` is vLLM's class for the reply, which takes only some of these fields."""
+    """Transcribes the first track with speech into a `kind`, vLLM's class for the reply."""
     heard: list[_Heard] = []
     async for chunks in reader.tracks():
         if heard := await _hear_track(listener, chunks):

@@ -47,7 +47,7 @@ def _is_spoken(text: str) -> bool:
 
 
 def _characters(tokenizer: Any, tokens: list[int]) -> Iterator[tuple[str, int, int]]:
-    """Runs of tokens that are whole characters: each one's text, first token and end."""
+    """Yields the text, start and end of each run of tokens that decodes to whole characters."""
     first = 0
     for end in range(1, len(tokens) + 1):
         text = tokenizer.decode(tokens[first:end])
@@ -57,7 +57,7 @@ def _characters(tokenizer: Any, tokens: list[int]) -> Iterator[tuple[str, int, i
 
 
 def split(tokenizer: Any, tokens: list[int], language: str) -> list[tuple[str, int, int]]:
-    """The same for words. The punctuation around one is left out, since it takes up the pauses."""
+    """Returns each word's text and token range, without punctuation, which absorbs pauses."""
     words: list[list[tuple[str, int, int]]] = []
     for run in _characters(tokenizer, tokens):
         if not words or run[0][:1].isspace() or language in _UNSPACED:
@@ -72,7 +72,7 @@ def split(tokenizer: Any, tokens: list[int], language: str) -> list[tuple[str, i
 
 
 async def _scores(listener: Listener, samples: np.ndarray, tokens: list[int]) -> np.ndarray:
-    """A row for each token, and one for the end of the text."""
+    """Returns alignment scores by frame: a row for each token, and one for the text's end."""
     serving, prompt = listener.serving, listener.prompts.start(listener.language, "transcribe")
     extract = cached_processor_from_config(serving.model_config).feature_extractor
     features = await asyncio.to_thread(extract, samples, sampling_rate=listener.rate)
@@ -85,7 +85,7 @@ async def _scores(listener: Listener, samples: np.ndarray, tokens: list[int]) ->
 
 
 async def words_of(listener: Listener, samples: np.ndarray, text: str) -> list[TranscriptionWord]:
-    """With times from the chunk's start."""
+    """Returns the words of `text`, with times in seconds from the chunk's start."""
     tokenizer = listener.serving.tokenizer
     room = listener.serving.model_config.hf_config.max_target_positions - 4
     if not (tokens := listener.prompts.encode(text)[:room]):

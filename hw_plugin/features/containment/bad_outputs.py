@@ -23,7 +23,7 @@ OVERFLOWED_BY_OPTIONS = StepError(
 
 
 def not_finite(media: Sequence[MultiModalFeatureSpec], dtype: torch.dtype) -> StepError:
-    """For a request on which the model itself gave NaN or infinity."""
+    """Returns the error for a request on which the model itself gave NaN or infinity."""
     for index, item in enumerate(media):
         leaves = tree_leaves(item.data.get_data()) if item.data is not None else ()
         if not all(leaf.isfinite().all() for leaf in leaves if isinstance(leaf, torch.Tensor)):

@@ -36,7 +36,7 @@ def activate(
     token_ids: tuple[int, ...],
     adapters: set[Any],
 ) -> None:
-    """Fails each request of a lost adapter. For this one step, those run on the base model."""
+    """Activates the adapters. An unreadable one's requests run on the base model, and fail."""
     try:
         original(logit_ids, token_ids, adapters)
         unreadable = None

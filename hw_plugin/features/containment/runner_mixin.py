@@ -65,7 +65,7 @@ class _GuardedModel(nn.Module):
     guard: Callable[[Callable[[], Any]], Any]
 
     def __call__(self, *args: object, **inputs: object) -> Any:
-        """Not `forward`, so that the guard also surrounds the model's hooks."""
+        """Guards the whole call, since a guard on `forward` would miss the model's hooks."""
         return self.guard(partial(super().__call__, *args, **inputs))
 
 
@@ -99,7 +99,7 @@ class ContainedRunner(Runner):
     execute_model_state: Any
 
     def contain_errors(self) -> None:
-        """Once the model has loaded."""
+        """Installs the guards on the model, embedding and pooling. Call it after loading."""
         self.errors = StepErrors()
         # Without that hijack, the scheduler would take the zeros for an answer.
         self._contains = features.hijack_works("failed_requests")
@@ -112,7 +112,7 @@ class ContainedRunner(Runner):
     def attempt(
         self, request: str, stage: str, function: Callable[[], Result], spoils_kv: bool = False
     ) -> Result | None:
-        """Returns None, and fails the request, if `function` raises."""
+        """Returns `function()`. If that raises, fails the request and returns None."""
         try:
             return function()
         except Exception as error:
@@ -141,7 +141,7 @@ class ContainedRunner(Runner):
 
     @contextmanager
     def _each_alone(self) -> Iterator[list[tuple[str, SchedulerOutput, slice]]]:
-        """Each request of the step, a step that has only it, and its tokens' place in the batch."""
+        """Yields a list of each request's id, a step of it alone, and its slice of the batch."""
         step: Any = self._step
         batch, media = self._prepare(step), step.scheduled_encoder_inputs
         starts = batch.query_start_loc_np.tolist()
@@ -184,7 +184,7 @@ class ContainedRunner(Runner):
                 add(self._blank(new))
 
     def _blank(self, request: NewRequestData) -> Any:
-        """A request that the runner is sure to take, in the place of one that it would not."""
+        """Returns a placeholder that the runner will accept, for a request that it rejected."""
         tokens, pooling = [0] * len(request.prefill_token_ids), self.pooling_runner
         return dataclasses.replace(
             request,
@@ -232,7 +232,7 @@ class ContainedRunner(Runner):
             return None
 
     def _embed_without_media(self, batch: InputBatch, error: Exception) -> Tensor:
-        """Ranks in lockstep cannot run a step again, so every prompt with media in it fails."""
+        """Fails every prompt with media and embeds only text, as lockstep ranks cannot retry."""
         for name, prefilling in zip(batch.req_ids, batch.is_prefilling_np, strict=True):
             if (
                 prefilling
@@ -255,7 +255,7 @@ class ContainedRunner(Runner):
         return self._forward_each_alone()
 
     def _has_lost_its_state(self, step: SchedulerOutput) -> bool:
-        """KV can be written twice, but a recurrent state would take the same tokens in again."""
+        """Whether a retry would feed the same tokens into a recurrent state twice. KV is safe."""
         if self._embedding_failed or not is_recurrent(self.model_config):
             return False
         return bool(self._prepare(step).num_computed_tokens_np[0])

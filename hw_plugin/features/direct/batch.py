@@ -66,7 +66,7 @@ class BatchRunner:
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> Tensor | list[Tensor]:
-        """A result for each text."""
+        """Runs the model on the batch, and returns each text's pooled output."""
         runner, model = self._runner, self._runner.model
         counts = np.array([len(ids) for ids, _ in batch], np.int32)
         firsts = np.array([0, *itertools.accumulate(counts)], np.int32)

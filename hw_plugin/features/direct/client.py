@@ -37,7 +37,7 @@ CONNECT = "connect_direct_client"  # The engine core's name for engine.connect.
 
 
 def _applies(config: VllmConfig) -> bool:
-    """The engine has the last word, since only it has seen the model."""
+    """Whether the config allows the direct path. The engine then checks the model itself."""
     model, parallel, scheduler = (
         config.model_config,
         config.parallel_config,
@@ -61,7 +61,7 @@ def _applies(config: VllmConfig) -> bool:
 
 @contextlib.contextmanager
 def _listening() -> Iterator[Listener]:
-    """Beside vLLM's own sockets. The folder is private, since the engine unpickles what comes."""
+    """Listens on a socket beside vLLM's, in a private folder since its data is unpickled."""
     with (
         tempfile.TemporaryDirectory(dir=envs.VLLM_RPC_BASE_PATH) as folder,
         Listener(f"{folder}/socket") as listener,
@@ -81,7 +81,7 @@ class _Batches:
         self.pauses = 0  # While any is under way, no batch is sent.
 
     def add(self, request: EngineCoreRequest) -> bool:
-        """Returns False for a request that must go the usual way."""
+        """Queues a request, or returns False if it must go through the scheduler."""
         params = request.pooling_params
         # A late-interaction query is kept in the worker for its documents.
         is_plain = params and not (params.late_interaction_params or request.abort_immediately)
@@ -91,12 +91,12 @@ class _Batches:
         return True
 
     def drop(self, request_ids: list[str]) -> None:
-        """The output processor ignores a result for one that has already been sent."""
+        """Removes waiting requests. The output processor ignores results of those already sent."""
         for name in request_ids:
             self.waiting.pop(name, None)
 
     def give_back(self) -> list[EngineCoreRequest]:
-        """Those that are waiting, to be sent the usual way."""
+        """Removes and returns the waiting requests, to be sent through the scheduler."""
         requests = [request for request, _ in self.waiting.values()]
         self.waiting.clear()
         return requests
@@ -190,7 +190,7 @@ class _SyncClient(SyncMPClient):
         return self._receive() if self.batches.sent else super().get_output()
 
     def call_utility(self, method: str, *args: Any) -> Any:
-        """An engine whose answer to a batch is unread may be stuck writing it."""
+        """Reads any pending batch's answer first, since the engine may be blocked writing it."""
         for request in self.batches.give_back():
             super().add_request(request)
         if self.batches.sent:
@@ -250,7 +250,7 @@ class _AsyncClient(AsyncMPClient):
             self._exchanging = asyncio.create_task(self._exchange())
 
     async def call_utility_async(self, method: str, *args: Any) -> Any:
-        """A pause finishes, keeps or ends only the requests that the scheduler has."""
+        """Empties the direct path before a pause, which only affects the scheduler's requests."""
         if method not in ("pause_generation", "pause_scheduler", "sleep"):
             return await super().call_utility_async(method, *args)
         self.batches.pauses += 1

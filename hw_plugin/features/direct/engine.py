@@ -47,7 +47,7 @@ class _Answerer:
             self.client.close()
 
     def drain(self) -> None:
-        """The engine knows nothing of what the client still holds, and would exit before it."""
+        """Answers the client's queued batches before shutdown, as the engine cannot see them."""
         deadline = time.monotonic() + self._core.vllm_config.shutdown_timeout
         while not self.client.closed and time.monotonic() < deadline:
             if not self.client.poll(_DRAINED_SECONDS):

@@ -18,7 +18,7 @@ class Results(NamedTuple):
 
     @classmethod
     def of(cls, outputs: Tensor | list[Tensor], weight_version: str) -> Results:
-        """Raises unless they are all finite."""
+        """Packs a batch's outputs. Raises ValueError if any value is NaN or infinite."""
         if isinstance(outputs, Tensor):
             flat, shapes = outputs.flatten(), [tuple(outputs.shape[1:])] * len(outputs)
         else:

@@ -20,7 +20,7 @@ _QUICK_SECONDS, _QUICK_THREADS = 0.25, 2
 
 
 def marking_requests(app: ASGIApp) -> ASGIApp:
-    """A middleware. The tasks that a request starts inherit its mark."""
+    """Wraps `app` to tag each request in a context variable, which its tasks inherit."""
 
     async def marked(scope: Scope, receive: Receive, send: Send) -> None:
         _request.set(object())
@@ -60,7 +60,7 @@ class RoundRobin(Executor):
 
 
 class GrammarCompilers:
-    """Quick grammars have threads of their own, and none is compiled for a client that has left."""
+    """Compiles grammars, quick ones on their own threads, and skips finished requests."""
 
     def __init__(self, slow: Executor) -> None:
         self._slow, self._quick = slow, ThreadPoolExecutor(_QUICK_THREADS)

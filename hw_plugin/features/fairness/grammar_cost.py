@@ -68,7 +68,7 @@ def _of_object(schema: dict[str, Any]) -> float:
 
 
 def _of_schemas(root: object) -> Iterator[float]:
-    """Of every schema in a JSON value, however deep."""
+    """Yields the compile costs, in seconds, of every schema nested in a JSON value."""
     pending = []
     with suppress(ValueError, RecursionError):  # vLLM refuses it.
         pending = [json.loads(root) if isinstance(root, str) else root]

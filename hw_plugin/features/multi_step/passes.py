@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def _joined(outputs: list[ModelRunnerOutput]) -> ModelRunnerOutput:
-    """The first pass's output, with the tokens and log-probabilities of them all."""
+    """Returns the first pass's output, with the tokens and log-probabilities of all passes."""
     first = outputs[0]
     for later in outputs[1:]:
         for tokens, more in zip(first.sampled_token_ids, later.sampled_token_ids, strict=True):
@@ -56,7 +56,7 @@ class LaterPasses(WorkerFeature):
         runner.model.register_forward_pre_hook(self._keep_inputs, with_kwargs=True, prepend=True)
 
     def weights_changed(self, from_checkpoint: bool) -> None:
-        """It keeps nothing from one step to the next."""
+        """Does nothing, since nothing is kept from one step to the next."""
 
     def before_step(self, step: SchedulerOutput) -> None:
         self.plan = step if isinstance(step, PlannedStep) else None
@@ -66,7 +66,7 @@ class LaterPasses(WorkerFeature):
             self._inputs, self._context = dict(inputs), get_forward_context()
 
     def _growing_tensors(self, batch: InputBatch) -> Iterator[Tensor]:
-        """Those whose every element is one higher in each pass. Some share their memory."""
+        """Yields the tensors whose elements all rise by one each pass. Some share memory."""
         yield from (batch.positions, batch.seq_lens)
         by_layer = cast("dict[str, HwAttentionMetadata]", self._context.attn_metadata)
         for name, metadata in {id(own): (name, own) for name, own in by_layer.items()}.values():
@@ -86,7 +86,7 @@ class LaterPasses(WorkerFeature):
             return self.runner.model(**inputs | state.prepare_inputs(batch, requests))
 
     def run(self, sample: Callable[[], ModelRunnerOutput]) -> ModelRunnerOutput:
-        """After the first forward pass. `sample` draws from the runner's latest hidden states."""
+        """Runs the passes after the first. `sample` draws from the latest hidden states."""
         assert self.plan
         passes, stop_tokens, self.plan = self.plan.passes, self.plan.stop_tokens, None
         state = self.runner.execute_model_state

@@ -115,7 +115,7 @@ class SeveralPasses(Policy):
                 step.output = PlannedStep(**given, passes=passes, stop_tokens=stops)
 
     def before_update(self, step: Step) -> None:
-        """vLLM takes any number of tokens for a request, and has counted only one as computed."""
+        """Counts the later passes' tokens as computed, since vLLM has counted only one."""
         if isinstance(step.output, PlannedStep):
             step.passes = len(step.result.sampled_token_ids[0])
             for name in step.output.num_scheduled_tokens:

@@ -36,7 +36,7 @@ class _Embedder(PoolingIOProcessor):
     def _named(
         self, inputs: Iterable[Json], queries: int | None, name: str | None
     ) -> Iterator[Json]:
-        """A request for scores has its queries first, and then its documents."""
+        """Tags each input with its prompt's name. In scoring, queries come before documents."""
         for index, given in enumerate(inputs):
             role = name if queries is None else "query" if index < queries else "document"
             yield given | {_NAME: role}

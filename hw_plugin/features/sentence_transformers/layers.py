@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def activation(path: str | None) -> nn.Module:
-    """Only torch's own are made, since a checkpoint must not choose what is imported."""
+    """Builds one of torch's activations. Refuses others, so a checkpoint cannot import code."""
     package, _, name = (path or "torch.nn.Identity").rpartition(".")
     if not package.startswith("torch.") or name not in ("Identity", *nn.modules.activation.__all__):
         settings.refuse_parts(f"the activation {path}")

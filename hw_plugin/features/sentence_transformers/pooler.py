@@ -50,7 +50,7 @@ def _problems(saved: Saved) -> Iterator[str]:
 
 
 def _add_modules(pooler: Any, saved: Saved, model: ModelConfig) -> None:
-    """`pooler` is vLLM's for embeddings, whose own head truncates and then normalizes."""
+    """Adds the saved modules to vLLM's embedding pooler, whose head truncates and normalizes."""
     kinds = [module.kind for module in saved.modules]
     split = kinds.index("Pooling") if saved.modes else 0
     stages = saved.modules[1:split], saved.modules[split + 1 : -saved.ends_normalized or None]
@@ -80,7 +80,10 @@ def _as_reranker(embedder: Any, model: ModelConfig) -> SequencePooler:
 
 
 def install(built: nn.Module, model: ModelConfig) -> None:
-    """Raises a Refusal for what we cannot run. An architecture with its own pooler keeps that."""
+    """Adds the saved modules to a model's pooler, or raises Refusal if we cannot run them.
+
+    An architecture that has its own pooler keeps it.
+    """
     if not (saved := settings.of(model)) or type(built.pooler) is not DispatchPooler:
         return
     poolers = cast(dict[str, Any], built.pooler.poolers_by_task)

@@ -145,7 +145,7 @@ class Saved:
 
 @functools.cache
 def read(model: str, revision: str | None) -> Saved | None:
-    """Returns None for a model that sentence-transformers did not save."""
+    """Returns a model's saved settings, or None if sentence-transformers did not save it."""
     from vllm.transformers_utils.config import get_sentence_transformers_module_file
     from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 

@@ -28,7 +28,7 @@ logger = init_logger("vllm.hw_plugin")
 
 
 def _pause_unless_tracing(*_: object) -> None:
-    """Ranks agree on a pause through an all-reduce, which must not become part of a graph."""
+    """May pause, except during tracing: the ranks' all-reduce must stay out of graphs."""
     if not library.is_diverted():
         checkpoint()
 
@@ -40,7 +40,7 @@ class SlicedEncoder(EncoderRunner):
     model_runner: Runner
 
     def pause_before_products(self, tower: Iterable[nn.Module]) -> None:
-        """These are the same places on every rank, and little time passes between two of them."""
+        """Allows a pause before each linear layer. Those are frequent, and alike on all ranks."""
         self._finished = {}
         for module in tower:
             if isinstance(module, LinearBase | nn.Linear):
@@ -58,7 +58,7 @@ class SlicedEncoder(EncoderRunner):
         self._current = identifier, Pausable(lambda: self.execute_mm_encoder([(modality, item)]))
 
     def encode_for(self, seconds: float) -> bool:
-        """Returns whether there is no more to do on the current item."""
+        """Encodes the current item for about `seconds`, and returns whether it has ended."""
         if not self._current:
             return True
         (identifier, job), start = self._current, time.monotonic()
@@ -77,7 +77,7 @@ class SlicedEncoder(EncoderRunner):
         return True
 
     def prepare_mm_inputs(self, scheduled_encoder_inputs: dict[str, list[int]]) -> Any:
-        """vLLM leaves out the items that it finds in its cache."""
+        """Moves finished outputs into vLLM's cache, so that it does not encode them again."""
         cache = self.encoder_cache
         for request, indices in scheduled_encoder_inputs.items():
             for name in (cache.mm_features[request][index].identifier for index in indices):

@@ -49,7 +49,10 @@ class Pausable(Generic[Result]):
             self._wait()
 
     def run_until(self, is_due: Callable[[], bool]) -> bool:
-        """Says whether it has ended, or raises its error. Each `checkpoint` asks `is_due`."""
+        """Resumes the function until it ends, or until `is_due()` holds at a `checkpoint`.
+
+        Returns whether it has ended, or raises its error.
+        """
         if not self._ended:
             self._is_due = is_due
             self._may_run.release()
@@ -67,6 +70,6 @@ _pause: ContextVar[Callable[[], None] | None] = ContextVar("pause", default=None
 
 
 def checkpoint() -> None:
-    """A place where the function may pause. On any other thread, it does nothing."""
+    """Pauses the running `Pausable` if a pause is due. Does nothing on any other thread."""
     if pause := _pause.get():
         pause()

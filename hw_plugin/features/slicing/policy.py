@@ -75,7 +75,7 @@ class EncoderSlices(Policy):
         return model.multimodal_config and decodes and not model.is_encoder_decoder
 
     def _is_full(self) -> bool:
-        """Outputs wait outside vLLM's cache, so their memory needs a bound of its own."""
+        """Whether the outputs that wait outside vLLM's encoder cache have reached its size."""
         return sum(self._ready.values()) >= self.scheduler.encoder_cache_manager.cache_size
 
     def holds_back(self, request: Request, item: MultiModalFeatureSpec) -> bool:

@@ -81,7 +81,7 @@ class Budget:
         proposal.chances.append(chance)
 
     def learn(self, proposal: Proposal, drawn: Sequence[int]) -> None:
-        """The token after the last verified draft also tells of the first unverified one."""
+        """Updates the acceptance rates. The last token drawn also tests one unverified draft."""
         for token, grade, right in zip(proposal.tokens, proposal.grades, drawn, strict=False):
             outcome = token == right, 1
             self._by_grade.counts[grade] += outcome
@@ -89,7 +89,7 @@ class Budget:
             self._overall.counts[0] += outcome
 
     def _best(self, chances: list[float], requests: int, rows: int, drafts: bool) -> np.ndarray:
-        """Which of these candidates for a further row pay for it, and with `drafts` for a pass."""
+        """Returns the indices of the candidates worth a row, and with `drafts` a draft pass."""
         order = np.argsort(np.negative(chances), kind="stable")
         counts = np.arange(len(chances) + 1)
         seconds = self.step_cost(rows + counts) + drafts * self.draft_cost(counts)
@@ -98,7 +98,7 @@ class Budget:
         return order[: profit.argmax()]
 
     def worth_extending(self, proposals: Sequence[Proposal], depth: int) -> list[Proposal]:
-        """Those for which to run the draft network again, of the ones with `depth` drafts."""
+        """Returns the proposals with `depth` drafts that are worth another draft pass."""
         able = [p for p in proposals if len(p.tokens) == depth < p.room]
         if not able:
             return []
@@ -110,7 +110,7 @@ class Budget:
         return chosen
 
     def to_verify(self, proposals: Sequence[Proposal]) -> list[list[int]]:
-        """The drafts of each that go in the next step. Call it once a step."""
+        """Returns each proposal's drafts to verify in the next step. Call it once a step."""
         requests, counts = len(proposals), [0] * len(proposals)
         owners = [n for n, proposal in enumerate(proposals) for _ in proposal.tokens]
         chances = [chance for proposal in proposals for chance in proposal.chances]

@@ -20,7 +20,7 @@ class Drafter(ABC):
     network: DraftNetwork | None = None
 
     def add_request(self, slot: int) -> None:  # noqa: B027
-        """The runner has put a new or resumed request in this row of its state."""
+        """Called when the runner puts a new or resumed request in this row of its state."""
 
     @abstractmethod
     def propose(

@@ -46,7 +46,7 @@ def _load(target: nn.Module, config: VllmConfig) -> nn.Module:
 
 
 def positions_of(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The ranges [first, first + count), end to end."""
+    """Returns the ranges [first, first + count), concatenated."""
     return np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
@@ -70,7 +70,7 @@ class DraftNetwork:
         self.max_tokens = max(scheduler.max_num_batched_tokens, 2 * scheduler.max_num_seqs)
 
     def prepare_graphs(self) -> None:
-        """Once its weights are packed."""
+        """Sets up graph replay, or eager execution. Call it after the weights are packed."""
         compiled = compiled_modules(self.model, self._config)
         if self._eager:
             for module in compiled or [self.model]:

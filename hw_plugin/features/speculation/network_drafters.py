@@ -46,7 +46,7 @@ class _NetworkDrafter(Drafter):
             proposal.room = min(proposal.room, self._max_length - 1 - self._computed[proposal.slot])
 
     def _draw(self, active: Sequence[Proposal], budget: Budget, hidden: Tensor) -> None:
-        """One more draft for each, from its row of `hidden`."""
+        """Samples one more draft for each active proposal, from its row of `hidden`."""
         logits, options = self.network.model.compute_logits(hidden), self._options
         slots = torch.tensor([p.slot for p in active])
         positions = torch.tensor([self._computed[p.slot] + len(p.tokens) for p in active])
@@ -69,7 +69,7 @@ class _NetworkDrafter(Drafter):
         active: Sequence[Proposal],
         hidden: tuple[Tensor, Tensor],
     ) -> None:
-        """From the network's output at the last known token of each of `active`."""
+        """Drafts while it pays. `hidden` is the output at each active request's last token."""
         for depth in range(1, max(p.room for p in active) + 1):
             self._draw(active, budget, hidden[0])
             row_of = {p.slot: row for row, p in enumerate(active)}
@@ -83,7 +83,7 @@ class _NetworkDrafter(Drafter):
 
 
 class ModelDrafter(_NetworkDrafter):
-    """While a request is not drafted for, its tokens wait, and the model catches up later."""
+    """Drafts with a small model, which catches up later on requests that it has skipped."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class ModelDrafter(_NetworkDrafter):
         options: CPUSamplingStates,
         keeps_blocks: bool,
     ) -> None:
-        """Unless the model's layers keep all their blocks, it could come too late for some."""
+        """`keeps_blocks` says that no layer frees KV blocks early, so the model may lag."""
         super().__init__(network, requests, options)
         self._may_lag = keeps_blocks
         self._fed = np.zeros(requests.max_num_reqs, np.int64)  # Tokens whose KV it has.
@@ -148,7 +148,7 @@ class ModelDrafter(_NetworkDrafter):
 
 
 class HeadDrafter(_NetworkDrafter):
-    """It takes each hidden state with the token that came next, so it has to follow every step."""
+    """Drafts with an MTP or EAGLE-3 head, which must be fed every step's hidden states."""
 
     def propose(
         self,

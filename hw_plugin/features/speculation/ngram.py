@@ -19,7 +19,10 @@ _LONGEST = 16
 
 
 def find_match(tokens: np.ndarray, shortest: int, longest: int) -> tuple[int, int]:
-    """Where the longest earlier copy of the last tokens ends, and its length. The latest wins."""
+    """Returns the end and length of the longest earlier copy of the last tokens, or (0, 0).
+
+    Of equally long copies, the latest wins.
+    """
     ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
     if not len(ends):
         return 0, 0

@@ -27,7 +27,7 @@ class StateRollback:
         ]
 
     def keep(self, slot: int, first: int, fed: int, kept: int) -> None:
-        """The request was fed `fed` tokens from position `first`, and `kept` of them stand."""
+        """Rolls the state back to `kept` of the `fed` tokens that began at position `first`."""
         for states, table, size in self._groups:
             running = (first + fed - 1) // size
             # Each is a column of the block table, and how many of the tokens its state must have.

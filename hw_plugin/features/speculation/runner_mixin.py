@@ -63,7 +63,7 @@ class SpeculationMixin(Runner):
     model: Any
 
     def load_draft_network(self) -> None:
-        """Once the target has loaded, and before its weights are packed."""
+        """Loads any draft network. Call it after the target loads, before weights are packed."""
         spec = self.vllm_config.speculative_config
         if spec and spec.method != "ngram":
             self.draft_network = DraftNetwork(self.model, self.vllm_config)
@@ -103,7 +103,7 @@ class SpeculationMixin(Runner):
 
     @torch.inference_mode()
     def measure_speculation(self) -> None:
-        """Once the graphs are captured."""
+        """Times the target and the drafter to set the budget. Call it after graph capture."""
         if not self.drafter:
             return
         # Random tokens, because a step on experts costs more the more of them it uses.
@@ -146,7 +146,7 @@ class SpeculationMixin(Runner):
         return batch
 
     def without_auxiliary_states(self, result: Any) -> Any:
-        """For EAGLE-3 the model also returns some inner layers' states, which are put aside."""
+        """Returns the model's output, and stores the inner layers' states that EAGLE-3 adds."""
         if self.draft_network and isinstance(result, tuple):
             result, self._auxiliary = result
         return result

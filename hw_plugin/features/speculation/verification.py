@@ -24,7 +24,7 @@ Drafts = dict[str, list[int]]
 
 
 def without_padding(step: SchedulerOutput) -> SchedulerOutput:
-    """For a GPU's graphs, vLLM may pad a new request with drafts of -1. They count as rejected."""
+    """Removes the drafts of -1 that vLLM adds for a GPU's graphs. They count as rejected."""
     drafts = step.scheduled_spec_decode_tokens
     padded = {name: len(tokens) for name, tokens in drafts.items() if tokens[0] < 0}
     if not padded:
