@@ -15,7 +15,7 @@ _FOLDERS = ("config", "api", "engine", "executors", "worker", "connectors")
 
 @functools.cache
 def declared() -> Registry:
-    """All of the plugin's hijacks. Declaring them imports nothing from vLLM."""
+    """Returns all of the plugin's hijacks. Declaring them imports nothing from vLLM."""
     found = (
         importlib.import_module(f"{__name__}.{folder}.{module.name}").hijack
         for folder in _FOLDERS
@@ -35,11 +35,11 @@ def install() -> None:
 
 
 def of_other_packages() -> list[Hijack]:
-    """Those that other plugins have declared with this registry, so far, in this process."""
+    """Returns the hijacks that other plugins have declared so far in this process."""
     return sorted({*Hijack.everywhere} - {*declared()}, key=lambda hijack: hijack.toggle)
 
 
 def report(process: str) -> dict[str, Any]:
-    """Every hijack's state in this process."""
+    """Returns every hijack's state in this process."""
     states = [hijack.describe() for hijack in (*declared(), *of_other_packages())]
     return {"process": process, "pid": os.getpid(), "hijacks": states}

@@ -119,12 +119,15 @@ def add_policies(hijack: Hijack, uses: str = "") -> None:
 
 
 def delegate(module: str, name: str) -> Callable[..., Any]:
-    """A method whose body is the function of that name, in a module imported on first use."""
+    """Returns a method that calls the function `name` in `module`, imported on first use."""
     return lambda *args, **kwargs: getattr(importlib.import_module(module), name)(*args, **kwargs)
 
 
 def add_utilities(hijack: Hijack, declared: Sequence[calls.Declaration], module: str) -> None:
-    """`module` has a function for each, which takes the engine core and then the arguments."""
+    """Adds each declared utility to the engine core and its clients.
+
+    `module` has a function for each, which takes the engine core and then the arguments.
+    """
     entry = f"answer_{hijack.name}"
     hijack.adds(CORE, name=entry)(calls.answer)
     hijack.relies_on(f"{CLIENTS}:AsyncMPClient.call_utility_all_async")

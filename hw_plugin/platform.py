@@ -157,7 +157,7 @@ class HwPlatform(Platform):
 
     @classmethod
     def check_runner_kv_caches_multi_layer(cls) -> None:
-        """Several attention layers may share a layer index."""
+        """Does nothing, since several attention layers may share a layer index here."""
 
     @classmethod
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
@@ -190,8 +190,8 @@ class HwPlatform(Platform):
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        """There is only one."""
+        """Does nothing, since there is only one device."""
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        """vLLM has already seeded torch's CPU generator, which is ours."""
+        """Does nothing, since vLLM has already seeded torch's CPU generator, which is ours."""

@@ -33,7 +33,7 @@ def create_config(proceed: Proceed, arguments: EngineArgs) -> object:
 
 @hijack.around(f"{_ARGUMENTS}:get_model_path", signature="(model, revision=...)")
 def get_model_path(proceed: Proceed, *, model: object) -> object:
-    """Offline, vLLM would look for REPO:TYPE in the hub's cache."""
+    """Leaves a GGUF name as it is. Offline, vLLM would look for REPO:TYPE in the hub's cache."""
     from hw_plugin.formats.gguf import locate
 
     return model if locate.is_gguf(str(model)) else proceed()

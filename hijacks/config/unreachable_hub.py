@@ -45,7 +45,7 @@ def create_config(proceed: Proceed, arguments: EngineArgs) -> object:
     signature="(repo_id, *, revision=..., repo_type=..., token=...)",
 )
 def list_repo_files(proceed: Proceed, *, repo_id: str, revision: str | None) -> object:
-    """Offline, vLLM finds no files, and would take a Mistral checkpoint for another kind."""
+    """Lists the cached files when offline. vLLM finds none, and misreads Mistral checkpoints."""
     from huggingface_hub import is_offline_mode
 
     from hw_plugin.host import hub

@@ -24,7 +24,7 @@ hijack.relies_on("vllm.v1.request:Request.resumable")
 
 @hijack.around("vllm.config.vllm:VllmConfig._limit_max_model_len_to_draft", signature="(self)")
 def limit_context(proceed: Proceed) -> None:
-    """Our drafters stop at the end of their own context."""
+    """Does nothing, since our drafters stop at the end of their own context."""
 
 
 @hijack.around(f"{shared.SCHEDULER}.update_draft_token_ids", signature="(self, draft_token_ids)")

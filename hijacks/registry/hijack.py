@@ -37,7 +37,7 @@ class HijackError(RuntimeError):
 
 
 def _exists(module: str) -> bool:
-    """Unlike importlib's own search, imports no parent package."""
+    """Whether the module exists. Unlike importlib's own search, it imports no parent package."""
     if module in sys.modules:
         return True
     spec = importlib.util.find_spec(module.partition(".")[0])
@@ -65,7 +65,7 @@ class Hijack:
         prefix: str = "HW_PLUGIN",
         dispensable: bool = False,
     ) -> None:
-        """`requires` names the optional packages without which there is nothing to patch.
+        """Declares a hijack. It is skipped unless the optional packages in `requires` exist.
 
         A `dispensable` hijack keeps no answer right and no server safe, or else serves only a
         feature that refuses to start without it.
@@ -102,7 +102,7 @@ class Hijack:
     def around(
         self, target: str, *, signature: str, replaces: bool = False, outside: str | None = None
     ) -> Callable[[Declared], Declared]:
-        """As `wraps`, for a wrapper of the form `(proceed[, instance], *, name, ...)`.
+        """Like `wraps`, but declares a wrapper of the form `(proceed[, instance], *, name, ...)`.
 
         Its keyword-only parameters are given the call's arguments of those names. `proceed()` calls
         the original, and `proceed(name=value)` does so with an argument changed. A wrapper that
@@ -118,7 +118,7 @@ class Hijack:
         return declare
 
     def joins(self, *cuts: SharedCut) -> None:
-        """While this hijack is installed, its name is among each cut's `members`."""
+        """Joins shared cuts: while this hijack is installed, its name is in their `members`."""
         self.targets += (Membership(cut, self.name) for cut in cuts)
 
     def relies_on(self, *paths: str) -> None:
@@ -146,7 +146,7 @@ class Hijack:
 
     @property
     def state(self) -> State:
-        """Read from the targets themselves, not from what was meant to happen."""
+        """The current state, read from the targets themselves and not from what was intended."""
         if self.error:
             return State.FAILED
         if not self._installed:
@@ -201,7 +201,7 @@ class Hijack:
             wrapt.register_post_import_hook(functools.partial(on_import, name=name), name)
 
     def import_targets(self) -> None:
-        """Leaves nothing pending."""
+        """Imports every module that an installed hijack names, so that no patch stays pending."""
         for path in (*(target.path for target in self.targets), *self.relied_on):
             try:
                 if self._installed:
@@ -236,7 +236,7 @@ class Hijack:
                 return self._fail(target.path, error)
 
     def _apply_in_order(self, target: Target, module: ModuleType) -> None:
-        """Goes under a wrapper that belongs outside it, whichever hijack was installed first."""
+        """Applies the target beneath wrappers that belong outside it, in any order of install."""
         applied = (each for hijack in Hijack.everywhere for each in hijack.targets if each.applied)
         name = "shared" if isinstance(target, Membership) else self.name
         outer = [each for each in applied if (each.path, each.outside) == (target.path, name)]

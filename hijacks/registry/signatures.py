@@ -16,14 +16,15 @@ def _text(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> 
 
 
 def signature_of(function: Callable[..., Any]) -> str:
-    """In the form that Hijack.wraps takes: what a caller depends on, and no more."""
+    """Returns the signature as Hijack.wraps takes it, with no annotations or default values."""
     function = inspect.unwrap(function)
     return _text(function, list(inspect.signature(function).parameters.values()))
 
 
 def fits(function: Callable[..., Any], expected: str, *, by_position: bool, exact: bool) -> bool:
-    """Unless `exact`, a new optional parameter fits, since the wrapper passes it through.
+    """Whether the function has the expected signature.
 
+    Unless `exact`, a new optional parameter fits, since the wrapper passes it through.
     If the wrapper takes arguments `by_position`, a new one must not have moved the others.
     """
     function, expected = inspect.unwrap(function), "".join(expected.split())

@@ -25,7 +25,7 @@ class Drift(Exception):
 
 
 def _rebind_imports(old: object, new: object) -> None:
-    """Reaches the copies that `from module import name` has made."""
+    """Replaces `old` with `new` in every module, as `from module import name` makes copies."""
     for module in list(sys.modules.values()):
         # Asking a lazy module for anything could import it.
         if issubclass(type(module), ModuleType):

@@ -22,7 +22,10 @@ _FAILED = RequestError(code="internal_error", message="The engine failed to run 
 
 
 def explain(processor: OutputProcessor, outputs: Iterable[EngineCoreOutput]) -> None:
-    """vLLM takes any output without a pooled tensor for that of a generating request."""
+    """Gives an empty tensor and an error to each pooling output that has ended with no result.
+
+    vLLM takes any output without a pooled tensor for that of a generating request.
+    """
     for output in outputs:
         if output.finish_reason is not None and output.pooling_output is None:
             state = processor.request_states.get(output.request_id)

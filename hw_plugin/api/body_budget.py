@@ -19,7 +19,10 @@ class BadBody(ValueError):
 
 
 class Budget:
-    """One body at a time may overdraw it, or bodies that are half read would wait on each other."""
+    """The bytes that request bodies may hold together.
+
+    One body at a time may overdraw it, or bodies that are half read would wait on each other.
+    """
 
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
         self._left = most_bytes
@@ -50,7 +53,7 @@ class Body:
         self.data = b""
 
     async def read(self, next_part: Callable[[], Awaitable[bytes]], size: int, limit: int) -> None:
-        """`next_part` returns nothing at the end. `size` is what the client has announced."""
+        """Reads into `data` until `next_part` returns b"". `size` is the announced length."""
         received = io.BytesIO()
         while max(size, received.tell()) <= limit:
             try:

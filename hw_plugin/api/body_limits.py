@@ -29,13 +29,13 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def check_values(body: bytes) -> None:
-    """Counts without parsing, so the commas and brackets inside strings count too."""
+    """Refuses a body with too many commas and brackets, counting those inside strings too."""
     if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise BadBody(413, f"The body has over {MAX_VALUES} commas and brackets. Send it in parts.")
 
 
 def check_text(body: bytes) -> None:
-    """Python reads half of a surrogate pair, and then cannot write it, even in an error."""
+    """Refuses invalid Unicode and lone surrogates, which Python can parse but never encode."""
     try:
         text = body.decode(json.detect_encoding(body))
     except UnicodeDecodeError as error:
@@ -45,7 +45,7 @@ def check_text(body: bytes) -> None:
 
 
 def check_total_text(body: bytes) -> None:
-    """Only media can make a body much larger."""
+    """Refuses a body whose lists of texts are too long in total. Media does not count."""
     characters, fields = 0, {}
     if len(body) > MAX_TEXT_CHARACTERS:
         with suppress(msgspec.DecodeError, RecursionError):

@@ -20,7 +20,7 @@ logger = init_logger("vllm.hw_plugin")
 
 
 class ProxyRoutedClient(DPLBAsyncMPClient):
-    """Placement is the proxy's. Its base class obeys a rank, and balances only what has none."""
+    """A client that warns if the proxy assigns no rank. Its base class then balances the load."""
 
     def get_core_engine_for_request(self, request: EngineCoreRequest) -> bytes:
         extra = request.sampling_params and request.sampling_params.extra_args
@@ -34,7 +34,7 @@ class ProxyRoutedClient(DPLBAsyncMPClient):
 
 
 def for_instance(client: AsyncMPClient, config: VllmConfig) -> AsyncMPClient:
-    """An instance with a KV connector stands behind a prefill/decode proxy."""
+    """Returns the client, as a ProxyRoutedClient if a KV connector implies a proxy in front."""
     if isinstance(client, DPLBAsyncMPClient) and has_peers(config):
         extend(client, ProxyRoutedClient)
     return client
@@ -49,7 +49,10 @@ def give_rank(client: DPAsyncMPClient, request: EngineCoreRequest) -> None:
 
 
 async def abort_on_other_engines(client: DPAsyncMPClient, requests: list[str]) -> None:
-    """This client keeps no record of where a request went. An engine ignores an unknown id."""
+    """Sends the abort to every other engine, since the client does not record which has a request.
+
+    An engine ignores an unknown id.
+    """
     for engine in client.core_engines:
         if requests and engine != client.core_engine and not client.resources.engine_dead:
             await client._send_input(EngineCoreRequestType.ABORT, requests, engine)

@@ -15,7 +15,7 @@ _SAMPLE, _MARGIN = 256, 16
 
 
 def given_ids(request: object) -> list[list[int]]:
-    """Returns the request's inputs, if they are token ids that it has not vouched for."""
+    """Returns the inputs if they are token ids, unless `add_special_tokens` is false."""
     inputs = getattr(request, "input", None)
     if not (isinstance(inputs, list) and inputs):
         return []

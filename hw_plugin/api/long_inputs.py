@@ -15,7 +15,7 @@ _OF_LENGTH = "input_tokens", "input_text"
 
 
 class Numbering:
-    """Stands for one of vLLM's pooling IO processors, during one request."""
+    """Wraps a pooling IO processor for one request, to say which input is too long."""
 
     def __init__(self, processor: Any) -> None:
         self._processor, self._indices = processor, itertools.count()
@@ -56,7 +56,7 @@ class Numbering:
             raise self._explained(error, *numbered) from None
 
     def render_async(self, given: dict[str, Any], *more: object) -> Awaitable[object]:
-        """vLLM calls this for each input in order, and only then awaits them."""
+        """Numbers and renders an input. vLLM makes these calls in order, before awaiting any."""
         index = next(self._indices)
 
         async def render() -> object:

@@ -39,7 +39,10 @@ def within_salt(prompt: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def hashes_of_content(inputs: ProcessorInputs, hashes: Callable[[], Hashes]) -> Hashes:
-    """`hashes` is vLLM's own, which hashes the content of an item that has no uuid."""
+    """Returns each media item's content hash, even if the client has given the item a uuid.
+
+    `hashes` is vLLM's own function, which hashes the content of an item that has no uuid.
+    """
     uuids, items = inputs.mm_uuid_items or {}, inputs.mm_data_items
     named = [
         (modality, n, items[modality].get_item_for_hash(n) is not None)

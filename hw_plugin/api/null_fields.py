@@ -6,7 +6,7 @@ from fastapi import Request
 
 
 async def drop(request: Request) -> None:
-    """A FastAPI dependency. It edits the parsed body that FastAPI is about to validate."""
+    """A FastAPI dependency that deletes the parsed body's null fields before validation."""
     if "json" in request.headers.get("content-type", ""):
         with contextlib.suppress(ValueError):  # FastAPI reports a body that is not JSON.
             if isinstance(body := await request.json(), dict):

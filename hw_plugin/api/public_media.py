@@ -49,7 +49,7 @@ async def _public_addresses(host: str, port: int) -> list[ResolveResult]:
 
 
 class _Resolver(aiohttp.ThreadedResolver):
-    """Gives the checked addresses, since a second look-up of the name might give others."""
+    """Resolves to the addresses already checked, since a second look-up might give others."""
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
@@ -66,7 +66,7 @@ class PublicConnection(HTTPConnection):
     async def _check(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
-        """Runs before the first request, and before each redirect is followed."""
+        """Refuses a host that is neither public nor allowed, on each request and redirect."""
         host, port = request.url.raw_host or "", request.url.port or 0
         found = None if host in self._hosts else await _public_addresses(host, port)
         _checked.set(None if request.proxy else found)
@@ -82,7 +82,7 @@ class PublicConnection(HTTPConnection):
         return self._session
 
     def get_bytes(self, url: str, *, deadline: float | None = None, **options: Any) -> bytes:
-        """Fetches with aiohttp too, so that there is one check. The caller may be in a loop."""
+        """Fetches through aiohttp, for the same check, on a thread in case a loop is running."""
 
         async def fetch() -> bytes:
             own = PublicConnection(self._hosts)

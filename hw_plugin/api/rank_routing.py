@@ -29,7 +29,7 @@ def out_of_range(count: int) -> str:
 
 
 def parse(values: list[bytes], count: int) -> int | None:
-    """From all of a request's rank headers."""
+    """Returns the rank that the headers name, or None. Raises ValueError for a bad one."""
     distinct = {value.strip() for value in values}
     if not distinct:
         return None

@@ -75,7 +75,7 @@ def check_grammar(params: SamplingParams | PoolingParams) -> None:
 
 
 def _check_vocabulary(request: EngineCoreRequest, size: int) -> None:
-    """A tokenizer may have tokens that the model has no row for."""
+    """Refuses token ids that the tokenizer knows but the model's vocabulary lacks."""
     prompt = request.prompt_token_ids or []
     if is_token := request.prompt_is_token_ids:  # Embeddings are given for the other positions.
         prompt = [token * flag for token, flag in zip(prompt, is_token, strict=False)]
@@ -128,13 +128,16 @@ def check_processed(request: EngineCoreRequest, config: VllmConfig) -> None:
 
 @functools.lru_cache(maxsize=64)
 def _codec(thread: int) -> tuple[MsgpackEncoder, MsgpackDecoder]:
-    """They are slow to make, and each may serve only one thread."""
+    """Returns a thread's own encoder and decoder, which are slow to make and not thread-safe."""
     return MsgpackEncoder(), MsgpackDecoder(EngineCoreRequest)
 
 
 def check_travels(request: EngineCoreRequest) -> None:
-    """One that fails to encode stays in the API server, and one that fails to decode ends the
-    thread that reads the engine's input."""
+    """Refuses a request that cannot be serialized for the engine and read back.
+
+    One that fails to encode stays in the API server, and one that fails to decode ends the
+    thread that reads the engine's input.
+    """
     encoder, decoder = _codec(threading.get_ident())
     light = msgspec.structs.replace(request, prompt_token_ids=None, mm_features=None)
     try:

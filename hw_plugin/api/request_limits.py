@@ -26,7 +26,7 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 
 def _check_lmcache(options: object) -> None:
-    """LMCache reads these in the scheduler, and trusts them."""
+    """Refuses bad LMCache options, which LMCache would read unchecked in the scheduler."""
     for name, value in options.items() if isinstance(options, dict) else ():
         if name in ("disagg_spec", "ret_first_tok"):
             problem = "is for LMCache's prefill/decode mode, which does not run here"

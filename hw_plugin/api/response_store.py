@@ -16,7 +16,7 @@ _ADDRESS = "_HW_PLUGIN_RESPONSES"
 
 
 class Store:
-    """The least recently used go first."""
+    """A cache bounded by bytes and by age, which evicts the least recently used entry first."""
 
     def __init__(self, most_bytes: int = MOST_BYTES, seconds: float = MOST_SECONDS) -> None:
         self._entries: TTLCache[str, bytes] = TTLCache(most_bytes, seconds, getsizeof=len)
@@ -36,11 +36,11 @@ class Store:
 
 
 class _Manager(BaseManager):
-    """It answers only processes that hold multiprocessing's key, which children inherit."""
+    """Shares the store with processes that hold multiprocessing's key, which children inherit."""
 
 
 def share_with_children() -> None:
-    """For a process that starts several API servers, any of which may get the next turn."""
+    """Serves one store to all child API servers, since any of them may get the next turn."""
     if _ADDRESS not in os.environ:
         store, os.environ[_ADDRESS] = Store(), f"hw-plugin-responses-{secrets.token_hex(8)}"
         _Manager.register("store", lambda: store)

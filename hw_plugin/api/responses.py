@@ -29,7 +29,7 @@ _REPLAYED = {"message", "reasoning", "function_call", "custom_tool_call", "tool_
 
 
 def _history(name: str | None) -> tuple[list[Any], int] | None:
-    """The items up to that response, and their bytes. None if any turn has gone from the store."""
+    """Returns the items up to that response and their bytes, or None if a turn is not stored."""
     turns, size = [], 0
     while name:
         if not (entry := response_store.store().get(f"items {name}")):

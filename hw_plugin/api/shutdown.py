@@ -61,7 +61,7 @@ class RefuseWhileDraining:
 
 
 def _wait_for_requests(engine: AsyncLLM, seconds: float) -> int:
-    """Returns how many are still unfinished."""
+    """Waits up to `seconds` for requests to finish, and returns how many have not."""
     deadline = time.monotonic() + seconds
     while not engine.errored:
         count = max(engine.output_processor.get_num_unfinished_requests(), _traffic.open_requests)
@@ -72,7 +72,10 @@ def _wait_for_requests(engine: AsyncLLM, seconds: float) -> int:
 
 
 def _drain(engine: AsyncLLM, seconds: float) -> None:
-    """Blocks, so it must not run on the event loop, which has the requests to serve meanwhile."""
+    """Refuses new requests, waits for the open ones, and fails those left after `seconds`.
+
+    It blocks, so it must not run on the event loop, which has the requests to serve meanwhile.
+    """
     _traffic.is_draining = True
     if count := _wait_for_requests(engine, seconds):
         logger.warning("Ending %d requests that did not finish within --shutdown-timeout.", count)

@@ -20,7 +20,7 @@ def _shared_start(a: list[int], b: list[int]) -> int:
 
 
 def _spans(ids: list[int], encoded: Any) -> list[Span]:
-    """`ids` are those of the whole text, which is `encoded`, less any that were truncated."""
+    """Returns each token's character span. `ids` are those of `encoded`, perhaps truncated."""
     whole, pairs = encoded["input_ids"], encoded["offset_mapping"]
     spans: list[Span] = [(start, end) if end > start else _NOWHERE for start, end in pairs]
     head, tail = (_shared_start(ids[::step], whole[::step]) for step in (1, -1))
@@ -46,7 +46,7 @@ def _places(tokenizer: Any, prompt: object, ids: list[int]) -> list[Span]:
 def describe(
     renderer: Any, prompts: Any, outputs: Sequence[PoolingRequestOutput]
 ) -> list[list[dict[str, object]]]:
-    """For each prompt, its tokens. There are none if the rows are not labels' scores."""
+    """Returns each prompt's labelled tokens, or [] if the outputs are not labels' scores."""
     labels, tokenizer = renderer.model_config.hf_config.id2label, renderer.tokenizer
     # A masked language model scores its vocabulary, and a step pooler only some of the tokens.
     if not getattr(tokenizer, "is_fast", False) or any(

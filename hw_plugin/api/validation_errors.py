@@ -24,7 +24,10 @@ def _with_remedy(error: Error) -> Error:
 
 
 def relevant(errors: Sequence[Error]) -> list[Error]:
-    """pydantic gives an error for each type of a union, at a place that ends in the type's name."""
+    """Returns the errors, without those about a union's types that the client did not send.
+
+    pydantic gives an error for each type of a union, at a place that ends in the type's name.
+    """
     past_types = {
         tuple(error["loc"][:depth])
         for error in errors

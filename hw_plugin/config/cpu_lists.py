@@ -8,7 +8,7 @@ MAX_CPUS = 8192  # The most that Linux is built for.
 
 
 def parse(text: str) -> list[int]:
-    """In the order given. Raises ValueError unless it is such a list."""
+    """Returns the numbers in a list such as 0-3,8, in the order given, or raises ValueError."""
     numbers: list[int] = []
     for item in text.split(","):
         if not (match := re.fullmatch(r"\s*([0-9]+)\s*(?:-\s*([0-9]+)\s*)?", item)):

@@ -46,7 +46,7 @@ class Feature:
         return all(map(find_spec, self.requires))
 
     def drift(self) -> list[str]:
-        """What it relies on that the installed vLLM no longer has."""
+        """Returns a message for each name that the feature relies on and this vLLM lacks."""
         paths = self.relies_on if self.is_available() else ()
         return [problem for path in paths if (problem := upstream.problem_with(path))]
 
@@ -71,7 +71,7 @@ def hijack_works(name: str) -> bool:
 
 
 def uses_hijack(feature: str, name: str) -> Rule:
-    """For a hijack that the user may switch off, but must not lose without knowing it."""
+    """Returns a rule that refuses to start if the hijack is on but does not fit this vLLM."""
     problem = _hijack_drift(name)
     return problem, f"{feature} on this vLLM", (problem or "").removesuffix(".")
 

@@ -17,7 +17,7 @@ TRAILER_BYTES = 20
 
 
 def dtype_of(model: ModelConfig) -> torch.dtype:
-    """vLLM's annotation also allows the flag's text, which it has resolved by the time we ask."""
+    """Returns `model.dtype` as a torch.dtype. vLLM has resolved the flag's text by now."""
     return cast("torch.dtype", model.dtype)
 
 
@@ -35,5 +35,5 @@ def is_recurrent(model: ModelConfig | None) -> bool:
 
 
 def is_encoder(model: ModelConfig) -> bool:
-    """Whether it pools, and each token of a text sees every other."""
+    """Whether it is a pooling model with bidirectional attention."""
     return model.runner_type == "pooling" and model.attn_type == "encoder_only"

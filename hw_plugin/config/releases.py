@@ -46,12 +46,12 @@ def _is_0_35() -> bool:
 
 
 def lora_metadata_sizes(max_loras: int, vocab_size: int) -> tuple[int, ...]:
-    """The last arguments of a Punica wrapper's _update_base_metadata."""
+    """Returns the last arguments of a Punica wrapper's _update_base_metadata."""
     return (max_loras, vocab_size) if _is_0_35() else (max_loras,)
 
 
 def push_key(registration: dict[str, Any], request_id: str) -> str:
-    """Under which key a prefiller holds a decoder's registration for a push."""
+    """Returns the key under which a prefiller holds a decoder's registration for a push."""
     return request_id if _is_0_35() else registration["transfer_id"]
 
 
@@ -60,7 +60,7 @@ PUSH_RANKS = "tp_mappings" if _is_0_35() else "source_ranks"
 
 
 def push_ranks(prefiller: object, decoder_engine: str) -> list[int]:
-    """The ranks of a decoder to which this rank of a prefiller writes."""
+    """Returns the decoder's ranks to which this rank of a prefiller writes."""
     found = getattr(prefiller, PUSH_RANKS)[decoder_engine]
     return found.all_source_ranks if _is_0_35() else sorted(set().union(*found))
 
@@ -74,14 +74,15 @@ MAMBA2_PROJECTION = "in_proj" if _is_0_35() else "_project_in"
 
 
 def mamba2_projections(mixer: Any, hidden_states: object) -> tuple[Any, Any]:
-    """The gate, and a tensor whose last columns are the inputs of the convolution and the scan."""
+    """Returns the gate, and a tensor whose last columns feed the convolution and the scan."""
     first, second = getattr(mixer, MAMBA2_PROJECTION)(hidden_states)
     return (first[:, : mixer.tped_intermediate_size], first) if _is_0_35() else (first, second)
 
 
 def keep_layerwise_reload() -> None:
-    """From 0.36, vLLM would note where each weight lies in memory, to reload it there.
+    """Keeps vLLM reloading weights layer by layer.
 
+    From 0.36, vLLM would note where each weight lies in memory, to reload it there.
     Our weights are packed elsewhere, and a quantized one has no such memory at all.
     """
     if not _is_0_35():

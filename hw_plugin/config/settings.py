@@ -35,7 +35,7 @@ _OFF = ("0", "false", "off", "no")
 
 
 def _read(name: str) -> str:
-    """An empty variable counts as unset."""
+    """Returns the variable, stripped and in lower case. Empty and unset both give ""."""
     return os.environ.get(name, "").strip().lower()
 
 
@@ -89,7 +89,7 @@ def threads() -> int | None:
 
 
 def prefill_seconds() -> float | None:
-    """How long a step's prefill may take while a request is decoding, if there is a bound."""
+    """Returns how long a step's prefill may take while a request decodes, or None for no bound."""
     value = _read("HW_PLUGIN_PREFILL_SECONDS") or "1"
     if value in _OFF:
         return None
@@ -99,7 +99,7 @@ def prefill_seconds() -> float | None:
 
 
 def binding() -> Literal["auto", "nobind"] | list[list[int]]:
-    """If it is neither word, the CPUs of each rank on this host."""
+    """Returns "auto", "nobind", or the CPUs of each rank on this host."""
     value = _read(BINDING)
     if value in ("", "auto"):
         return "auto"
@@ -123,7 +123,7 @@ def names_an_isa() -> bool:
 
 
 def allowed_isas(known: list[str]) -> list[str]:
-    """Of this architecture's instruction sets, best first, those that HW_PLUGIN_ISA allows."""
+    """Returns the instruction sets in `known`, best first, that HW_PLUGIN_ISA allows."""
     if not names_an_isa():
         return known
     value = _read("HW_PLUGIN_ISA")
@@ -139,7 +139,7 @@ def profile_dir() -> Path:
 
 
 def mmproj() -> Path | bool:
-    """The file of a GGUF model's vision tower, or else whether to look for one."""
+    """Returns the file of a GGUF model's vision encoder, or else whether to look for one."""
     if (value := _read("HW_PLUGIN_MMPROJ")) in ("", "auto", *_ON, *_OFF):
         return value not in _OFF
     return _path("HW_PLUGIN_MMPROJ")

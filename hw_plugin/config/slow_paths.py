@@ -49,7 +49,7 @@ def note(message: str) -> None:
 
 
 def of_running_engines() -> dict[int, list[str]]:
-    """By process id. Removes what dead processes left."""
+    """Returns the slow paths of each live process, by id, and deletes dead processes' files."""
     found = {}
     for path in sorted(_folder().glob("[0-9]*-*")):
         pid = int(path.name.partition("-")[0])

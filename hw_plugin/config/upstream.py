@@ -14,7 +14,7 @@ _ABSENT = object()
 
 
 def split(path: str) -> tuple[str, list[str]]:
-    """The module, and the parts of the qualified name."""
+    """Returns a path's module, and the parts of its qualified name."""
     module, colon, qualified = path.partition(":")
     if not (module and colon and qualified):
         raise ValueError(f"A target is written module:name or module:Class.name, not {path!r}")
@@ -42,7 +42,7 @@ def _instances_have(cls: type, name: str) -> bool:
 
 
 def missing_part(module: ModuleType, parts: list[str]) -> str | None:
-    """The first part of a qualified name that does not exist, if any."""
+    """Returns the first part of a qualified name that does not exist, if any."""
     owner: object = module
     for part in parts:
         found = inspect.getattr_static(owner, part, _ABSENT)
@@ -53,7 +53,7 @@ def missing_part(module: ModuleType, parts: list[str]) -> str | None:
 
 
 def problem_with(path: str) -> str | None:
-    """Imports the name's module. A path with no colon is a module that must import."""
+    """Imports the path and returns what is wrong, or None. With no colon, it names a module."""
     module, parts = split(path) if ":" in path else (path, [])
     try:
         missing = missing_part(importlib.import_module(module), parts)
@@ -63,5 +63,5 @@ def problem_with(path: str) -> str | None:
 
 
 def members(owner: str, names: str) -> list[str]:
-    """The paths of several names, separated by spaces, in one "module:Class"."""
+    """Returns the path of each of the space-separated `names` in `owner`, a "module:Class"."""
     return [f"{owner}.{name}" for name in names.split()]

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 @functools.lru_cache(4096)
 def _first_seen(number: int, path: str) -> list[tuple[object, str]]:
-    """The state of an adapter's files when this engine first met it, and their digest."""
+    """Returns the cached list that records an adapter's files and digest as first seen."""
     return []
 
 
 def of(adapter: LoRARequest) -> str:
-    """By its files' contents, so that servers agree whatever they call it."""
+    """Returns a digest of the adapter's files, so that servers agree whatever they call it."""
     from vllm.lora.utils import get_adapter_absolute_path
 
     seen = _first_seen(adapter.lora_int_id, adapter.lora_path)
@@ -42,7 +42,7 @@ def of(adapter: LoRARequest) -> str:
 
 @contextmanager
 def loading(adapter: LoRARequest) -> Iterator[None]:
-    """A server loads an adapter ahead of its first request, and its files may change in between."""
+    """Records an adapter's identity as it loads, since its files may change before first use."""
     of(adapter)
     try:
         yield

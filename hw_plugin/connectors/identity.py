@@ -47,7 +47,7 @@ class Identity:
     settings: Mapping[str, tuple[Reach, object]]
 
     def that_change(self, reach: Reach) -> dict[str, object]:
-        """Returns the settings that can change at least so much."""
+        """Returns the settings whose reach is at least `reach`."""
         return {name: value for name, (own, value) in self.settings.items() if own >= reach}
 
     def digest(self, reach: Reach) -> str:
@@ -82,7 +82,7 @@ def _default(field: dataclasses.Field[Any]) -> object:
 
 
 def _fields(section: Any, prefix: str = "") -> Iterator[Setting]:
-    """Yields the fields that count and are not at their defaults."""
+    """Yields the fields that affect the identity and are not at their defaults."""
     for field in dataclasses.fields(section) if section else ():
         path, value = prefix + field.name, getattr(section, field.name, None)
         if path in SECTIONS:
@@ -183,7 +183,7 @@ def _weights(model: ModelConfig, config: VllmConfig) -> str:
 
 
 def _of_draft(config: VllmConfig) -> dict[str, tuple[Reach, object]]:
-    """A draft model's KV shares the blocks, and changes no answer."""
+    """Returns the draft model's settings. Its KV shares the blocks, but changes no answer."""
     spec = config.speculative_config
     if not (spec and (draft := spec.draft_model_config) and draft is not config.model_config):
         return {}

@@ -58,7 +58,7 @@ def why_unknown(model: ModelConfig, load: LoadConfig) -> str | None:
 
 
 def _folder(name: str, revision: str | None) -> Path | None:
-    """Returns None for a model on Hugging Face's hub. ModelScope's have no commit to go by."""
+    """Returns the local folder, or None on Hugging Face's hub. ModelScope's have no commit."""
     from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
     folder = Path(maybe_download_from_modelscope(name, revision) or name)
@@ -80,7 +80,7 @@ def _local_files(model: ModelConfig) -> list[Path]:
 
 
 def _commit(name: str, revision: str | None, load: LoadConfig) -> str | None:
-    """A branch moves, so this is the commit that it pointed to when the model was fetched."""
+    """Returns the commit that the revision pointed to when the model was fetched, if known."""
     if re.fullmatch("[0-9a-f]{40}", resolved := getattr(revision, "resolved", revision) or ""):
         return resolved
     config = try_to_load_from_cache(name, "config.json", load.download_dir, revision)
@@ -98,13 +98,13 @@ def of_checkpoint(model: ModelConfig, load: LoadConfig) -> str | None:
 def of_repository(
     name: str, revision: str | None, load: LoadConfig, subfolder: str | None = None
 ) -> str | None:
-    """Returns the same for a folder or a repository that is not the model's own."""
+    """Returns the digest or commit of a folder or repository that is not the model's own."""
     folder = _folder(name, revision)
     return of_files(_files(folder / (subfolder or ""))) if folder else _commit(name, revision, load)
 
 
 def of_secondary(built: object, model: ModelConfig, load: LoadConfig) -> Iterator[str | None]:
-    """Yields the same for each other place from which a built model has read weights."""
+    """Yields the digest or commit of each other source of a built model's weights."""
     for source in getattr(built, "secondary_weights", ()):
         name, revision = source.model_or_path, source.revision
         if name != model.model or (source.subfolder and _folder(name, revision)):

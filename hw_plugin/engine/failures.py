@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def _spoilt_blocks(scheduler: Scheduler, request: Request) -> set[int]:
-    """Those written from this step on. The prefix cache lists them before they are computed."""
+    """Returns the blocks written from this step on, which the prefix cache already lists."""
     start = request.num_computed_tokens - request.num_in_flight_tokens
     groups = scheduler.kv_cache_config.kv_cache_groups
     blocks = scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
@@ -31,7 +31,7 @@ def _spoilt_blocks(scheduler: Scheduler, request: Request) -> set[int]:
 
 
 def _discard_kv(scheduler: Scheduler, errors: dict[str, StepError]) -> None:
-    """Requests that took a failed one's blocks for a prefix hit start again, as if preempted."""
+    """Evicts failed requests' blocks, and preempts requests that took them for a prefix hit."""
     manager = scheduler.kv_cache_manager
     known = [scheduler.requests.get(name) for name, error in errors.items() if error.spoils_kv]
     spoilers = [request for request in known if request and not request.is_finished()]
@@ -49,7 +49,7 @@ def _discard_kv(scheduler: Scheduler, errors: dict[str, StepError]) -> None:
 
 
 def end(scheduler: Scheduler, errors: dict[str, StepError]) -> list[Request]:
-    """Before update_from_output, which then passes over these requests and their tokens."""
+    """Ends the failed requests. Call it before update_from_output, which then skips them."""
     _discard_kv(scheduler, errors)
     return scheduler.finish_requests(errors, RequestStatus.FINISHED_ERROR)
 

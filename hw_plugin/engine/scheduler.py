@@ -112,7 +112,7 @@ class PolicyScheduler(Scheduler):
 
 
 def with_policies(chosen: type, hijacks: Collection[str]) -> type:
-    """`chosen` is vLLM's class or the user's, and `hijacks` are those that are switched on."""
+    """Returns a subclass of the scheduler `chosen` that runs the policies of these hijacks."""
     if not issubclass(chosen, Scheduler):
         slow_paths.note("--scheduler-cls does not derive from vLLM's, so it has no policies.")
         return chosen

@@ -42,7 +42,7 @@ def _sum_in_order(leaders: Any, x: Tensor) -> None:
 
 
 def _exchange(x: Tensor, number: int) -> None:
-    """The part of an all-reduce that no kernel can do, and so a break in a graph."""
+    """Runs the part of an all-reduce that no kernel can do, which makes it a graph break."""
     if library.is_diverted():
         return
     leaders = _groups[number].leaders
@@ -60,7 +60,7 @@ _library.impl("exchange", _exchange, "CPU")
 
 
 class Collectives:
-    """`capacity` is the largest tensor, in bytes, that goes through shared memory in one piece."""
+    """A group's all-reduce and all-gather. Shared memory takes `capacity` bytes at a time."""
 
     def __init__(self, group: dist.ProcessGroup, host: str, capacity: int, overlaps: bool) -> None:
         hosts = [""] * group.size()
@@ -105,7 +105,7 @@ class Collectives:
         return buffer.join(x.new_empty(x.shape))
 
     def side_by_side(self, x: Tensor) -> Tensor:
-        """Every rank's [rows, cols], as [rows, ranks * cols]. For ranks on one host."""
+        """Gathers every rank's [rows, cols] into [rows, ranks * cols]. Only within one host."""
         out = x.new_empty(len(x), self._buffer.ranks, x.shape[1])
         step = self._buffer.capacity // (x.shape[1] * x.itemsize)
         for piece, place in zip(x.split(step), out.split(step), strict=True):

@@ -13,7 +13,7 @@ AGREEMENT_TIMEOUT = timedelta(seconds=10)
 
 
 def on_any_rank(flags: dict[Name, bool]) -> list[Name]:
-    """Those that are true on some rank. Every rank gives the same names, in the same order."""
+    """Returns the names flagged on any rank. All ranks must pass the same names, in one order."""
     # Floats go through shared memory, which is quick enough for every step.
     counts = torch.tensor([*flags.values()], dtype=torch.float32)
     if flags:
@@ -22,7 +22,7 @@ def on_any_rank(flags: dict[Name, bool]) -> list[Name]:
 
 
 def first_of_any_rank(message: str | None) -> str | None:
-    """Over the pipeline stages too. It is too slow for a step."""
+    """Returns the first message of any tensor or pipeline rank. It is too slow for a step."""
     for group in (get_tp_group(), get_pp_group()):
         if group.world_size > 1:
             messages: list[Any] = [None] * group.world_size
@@ -32,7 +32,10 @@ def first_of_any_rank(message: str | None) -> str | None:
 
 
 def raise_unless_on_every_rank(error: Exception) -> None:
-    """If only this rank has raised, the others are in a collective, and the engine must end."""
+    """Raises `error`, to end the engine, unless every tensor-parallel rank has failed too.
+
+    If only this rank has raised, the others are waiting in a collective.
+    """
     if get_tp_group().world_size > 1:
         try:
             # Not monitored_barrier, whose time limit binds only the first rank.

@@ -11,7 +11,7 @@ from hw_plugin.native import library
 
 
 def _experts(x: Tensor, weights: Tensor, ids: Tensor, layer_name: str) -> Tensor:
-    """A break in a graph, because its sizes depend on the other ranks' batches."""
+    """Runs the experts across the ranks. A graph break, as sizes depend on the others' batches."""
     if library.is_diverted():
         return torch.empty_like(x)
     group, context = get_dp_group(), get_forward_context()

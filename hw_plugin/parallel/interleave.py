@@ -50,13 +50,16 @@ _current: ContextVar[tuple[_Baton, int] | None] = ContextVar("current", default=
 
 
 def hand_over() -> None:
-    """Returns when the other has had its turn. Outside `alternate`, at once."""
+    """Lets the other function run until it hands back. Does nothing outside `alternate`."""
     if current := _current.get():
         current[0].hand_over(current[1])
 
 
 def alternate(functions: Sequence[Callable[[], Any]], helper: Executor) -> list[Any]:
-    """The first begins, on this thread. The first error is raised, once both have ended."""
+    """Runs two functions in turns, and returns their results.
+
+    The first begins, on this thread. The first error is raised once both have ended.
+    """
     baton = _Baton()
     second = helper.submit(baton.run, 1, functions[1])
     results = [baton.run(0, functions[0]), second.result()]

@@ -19,7 +19,7 @@ class Half(NamedTuple):
 
 
 def _halves(starts: np.ndarray, cut: int) -> tuple[Half, Half]:
-    """A request that the cut passes through is in both."""
+    """Splits the batch at the token `cut`. A request that spans the cut is in both halves."""
     ends_first, begins_second = (
         np.searchsorted(starts, cut),
         np.searchsorted(starts, cut, "right") - 1,
@@ -60,7 +60,7 @@ def _reads_from(reader: Half, writer: Half, whole: HwAttentionMetadata, block_si
 def choose(
     starts: np.ndarray, groups: Sequence[tuple[HwAttentionMetadata, int]]
 ) -> tuple[Half, Half] | None:
-    """The halves in the order in which they run, or None if no cut is safe.
+    """Returns the halves in the order in which they run, or None if no cut is safe.
 
     `starts` are the requests' first tokens. `groups` are each KV group's metadata and block size.
 

@@ -55,10 +55,10 @@ class Overlap(WorkerFeature):
         return runner.parallel_config.use_ubatching
 
     def weights_changed(self, from_checkpoint: bool) -> None:
-        """Both halves run the model's own forward pass."""
+        """Does nothing, since both halves run the model's own forward pass."""
 
     def inputs_ready(self, batch: InputBatch, tables: Sequence[Tensor], slots: Tensor) -> None:
-        """Dummy runs do not come here, and so run whole."""
+        """Chooses how to split this step's batch. Dummy runs skip this, and so run whole."""
         sizes, self._halves = self.runner.block_tables.block_sizes, None
         if ubatch_utils.check_ubatch_thresholds(
             self._config, batch.num_tokens, batch.num_tokens == batch.num_reqs

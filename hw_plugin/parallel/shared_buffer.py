@@ -16,7 +16,7 @@ _TIMEOUT_SECONDS = 1800.0
 
 
 def host() -> str:
-    """Equal for processes that can open each other's files, and that no network separates."""
+    """Returns a host id, equal for processes on one network that can open each other's files."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     spaces = (os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid"))
     return " ".join((boot, *spaces, str(os.getuid())))
@@ -33,7 +33,7 @@ class SharedBuffer:
 
     @classmethod
     def open(cls, group: dist.ProcessGroup, members: list[int], capacity: int) -> "SharedBuffer":
-        """Every rank of `group` calls this, with the ranks that are on its own host."""
+        """Maps the buffer. Every rank of `group` must call this, with its own host's ranks."""
         # Unlike a file in /dev/shm, it has no quota, and no crash can leave it behind.
         file, size = os.memfd_create("hw-plugin-collectives"), len(members) * row_bytes(capacity)
         try:

@@ -68,7 +68,7 @@ def _rival() -> str | None:
 
 @functools.cache
 def decide() -> Decision:
-    """Raises Refusal where the plugin ought to run and cannot."""
+    """Returns whether the plugin is active, and why. Raises Refusal if it should be but cannot."""
     mode = settings.mode()
     if mode == "off":
         return Decision(False, "HW_PLUGIN is off")

@@ -23,7 +23,7 @@ def _explained(error: Exception, model: str) -> str | None:
 
 @contextmanager
 def collecting(model: str) -> Iterator[None]:
-    """In the first process. Raises Refusal for a mistake that it or any other has met."""
+    """Raises Refusal in the first process for a start-up mistake that any process has met."""
     with open(os.memfd_create("start-up")) as reports:
         os.environ[_REPORTS] = f"/proc/{os.getpid()}/fd/{reports.fileno()}"
         try:
@@ -39,7 +39,7 @@ def collecting(model: str) -> Iterator[None]:
 
 @contextmanager
 def reporting(model: str) -> Iterator[None]:
-    """In an engine or a worker. On a mistake it exits with no traceback."""
+    """Reports an engine's or worker's mistake to the first process, and exits with no traceback."""
     try:
         yield
     except Exception as error:
@@ -53,7 +53,7 @@ def reporting(model: str) -> Iterator[None]:
 
 @contextmanager
 def deaf_to_ctrl_c() -> Iterator[None]:
-    """For the processes started within. A terminal signals them all, but their parent ends them."""
+    """Makes processes started in this block ignore a terminal's Ctrl-C. Their parent ends them."""
     is_server = _REPORTS in os.environ
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT} if is_server else ())
     try:

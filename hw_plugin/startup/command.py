@@ -34,7 +34,7 @@ def _is_serving() -> bool:
 
 
 def stop(*_: object) -> NoReturn:
-    """KeyboardInterrupt would do instead, but imports swallow it or turn it into other errors."""
+    """Kills all child processes and exits. Imports would swallow or mask a KeyboardInterrupt."""
     for child in multiprocessing.active_children():
         with suppress(psutil.NoSuchProcess):
             for process in (psutil.Process(child.pid), *psutil.Process(child.pid).children(True)):

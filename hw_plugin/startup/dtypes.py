@@ -30,7 +30,7 @@ def is_float32(config: PretrainedConfig, model: str, revision: str | None, forma
 def of_float32(
     config: PretrainedConfig, is_pooling_model: bool, vllms: Callable[..., torch.dtype]
 ) -> torch.dtype:
-    """`vllms` gives vLLM's own choice, or checks the `dtype` that it is given."""
+    """Returns the dtype to run in. `vllms` returns vLLM's choice, or checks a given `dtype`."""
     # Its embeddings are known to bear the rounding. A head's scores, or GPT-2, bear it less well.
     is_bert = is_pooling_model and config.architectures == ["BertModel"]
     if is_bert and library.chosen_isa() in isas.FAST_BFLOAT16:
@@ -44,7 +44,7 @@ def of_float32(
 
 
 def follow_kv_cache(model: ModelConfig, cache_dtype: str) -> None:
-    """vLLM gives the cache the activations' type, so a float16 cache asks for float16 in both."""
+    """Switches activations to float16 for a float16 cache, since vLLM has one type for both."""
     if halves_weights(model) and cache_dtype == "float16":
         model.dtype = torch.float16
         delattr(model.hf_config, FLOAT16_WEIGHTS)

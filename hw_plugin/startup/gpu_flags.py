@@ -16,7 +16,7 @@ _IN_MEMORY = "the weights are in the host's memory already"
 
 
 def _flags(config: VllmConfig) -> Iterator[tuple[str, str, object, str, object]]:
-    """Each flag, why it is ignored, and the object, attribute and value that mean "not given"."""
+    """Yields each flag, why it is ignored, and the object, attribute and default behind it."""
     offload, kernels = config.offload_config, config.kernel_config
     yield "--attention-backend", _OWN_KERNELS, config.attention_config, "backend", None
     yield "--moe-backend", _OWN_KERNELS, kernels, "moe_backend", "auto"
@@ -30,7 +30,7 @@ def _ignore(flag: str, reason: str) -> None:
 
 
 def drop(config: VllmConfig) -> None:
-    """Puts each back, so that the processes that inherit the configuration say nothing more."""
+    """Warns of each GPU flag and resets it, so that child processes do not warn again."""
     for flag, reason, owner, name, default in _flags(config):
         if getattr(owner, name) != default:
             _ignore(flag, reason)

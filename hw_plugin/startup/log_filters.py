@@ -25,13 +25,13 @@ def _is_not_about_gpu_tools(record: logging.LogRecord) -> bool:
 
 
 def _is_not_about_rounding(record: logging.LogRecord) -> bool:
-    """A checkpoint in wider floats than --dtype gets a line for each of its weights."""
+    """Drops the warning that vLLM logs for each weight that it casts between float types."""
     is_cast = str(record.msg).startswith("Attempted to load weight %s with dtype")
     return not (is_cast and _FLOATS.issuperset(map(str, tuple(record.args or ())[1:])))
 
 
 def _is_not_about_a_missing_package(record: logging.LogRecord) -> bool:
-    """vLLM calls an optional module "installed" if the whole package around it is missing."""
+    """Drops vLLM's warning that calls a module "installed" when its whole package is missing."""
     match record.args:
         case (str(module), ModuleNotFoundError(name=missing)):
             return missing != module.partition(".")[0]

@@ -98,7 +98,7 @@ def of_small_cache(length: int | str, fitting: int | str | None) -> str:
 
 
 def _of_cache(error: BaseException) -> str | None:
-    """Only vLLM knows the exact need, once it has grouped and padded the layers."""
+    """Rewords vLLM's error for a small KV cache. Only vLLM knows the need after padding layers."""
     if re.match("No available memory for the cache blocks|Cannot auto-fit", text := str(error)):
         return of_small_cache(0, None)
     if length := re.match(r"To serve at least one request with .*? \((\d+)\)", text):
@@ -108,7 +108,7 @@ def _of_cache(error: BaseException) -> str | None:
 
 
 def explain(error: BaseException, model: str = "") -> str | None:
-    """None if it is no known mistake, and so needs its traceback."""
+    """Returns a known mistake's cause and remedy, or None if the error needs its traceback."""
     chain = [*_chain(error)]
     if refusal := next((each for each in chain if isinstance(each, Refusal)), None):
         return str(refusal)
@@ -125,7 +125,7 @@ def explain(error: BaseException, model: str = "") -> str | None:
 
 
 def check_exists(model: str) -> None:
-    """vLLM would take a mistyped path for a repository's name, and complain of its form."""
+    """Refuses a path that does not exist, which vLLM would call a malformed repository name."""
     from hw_plugin.formats.gguf import locate  # It has its own checks.
 
     path = Path(os.path.expanduser(model))

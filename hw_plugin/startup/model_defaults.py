@@ -20,7 +20,7 @@ def _logger() -> Any:
 
 
 def _keep_states_exact(config: VllmConfig) -> None:
-    """A state that was rounded between steps would make an answer depend on its chunks."""
+    """Keeps recurrent states in float32, since rounding would make answers depend on chunking."""
     cache = config.cache_config
     if {cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype} - {"auto", "float32"}:
         _logger().warning_once(
@@ -30,7 +30,7 @@ def _keep_states_exact(config: VllmConfig) -> None:
 
 
 def _keep_a_state_where_prompts_end(config: VllmConfig) -> None:
-    """Or the next turn would compute again the last block, which is hundreds of tokens long."""
+    """Caches a state near a prompt's end, so the next turn need not redo hundreds of tokens."""
     model, cache = config.model_config, config.cache_config
     # vLLM cannot do so beside a window, and it is untried with drafts and with other connectors.
     applies = model.is_hybrid and cache.enable_prefix_caching and not model.get_sliding_window()
@@ -39,7 +39,7 @@ def _keep_a_state_where_prompts_end(config: VllmConfig) -> None:
 
 
 def _implied_settings(text: Any) -> dict[str, object]:
-    """vLLM needs these in config.json. transformers builds them in, and does not save them."""
+    """Returns the settings that vLLM needs in config.json, but transformers does not save."""
     if text.model_type in ("deepseek_v3", "glm4_moe_lite"):
         return {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     if text.model_type == "minimax_m2":
@@ -54,7 +54,7 @@ def _implied_settings(text: Any) -> dict[str, object]:
 
 
 def _keep_within_positions(model: ModelConfig) -> None:
-    """These number positions from just after the padding token, so their table holds fewer."""
+    """Lowers max_model_len for models whose positions start just after the padding token."""
     text = model.hf_text_config
     is_table = getattr(text, "position_embedding_type", "absolute") == "absolute"
     if is_table and text.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet"):

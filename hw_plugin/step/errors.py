@@ -25,13 +25,13 @@ class StepError(NamedTuple):
 
 @dataclass
 class OutputWithErrors(ModelRunnerOutput):
-    """vLLM's own class has no room for them."""
+    """A ModelRunnerOutput with the step's errors, for which vLLM's own class has no field."""
 
     step_errors: dict[str, StepError] = field(default_factory=dict)
 
 
 class StepErrors:
-    """Only the last pipeline stage answers the scheduler, so earlier ones pass their errors on.
+    """Collects a step's errors, and relays them to the last pipeline stage, which alone replies.
 
     They use the process group's store, which costs a healthy step no message between the stages.
     """
@@ -44,7 +44,7 @@ class StepErrors:
         self.of_this_step: dict[str, StepError] = {}
 
     def add(self, request: str, error: StepError) -> None:
-        """A request keeps its first error, which is the cause of any later one."""
+        """Records a request's error, unless it has one: the first is the cause of any other."""
         if request in self.of_this_step:
             return
         logger.error("Request %s failed: %s", request, error.message)

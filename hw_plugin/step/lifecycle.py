@@ -32,7 +32,7 @@ class StepReport:
 
 class WorkerFeature(ABC):
     def __init__(self, runner: Runner) -> None:
-        """The model has loaded, and the features before this one have been made."""
+        """Called once the model has loaded, and the features before this one have been made."""
         self.runner = runner
 
     @staticmethod
@@ -41,31 +41,31 @@ class WorkerFeature(ABC):
 
     @abstractmethod
     def weights_changed(self, from_checkpoint: bool) -> None:
-        """Must drop or rebuild all that came from the old weights. It has no default for that."""
+        """Must drop or rebuild all that came from the old weights. Abstract, so none forgets."""
 
     def cache_ready(self) -> None:
-        """The KV cache and the connectors exist."""
+        """Called once the KV cache and the connectors exist."""
 
     def before_step(self, step: SchedulerOutput) -> None:
-        """Not for a dummy run."""
+        """Called before each real step, and not before a dummy run."""
 
     def inputs_ready(self, batch: InputBatch, tables: Sequence[Tensor], slots: Tensor) -> None:
-        """The forward pass is next."""
+        """Called once a step's inputs are prepared, just before the forward pass."""
 
     def after_step(self) -> None:
-        """This worker is about to answer. An earlier pipeline stage may never do so."""
+        """Called just before this worker replies. An earlier pipeline stage may never call it."""
 
     def after_direct_step(self) -> None:
-        """An encoder has run a batch that no scheduler made, with none of the events above."""
+        """Called, in place of the step's events, after an encoder runs an unscheduled batch."""
 
     def sleep(self) -> None:
-        """The weights are about to go, so nothing may go on reading them."""
+        """Called before the weights are unloaded. The feature must stop reading them."""
 
     def wake(self) -> None:
-        """In the opposite order, so the weights are back by then."""
+        """Called on waking, in the reverse order of `sleep`, so the weights are back by then."""
 
     def close(self) -> None:
-        """The engine is shutting down."""
+        """Called when the engine shuts down."""
 
 
 Kind = TypeVar("Kind", bound=WorkerFeature)
@@ -86,11 +86,11 @@ class Runner(StandaloneCPUModelRunner):
     _is_asleep = False
 
     def feature(self, kind: type[Kind]) -> Kind | None:
-        """For a method of the worker to reach its own feature."""
+        """Returns the runner's feature of this class, or None if it is not in use."""
         return next((each for each in self.features if isinstance(each, kind)), None)
 
     def networks(self) -> list[tuple[nn.Module, ModelConfig]]:
-        """The model, and any that drafts for it."""
+        """Returns the model and any draft model, each with its configuration."""
         return [(self.model, self.model_config)]
 
     def capture_model(self, prefill_tokens: int = 0) -> None:
@@ -98,7 +98,7 @@ class Runner(StandaloneCPUModelRunner):
         raise NotImplementedError
 
     def towers(self) -> set[nn.Module]:
-        """Every module in them."""
+        """Returns every module in the model's vision and audio encoders."""
         names: Any = self.model._tower_model_names if self.supports_mm_inputs else ()
         roots = (module for name, module in self.model.named_modules() if name in names)
         return {module for root in roots for module in root.modules()}
@@ -115,7 +115,7 @@ class Runner(StandaloneCPUModelRunner):
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        """For what reads or changes the weights, and may be asked of a sleeping engine."""
+        """Wakes a sleeping runner for this block, so that it can read or change the weights."""
         was_asleep = self._is_asleep
         self.wake()
         try:

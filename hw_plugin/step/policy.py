@@ -43,7 +43,10 @@ class Step:
 
 
 class Policy:
-    """Under pipeline parallelism, later steps are scheduled before an earlier one is updated."""
+    """A feature's hooks into the scheduler's step.
+
+    Under pipeline parallelism, later steps are scheduled before an earlier one is updated.
+    """
 
     hijacks: ClassVar[tuple[str, ...]]  # It runs if any of these is switched on.
 
@@ -55,29 +58,29 @@ class Policy:
         return True
 
     def before_schedule(self, step: Step) -> None:
-        """May change `step.limits`."""
+        """Called before vLLM schedules a step. It may change `step.limits`."""
 
     def after_schedule(self, step: Step) -> None:
-        """vLLM has already counted the step's tokens as computed."""
+        """Called after scheduling, when vLLM has already counted the step's tokens as computed."""
 
     def before_update(self, step: Step) -> None:
-        """The workers have answered, and vLLM has not yet seen their answer."""
+        """Called once the workers have answered, before vLLM sees their answer."""
 
     def after_update(self, step: Step) -> None:
-        """Requests that finished in this step are gone."""
+        """Called after vLLM has taken the results. Requests that finished in this step are gone."""
 
     def after_direct_step(self, lengths: list[int], start: float) -> None:
-        """An encoder has run prompts of these lengths, which the scheduler never saw."""
+        """Called after an encoder has run prompts of these lengths without the scheduler."""
 
     def between_steps(self, executor: Executor) -> None:
-        """The engine is awake, and has sent the last step's tokens to their clients."""
+        """Called while the engine is awake, once the last step's tokens have gone to clients."""
 
 
 Kind = TypeVar("Kind", bound=Policy)
 
 
 def running_policy(core: EngineCore, kind: type[Kind]) -> Kind:
-    """For a utility, which is a method of the engine core, to reach its own policy."""
+    """Returns the engine's running policy of this class, for a utility to use."""
     scheduler: Any = core.scheduler
     if not hasattr(scheduler, "policies"):
         raise ValueError("This needs a --scheduler-cls that derives from vLLM's Scheduler.")

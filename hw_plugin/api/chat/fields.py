@@ -77,7 +77,7 @@ def _refuse(name: str, known: Collection[str]) -> NoReturn:
 
 
 def _as_reasoning(name: str, value: Any) -> dict[str, Any] | None:
-    """Returns the same as our fields, for DashScope's, Ollama's, Anthropic's or OpenRouter's."""
+    """Translates a DashScope, Ollama, Anthropic or OpenRouter reasoning field to our fields."""
     given = {"enabled": value} if isinstance(value, bool) else value
     if name not in ("enable_thinking", "think", "thinking", "reasoning") or type(given) is not dict:
         return None
@@ -96,7 +96,7 @@ def _as_reasoning(name: str, value: Any) -> dict[str, Any] | None:
 
 
 def _as_our_fields(name: str, value: Any, fields: Collection[str]) -> dict[str, Any] | None:
-    """Returns the fields that mean the same on this route."""
+    """Returns this route's equivalents of another server's field, or None if there are none."""
     if name in _LIMITS:
         return {limit: value for limit in _LIMITS if limit in fields}
     if name in _CONSTRAINTS:

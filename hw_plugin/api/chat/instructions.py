@@ -54,7 +54,7 @@ class Placement:
 
     @quietly()
     def _render(self, roles: str) -> str:
-        """Returns an empty string if a message is rejected, left out or out of order."""
+        """Renders a sample chat, or returns "" if a message is rejected, dropped or reordered."""
         texts = {f"Sample text {place}.": role for place, role in enumerate(roles.split())}
         conversation: Any = [_trial_message(role, text) for text, role in texts.items()]
         try:
@@ -85,7 +85,7 @@ _placement = functools.lru_cache(8)(Placement)
 
 
 def _as_note(instruction: Message) -> Message:
-    """Returns it as a user's message, marked so that the model can tell whose words they are."""
+    """Returns the instruction as a user message, in <system> tags unless it holds media."""
     if messages.count_media(instruction):
         return {"role": "user", "content": messages.parts_of(instruction)}
     return {"role": "user", "content": f"<system>\n{messages.text_of(instruction)}\n</system>"}

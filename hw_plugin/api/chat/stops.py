@@ -21,7 +21,7 @@ _REQUEST = ChatCompletionRequest.model_validate({"messages": []})
 
 
 class _AfterReasoning(BaseIncrementalDetokenizer):
-    """Has a parser of its own read the reply, and looks for no stop until that finds an answer."""
+    """A detokenizer that ignores stop strings until its own parser finds the answer's start."""
 
     parser: Parser | None
     prompt: list[int] | None

@@ -12,7 +12,7 @@ from hw_plugin.api.tool_use.template import SWITCHES, Options, resolve
 
 
 def _instructions_and_question(request: Any) -> list[sample.Message]:
-    """Returns the two places where a template looks for a command such as `/think`."""
+    """Returns the system prompt and last user message, where a template looks for `/think`."""
     given = request.messages if hasattr(request, "messages") else request.input
     given = [{"role": "user", "content": given}] if isinstance(given, str) else given
     given = [each for each in given if isinstance(each, dict)]

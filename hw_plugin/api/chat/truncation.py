@@ -30,14 +30,14 @@ _MESSAGE_BYTES, _MEDIA_BYTES = 16, 2000
 
 
 class Entry(NamedTuple):
-    """One message, as far as the choice of a cut needs it."""
+    """A message's role and size, which is all that choosing a cut needs."""
 
     role: str
     bytes: int
 
 
 def is_asked_for(params: TokenizeParams) -> bool:
-    """Whether these come from `/v1/responses`, which truncates only under `truncation: "auto"`."""
+    """Whether `params` come from a `/v1/responses` request with `truncation: "auto"`."""
     is_response = params.max_output_tokens_param == "max_output_tokens"
     return is_response and params.truncate_prompt_tokens == -1
 
@@ -100,7 +100,7 @@ def _entry_of(message: messages.Message) -> Entry:
 async def render_chat(
     render: Callable[..., Awaitable[Any]], conversation: list[Any], params: TokenizeParams
 ) -> Any:
-    """Calls `render`, which is a renderer's `render_chat_async`, with what fits."""
+    """Calls `render`, a renderer's `render_chat_async`, with the messages that fit."""
     search = _search([*map(_entry_of, conversation)], params)
     uncut = dataclasses.replace(params, truncate_prompt_tokens=None)
     given = [*conversation, {"role": "user", "content": "?"}]
@@ -127,7 +127,7 @@ async def render_chat(
 def render_harmony(
     render: Callable[..., Any], conversation: list[Any], params: TokenizeParams
 ) -> Any:
-    """Calls `render`, which writes gpt-oss's prompt from Harmony's messages, with what fits."""
+    """Calls `render`, which writes gpt-oss's prompt, with the Harmony messages that fit."""
     entries = [Entry(each.author.role.value, len(each.to_json())) for each in conversation]
     search, given = _search(entries, params), [*conversation, get_user_message("?")]
     try:

@@ -40,6 +40,6 @@ _WRITERS: dict[str, Writer] = {
 
 
 def find(prompt: str, added_tokens: Container[str]) -> Writer | None:
-    """By the marker that the prompt tells the model to use, or else one that has a token."""
+    """Returns the writer for the call marker in the prompt, or else among the added tokens."""
     markers = (each for place in (prompt, added_tokens) for each in _WRITERS if each in place)
     return _WRITERS.get(next(markers, ""))

@@ -23,7 +23,7 @@ _REASONING_PARSERS = "hf qwen3 deepseek_r1 deepseek_v3"
 
 
 class Parsers(NamedTuple):
-    """By vLLM's names for them. An empty name is no parser."""
+    """vLLM's names for a tool parser and a reasoning parser. An empty name means no parser."""
 
     tools: str = ""
     reasoning: str = ""
@@ -36,7 +36,7 @@ class Case(NamedTuple):
 
 
 def cases(template: ChatTemplate, defaults: Options, replies: Sequence[Reply]) -> Iterator[Case]:
-    """Each reply as the model would write it: by default, and with its switch either way."""
+    """Yields each reply as the model would write it: by default, and with reasoning switched."""
     switches = template.variables & SWITCHES
     switched = [defaults | dict.fromkeys(switches, x) for x in (True, False) if switches]
     if not switches and "reasoning_effort" in template.variables:
@@ -116,7 +116,7 @@ def _reasoning_parser(template: ChatTemplate, defaults: Options, tools: str) -> 
 def choose(
     template: ChatTemplate, defaults: Options, tools: str | None, reasoning: str | None
 ) -> Parsers:
-    """`tools` and `reasoning` are the user's own choices, which stand, or else None."""
+    """Returns the parsers to use. It chooses only those that the user has left as None."""
     if tools is None:
         tools = _tool_parser(template, defaults, reasoning)
     if reasoning is None:

@@ -27,7 +27,7 @@ _CHOSE = "hw_plugin_chose_reasoning_parser"
 
 
 def _built_in(model: ModelConfig) -> Parsers | None:
-    """For these models vLLM writes the prompt with code of its own, and reads no template."""
+    """Returns the parsers of a model whose prompt vLLM writes without a template, or None."""
     if model.hf_config.model_type == "gpt_oss":
         return Parsers("openai", "openai_gptoss")
     mode = tokenizer_args_from_config(model)[0]
@@ -41,7 +41,7 @@ def _built_in(model: ModelConfig) -> Parsers | None:
 def _chosen(
     flags: Namespace, model: ModelConfig, tools: str | None, reasoning: str | None
 ) -> tuple[Parsers, str]:
-    """With the reason for having no tool parser."""
+    """Returns the chosen parsers, and the reason to give if there is no tool parser."""
     unknown = "no parser of vLLM's reads the calls of its chat template"
     if (tools is not None and reasoning is not None) or model.skip_tokenizer_init:
         return Parsers(), "there is no tokenizer"
@@ -69,7 +69,7 @@ def _check_name(flag: str, name: str | None, registered: list[str]) -> None:
 
 
 def fill_in(flags: Namespace, engine: EngineArgs, model: ModelConfig) -> None:
-    """The API server reads `flags`. The engine needs the reasoning parser too, for its grammars."""
+    """Sets the parsers in the API server's `flags`, and in `engine`, whose grammars need one."""
     if model.runner_type != "generate" or model.is_encoder_decoder:
         return
     tools = "" if flags.enable_auto_tool_choice is False else flags.tool_call_parser

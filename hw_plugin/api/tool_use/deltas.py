@@ -9,7 +9,7 @@ from vllm.entrypoints.generate.base.protocol import DeltaMessage
 
 
 def _pieces(tokenizer: Any, text: str, tokens: list[int]) -> Iterator[str]:
-    """They make up `text` exactly. A skipped token, or part of a character, has an empty one."""
+    """Splits `text` into a piece for each token, empty for a skipped token or partial character."""
     for token in tokens[:-1]:
         own = tokenizer.decode([token], skip_special_tokens=False)
         end = text.index(own) + len(own) if own in text else 0

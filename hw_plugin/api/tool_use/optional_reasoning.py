@@ -67,7 +67,7 @@ class OptionalReasoningParser(ReasoningParser):
         return self._has_ended
 
     def count_reasoning_tokens(self, token_ids: Sequence[int]) -> int:
-        """Returns 0 if the tags are not single tokens."""
+        """Returns the number of reasoning tokens, or 0 if the tags are not single tokens."""
         if len(self._closing_ids) > 1 or self._opening_ids[0] not in token_ids[:2]:
             return 0
         closing = self._closing_ids[0]

@@ -16,7 +16,7 @@ from hw_plugin.api.tool_use.template import ChatTemplate, Options
 
 
 class Reader:
-    """Raises whatever the parsers do, as when the tokenizer lacks one of their tokens."""
+    """Parses replies with vLLM's parsers. Their errors, as for a missing token, propagate."""
 
     def __init__(
         self, template: ChatTemplate, tools: str, reasoning: str, options: Options
@@ -74,7 +74,7 @@ class Reader:
         return _reply(reasoning, content, [(call.name, call.arguments) for call in calls or ()])
 
     def streamed(self, output: str, size: int = 1) -> Reply:
-        """`size` is the number of tokens that arrive together."""
+        """Parses `output` as a stream in which `size` tokens arrive at a time."""
         parser, reasoning, content = self._parser(), "", ""
         calls: defaultdict[int, list[str]] = defaultdict(lambda: ["", ""])
         for text, tokens, finished in self._deltas(output, size):

@@ -70,7 +70,7 @@ def conversation_for(
 
 
 def check_parser(online: OnlineRenderer, request: Any) -> None:
-    """With no parser, a call would come back as plain text."""
+    """Refuses a request with tools if there is no parser, as a call would come back as text."""
     kinds = {tool.type for tool in request.tools or ()}
     if kinds - _CLIENTS_TOOLS and not online.use_harmony:
         logger.warning_once("The model is not shown tools that a provider runs, as web_search.")

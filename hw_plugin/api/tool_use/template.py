@@ -55,7 +55,7 @@ class ChatTemplate:
         return parse_chat_messages(messages, self.model, self._format)[0]
 
     def _apply(self, conversation: list[Message], options: Options, is_prompt: bool) -> str:
-        """Returns an empty string if the template rejects the conversation."""
+        """Returns the rendered conversation, or "" if the template rejects it."""
         options = options | {"chat_template": self.source, "add_generation_prompt": is_prompt}
         try:
             return self.tokenizer.apply_chat_template(conversation, tokenize=False, **options)
@@ -63,7 +63,7 @@ class ChatTemplate:
             return ""
 
     def render(self, messages: list[Message], options: Options, is_prompt: bool = True) -> str:
-        """Returns an empty string if the template rejects the conversation."""
+        """Returns the rendered conversation, or "" if the template rejects it."""
         return self._apply(self.readable(self._parse(messages)), options, is_prompt)
 
     @cached_property
@@ -111,7 +111,7 @@ class ChatTemplate:
 
     @property
     def drops_tools(self) -> bool:
-        """One that rejects the sample drops nothing: it will give a request its own error."""
+        """Whether the template silently omits tools. One that raises an error does not count."""
         return bool(self._with_tools) and not self.lists_tools
 
     @cached_property
@@ -121,7 +121,7 @@ class ChatTemplate:
 
     @cached_property
     def write_calls(self) -> call_formats.Writer | None:
-        """Where the template leaves that to its caller."""
+        """The function that writes tool calls as text, if the template leaves that to us."""
         if not self.drops_calls:
             return None
         return call_formats.find(self.prompt({}), self.tokenizer.get_added_vocab())
@@ -140,7 +140,7 @@ class ChatTemplate:
         return next((tags for tags in _THINK_TAGS if any(t in self.source for t in tags)), None)
 
     def _rest_of_history(self, reply: Reply, options: Options) -> str | None:
-        """Returns what history has after the prompt, or None if it does not begin with that."""
+        """Returns the text after the prompt in a rendered reply, or None if it starts otherwise."""
         prompt, whole = self.prompt(options), self._with(reply.as_message(), options)
         return whole.removeprefix(prompt) if prompt and whole.startswith(prompt) else None
 
@@ -150,7 +150,7 @@ class ChatTemplate:
         return (self._rest_of_history(sample.REASONED, options) or "").startswith(sample.THOUGHT)
 
     def reasons(self, options: Options) -> Sequence[bool]:
-        """Whether replies to this prompt have reasoning: both, if there is no telling."""
+        """Returns whether replies have reasoning: [True], [False], or both if it is unknown."""
         if self._opens_reasoning(options):
             return [True]
         on, off = (self.prompt(options | dict.fromkeys(SWITCHES, x)) for x in (True, False))
@@ -167,7 +167,7 @@ class ChatTemplate:
         return self.reasons(dict.fromkeys(SWITCHES, True)) == [True]
 
     def output_for(self, reply: Reply, options: Options) -> str | None:
-        """What the model would generate, with the end of its turn. None if it cannot be told."""
+        """Returns what the model would generate, with its end of turn, or None if unknown."""
         text = self._after_prompt(reply, options)
         if not self._think_tags:
             return text if text and reply.reasoning in text else None

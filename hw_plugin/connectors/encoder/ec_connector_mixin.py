@@ -36,7 +36,7 @@ Use = tuple[str, int, Any]
 
 
 def _uses(runner: StandaloneCPUModelRunner, step: SchedulerOutput) -> dict[str, list[Use]]:
-    """The items whose embeddings this step's tokens take, by identifier."""
+    """Returns the media items whose embeddings this step's tokens need, by identifier."""
     assert runner.encoder_cache is not None
     uses: dict[str, list[Use]] = {}
     for request, count in step.num_scheduled_tokens.items():
@@ -82,7 +82,7 @@ class _Guarded(wrapt.ObjectProxy):
 
 
 class _ThroughRunner(ActiveECConnector):
-    """vLLM's step enters the runner's `ec_connector`, and this leads it to the mixin."""
+    """The runner's `ec_connector`, which routes vLLM's step through the mixin's `encoder_step`."""
 
     runner: ECConnectorMixin
 
@@ -94,7 +94,7 @@ class _ThroughRunner(ActiveECConnector):
 
 class ECConnectorMixin(StandaloneCPUModelRunner):
     def contain_ec_connector(self) -> None:
-        """Does nothing without a connector."""
+        """Wraps the EC connector, if there is one, so that its failures do not end the engine."""
         self.encoder_failures: dict[str, str] = {}  # Each request's message, in this step.
         if not (isinstance(self.ec_connector, ActiveECConnector) and hijack_works("ec_connector")):
             return
@@ -130,7 +130,7 @@ class ECConnectorMixin(StandaloneCPUModelRunner):
             output.ec_connector_worker_meta = Failures(self.encoder_failures, own_metadata)
 
     def drop_unusable_items(self) -> None:
-        """Checks what has just been loaded, since a connector may check nothing."""
+        """Drops loaded outputs of the wrong shape or type, since a connector may not check."""
         width = self.model_config.get_inputs_embeds_size()
         for name in (
             self._item_uses.keys() & self._encoder_outputs.keys() - self._cached_before_step
@@ -165,7 +165,7 @@ class ECConnectorMixin(StandaloneCPUModelRunner):
             return name in self._cached_before_step
 
     def _items_to_encode(self) -> list[str]:
-        """What must be encoded here, whatever the scheduler took for a hit."""
+        """Returns the items that must be encoded here, even if the scheduler counted a hit."""
         # Tensor-parallel ranks encode together, so what one lacks, all must encode.
         names = list(self._item_uses)
         if self._only_publishes:
@@ -191,7 +191,7 @@ class ECConnectorMixin(StandaloneCPUModelRunner):
 
     @contextmanager
     def _zeros_in_place_of(self, names: list[str]) -> Iterator[None]:
-        """Zeros let the rest of the batch run. The scheduler throws away what comes of them."""
+        """Stands zeros in for lost items so that the batch runs. Their results are discarded."""
         for name in names:
             rows = max(item.mm_position.get_num_embeds() for *_, item in self._item_uses[name])
             width = self.model_config.get_inputs_embeds_size()

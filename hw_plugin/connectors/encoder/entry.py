@@ -59,7 +59,7 @@ def deployment(config: VllmConfig) -> dict[str, Any]:
 
 
 def key_of(deployment: dict[str, Any], identifier: str) -> str:
-    """vLLM's identifier covers the item, a request's own processor options and a tower adapter."""
+    """Returns an entry's key. `identifier` covers the item, request options and encoder LoRA."""
     return _digest([deployment, identifier])
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Failures(ECConnectorWorkerMetadata):
-    """Travels in place of the connector's own worker metadata, which it holds."""
+    """Failed requests' messages, sent as worker metadata. `inner` is the connector's own."""
 
     messages: dict[str, str]
     inner: Any

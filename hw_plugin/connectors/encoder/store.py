@@ -38,13 +38,13 @@ class Store:
         return self.folder / f"{key}.safetensors"
 
     def touch(self, key: str) -> bool:
-        """Whether there is a file for `key`. It counts as used."""
+        """Marks the entry for `key` as recently used, and returns whether it exists."""
         with suppress(OSError):  # A reader may have no right to write.
             os.utime(self.path(key))
         return os.path.isfile(self.path(key))
 
     def read(self, key: str) -> Tensor:
-        """A damaged entry is removed, so that an encoder writes it again."""
+        """Returns the entry's tensor. A damaged entry raises, and is deleted to be rewritten."""
         # Not mapped: a file that someone truncates would kill the reader with SIGBUS.
         data = self.path(key).read_bytes()
         try:
@@ -57,7 +57,7 @@ class Store:
         return tensor
 
     def write(self, key: str, tensor: Tensor) -> int:
-        """Returns how many entries were evicted to make room."""
+        """Writes an entry atomically, and returns how many were evicted to make room."""
         data = entry.encode(key, tensor)
         if len(data) > self.max_bytes:
             raise ValueError(f"an entry of {len(data)} bytes exceeds max_bytes={self.max_bytes}")

@@ -56,7 +56,7 @@ class HwStoreConnector(ECConnectorBase):
 
     @cached_property
     def _deployment(self) -> dict[str, Any]:
-        """A worker's connector is made before its model loads, and has no identity until then."""
+        """The deployment's part of each key. Lazy, as a worker's model loads after this is made."""
         return entry.deployment(self._config)
 
     def _open(self) -> None:
@@ -87,7 +87,7 @@ class HwStoreConnector(ECConnectorBase):
             return None
 
     def has_cache_item(self, identifier: str) -> bool:
-        """The scheduler takes a file for a hit. A worker reads it through."""
+        """Whether the item is stored. The scheduler only finds the file; a worker verifies it."""
         if self.role is ECConnectorRole.WORKER:
             return self._read(identifier, expected=False) is not None
         if found := self.store.touch(self._key(identifier)):

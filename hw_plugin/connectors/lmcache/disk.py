@@ -7,14 +7,17 @@ from lmcache.inprocess.v1.storage_backend.local_disk_backend import LocalDiskBac
 
 
 def check_whole(backend: LocalDiskBackend, key: object, path: str, size: int) -> None:
-    """LMCache would pass on whatever the buffer held before."""
+    """Raises OSError for a missing or short file, where LMCache would return stale bytes."""
     if not os.path.isfile(path) or os.path.getsize(path) < size:
         backend.dict.pop(key, None)
         raise OSError(f"{path} is missing or cut short")
 
 
 def all_or_none(backend: LocalDiskBackend, buffers: list[Any], wanted: int) -> list[Any]:
-    """Out of memory to read into, LMCache returns unread buffers, and keeps its lock for ever."""
+    """Returns the buffers if all are there, or else frees them and the lock and returns [].
+
+    Out of memory to read into, LMCache returns unread buffers, and keeps its lock for ever.
+    """
     if len(buffers) == wanted:
         return buffers
     backend.disk_lock.release()

@@ -49,7 +49,7 @@ def check(config: LMCacheEngineConfig, use_mla: bool = False, layout: str = "HND
 
 
 def _lmcache_config(vllm_config: VllmConfig) -> LMCacheEngineConfig:
-    """What LMCache will read from the environment and from --kv-transfer-config."""
+    """Returns the settings that LMCache will read from the environment and --kv-transfer-config."""
     from lmcache.inprocess.integration.vllm.utils import lmcache_get_or_create_config
     from lmcache.inprocess.integration.vllm.vllm_v1_adapter import LMCacheConnectorV1Impl
 

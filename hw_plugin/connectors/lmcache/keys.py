@@ -22,7 +22,7 @@ looked_up: ContextVar[Any] = ContextVar("looked_up", default=None)
 
 
 def with_salt(options: dict[str, Any] | None, request: Request) -> dict[str, Any] | None:
-    """`options` are LMCache's request_configs, which come from the client."""
+    """Returns the client's LMCache request_configs with our tags for the salt and the adapter."""
     kept = {name: value for name, value in (options or {}).items() if name not in _TAGS}
     if request.cache_salt:
         # Hashed, because a tag ends up in a file's name.

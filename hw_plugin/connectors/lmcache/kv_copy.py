@@ -33,14 +33,14 @@ _CHECKSUM_BYTES = 8
 
 
 def make_room_for_scales(metadata: LMCacheMetadata, config: VllmConfig) -> None:
-    """LMCache takes a token of the 8-bit cache for a key and a value of half its bytes each."""
+    """Widens `kv_shape` for the 8-bit cache's scales, half in the key and half in the value."""
     if has_eight_bits(config):
         *outer, size = metadata.kv_shape
         metadata.kv_shape, metadata.kv_dtype = (*outer, size + TRAILER_BYTES // 2), torch.uint8
 
 
 def make_room_for_checksums(metadata: LMCacheMetadata) -> None:
-    """LMCache sizes its buffers by `kv_shape`, and looks no further into a row."""
+    """Widens the rows of `kv_shape` for a checksum. LMCache uses it only to size its buffers."""
     if "hw_heads" in vars(metadata):
         return
     *outer, heads, size = metadata.kv_shape
@@ -49,7 +49,7 @@ def make_room_for_checksums(metadata: LMCacheMetadata) -> None:
 
 
 def _checksums(tensor: Tensor) -> tuple[memoryview, bytes]:
-    """The one that the buffer holds, and the one that it should."""
+    """Returns the checksum that the buffer holds, and the one computed from its contents."""
     data = tensor.view(-1).view(torch.uint8).numpy().data
     return data[-_CHECKSUM_BYTES:], blake3(data[:-_CHECKSUM_BYTES]).digest(_CHECKSUM_BYTES)
 
@@ -64,7 +64,7 @@ class _Copier:
         self.has_met_damage = False
 
     def _by_head(self, cache: Tensor) -> Tensor:
-        """As [blocks, heads, tokens, 2 * head size]. It may come so, or in its order in memory."""
+        """Views the cache, in either layout, as [blocks, heads, tokens, 2 * head size]."""
         if cache.shape[1] != cache.shape[2]:
             return cache if cache.shape[1] == self._heads else cache.transpose(1, 2)
         in_memory_order = cache.stride(1) >= cache.stride(2)
@@ -105,12 +105,12 @@ class _Copier:
 
 
 def _unfilled(start: int, end: int, step: dict[str, Any]) -> int:
-    """How many of a chunk's tokens vLLM has. Other requests may be reading their blocks."""
+    """Returns how many of a chunk's tokens to skip: vLLM has them, and others may read them."""
     return min(end - start, max(0, step.get("vllm_cached_tokens", 0) - start))
 
 
 class HwPagedConnector(_Copier, GPUConnectorInterface):
-    """A buffer is one chunk of every layer."""
+    """Copies KV between our paged cache and buffers that each hold one chunk of every layer."""
 
     def get_shape(self, num_tokens: int) -> torch.Size:
         return torch.Size([2, self.num_layers, num_tokens, self._row])
@@ -154,7 +154,7 @@ class HwPagedConnector(_Copier, GPUConnectorInterface):
 
 # LMCache asserts that a layerwise connector derives from one of its own.
 class HwLayerwiseConnector(_Copier, VLLMPagedMemLayerwiseGPUConnector):
-    """A buffer is one chunk of one layer. The generators yield where LMCache's engine expects."""
+    """Copies KV in buffers of one chunk of one layer, yielding where LMCache's engine expects."""
 
     def get_shape(self, num_tokens: int) -> torch.Size:
         return torch.Size([num_tokens, 2, self._row])

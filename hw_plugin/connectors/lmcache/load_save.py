@@ -39,7 +39,7 @@ def check_started(adapter: LMCacheConnectorV1Impl) -> None:
 
 
 def plan(adapter: LMCacheConnectorV1Impl, step: SchedulerOutput, build: Callable[..., Any]) -> Any:
-    """In the scheduler: what the workers are to load and save, under each request's own keys."""
+    """Returns the scheduler's plan of what workers load and save, under each request's keys."""
     # The adapter asks which of these have resumed, which vLLM no longer says: none has.
     old = step.scheduled_cached_reqs
     running: Any = SimpleNamespace(
@@ -94,7 +94,7 @@ def load(adapter: LMCacheConnectorV1Impl, start: Callable[[], None]) -> None:
 def _remove_unread(
     adapter: LMCacheConnectorV1Impl, request: ReqMeta, restored: torch.Tensor
 ) -> None:
-    """LMCache stores nothing under a key that it has, so a damaged entry would stay for good."""
+    """Removes the entries that failed to load, since LMCache never overwrites a damaged one."""
     engine, spec = adapter.lmcache_engine, request.load_spec
     tokens = request.token_ids[: spec.lmcache_cached_tokens]
     chunks = engine.token_database.process_tokens(tokens, request_configs=request.request_configs)
@@ -113,7 +113,7 @@ def _save_nothing(adapter: LMCacheConnectorV1Impl) -> None:
 
 
 def running_adapter() -> Any:
-    """This worker's, or None if its connector is not LMCache."""
+    """Returns this worker's LMCache adapter, or None if its connector is not LMCache."""
     return getattr(has_kv_transfer_group() and get_kv_transfer_group(), "_lmcache_engine", None)
 
 
@@ -137,7 +137,7 @@ def save(adapter: LMCacheConnectorV1Impl, finish: Callable[[], None]) -> None:
 
 
 def options_for(slots: torch.Tensor) -> dict[str, Any] | None:
-    """The request_configs, and so the salt, of the request in this step that has these slots."""
+    """Returns the request_configs, with the salt, of this step's request that has these slots."""
     requests = running_adapter()._parent._get_connector_metadata().requests
     (owner,) = (r for r in requests if r.slot_mapping.data_ptr() == slots.data_ptr())
     return owner.request_configs

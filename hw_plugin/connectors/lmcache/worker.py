@@ -33,8 +33,11 @@ class WeightsTag(WorkerFeature):
 
 
 def keeping_whole_prompts(layers: dict[str, KVCacheLayerConfig]) -> dict[str, KVCacheLayerConfig]:
-    """LMCache stores a prompt from its start, and would take the null block for the KV of tokens
-    that have left the window. vLLM does this itself if any layer attends in full."""
+    """Returns the layers set to keep every block, if all of them have sliding windows.
+
+    LMCache stores a prompt from its start, and would take the null block for the KV of tokens
+    that have left the window. vLLM does this itself if any layer attends in full.
+    """
     if not all(issubclass(layer.manager_cls, SlidingWindowManager) for layer in layers.values()):
         return layers
     whole = FullAttentionManager.config()

@@ -24,12 +24,12 @@ _REMEMBERED = 1 << 16
 
 
 def _client_id(request_id: str) -> str:
-    """Without the random suffix that each engine adds to the id that its client gave."""
+    """Returns the id that the client gave, without the random suffix that each engine adds."""
     return re.sub(r"-[0-9a-f]{8}$", "", request_id)
 
 
 class Leases:
-    """One for each push worker. Either half of it is used, by the role that the worker has."""
+    """A push worker's record of leases. A decoder asks about them, and a prefiller answers."""
 
     def __init__(self, worker: NixlPushConnectorWorker) -> None:
         self._worker = worker
@@ -52,7 +52,7 @@ class Leases:
         self._worker._push_writer_wake.set()
 
     def handle(self, notif: bytes) -> bool:
-        """Whether the message was a question or an answer."""
+        """Handles a question or an answer about a lease, and returns whether it was one."""
         if b"lease_of" not in notif:
             return False
         message = msgspec.msgpack.decode(notif.removeprefix(PUSH_REG_NOTIF_PREFIX))

@@ -47,7 +47,7 @@ class PollingKVConnector(ActiveKVConnector):
         self._last_step = self._last_poll = 0.0
 
     def poll(self) -> Any:
-        """Returns all that is now held."""
+        """Polls the transfers, and returns all the results held since the last step."""
         self._last_poll = time.monotonic()
         if self.kv_connector.supports_transfer_polling and not self._disabled:
             results = self.kv_connector.get_transfer_results(set())
@@ -101,4 +101,4 @@ class TransferPolling(WorkerFeature):
             extend(self.runner.kv_connector, PollingKVConnector).start_polling()
 
     def weights_changed(self, from_checkpoint: bool) -> None:
-        """A reload is refused with NIXL."""
+        """Does nothing, since a reload is refused with NIXL."""

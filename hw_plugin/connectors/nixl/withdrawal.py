@@ -51,7 +51,7 @@ def _is_pushing(prefiller: NixlPushConnectorWorker, decoder_engine: str) -> bool
 
 
 def answer(prefiller: NixlPushConnectorWorker, notif: bytes) -> bool:
-    """Whether the message was a withdrawal."""
+    """Handles a decoder's withdrawal, and returns whether the message was one."""
     if b"withdrawn" not in notif:
         return False
     message = msgspec.msgpack.decode(notif.removeprefix(PUSH_REG_NOTIF_PREFIX))

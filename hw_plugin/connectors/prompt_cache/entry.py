@@ -16,7 +16,7 @@ HEADER_BYTES = len(_MAGIC) + 16
 
 
 def _header(path: Path, parts: Sequence[memoryview]) -> bytes:
-    """The digest covers the entry's name, so that a file under another's name is refused too."""
+    """Returns an entry's header. Its digest covers the name too, so a renamed file is refused."""
     digest = xxh3_128(f"{path.parent.name}/{path.name}".encode())
     for part in parts:
         digest.update(part)
@@ -36,7 +36,7 @@ def _own_user(root: Path, device: int) -> int:
 
 
 def write(descriptor: int, path: Path, content: memoryview) -> None:
-    """`path` is the name that the file will have."""
+    """Writes a header and `content` to `descriptor`. `path` is the file's final name."""
     with open(descriptor, "wb") as file:
         file.write(_header(path, [content]))
         file.write(content)

@@ -33,13 +33,13 @@ def options(config: VllmConfig) -> dict[str, Any]:
 
 
 def offloaded_bytes(config: VllmConfig) -> int:
-    """What vLLM's flags would offload to the host's memory, which is where our KV cache is."""
+    """Returns the bytes that vLLM's flags would offload to host memory, where our KV cache is."""
     more = config.additional_config
     return more.get(_MORE_MEMORY, 0) if isinstance(more, dict) else 0
 
 
 def _take_vllms_flags(config: VllmConfig) -> tuple[str | None, dict[str, Any]]:
-    """Returns the folder that they name, and the options that still apply."""
+    """Clears vLLM's offloading flags, and returns their folder and the options that still apply."""
     cache, given = config.cache_config, dict(options(config))
     tiers = given.pop("secondary_tiers", None) or []
     on_disk = [tier for tier in tiers if isinstance(tier, dict) and tier.get("type") == "fs"]

@@ -31,7 +31,7 @@ _COUNT = "hw-plugin-bytes"
 
 @dataclass(frozen=True)
 class Names:
-    """Where one engine's entries lie. `identities` has one for each of its ranks."""
+    """The paths of one engine's entries. `identities` has one item for each of its ranks."""
 
     root: Path
     identities: Sequence[str] = ()
@@ -56,7 +56,7 @@ class Folder:
         self._root, self._cap = root, cap
 
     def cap(self, used: int) -> int:
-        """The default leaves as much of the disk free as it takes, and shrinks as that fills."""
+        """Returns the size limit: by default, half of `used` plus free space, up to 64 GiB."""
         return self._cap or min(MOST_BY_DEFAULT, (used + shutil.disk_usage(self._root).free) // 2)
 
     def _files(self) -> Iterator[tuple[Path, os.stat_result]]:

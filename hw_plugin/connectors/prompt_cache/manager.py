@@ -85,7 +85,7 @@ class Manager(FSOffloadingManager):
         return [*map(str, self.names.of_every_rank(key))]
 
     def _remember(self, key: OffloadKey) -> None:
-        """Another server may evict any entry, so each request asks the disk."""
+        """Does nothing: another server may evict any entry, so each request checks the disk."""
 
     def on_new_request(self, req_context: ReqContext) -> RequestOffloadingContext:
         self._arrivals[req_context.req_id] = time.time_ns()
@@ -116,7 +116,7 @@ class Manager(FSOffloadingManager):
         return output
 
     def discard_unconfirmed(self, failed: Collection[str]) -> None:
-        """These requests have left wrong KV, which others of that step may have taken for a hit."""
+        """Discards all pending stores, since other requests may have reused the failed ones' KV."""
         self._spoilt_jobs |= {entries.job for entries in self._uncommitted.values()}
         for request in failed:
             self._arrivals.pop(request, None)
@@ -133,7 +133,7 @@ class Manager(FSOffloadingManager):
         self._renames.append((self._renamer.submit(_settle, stores, stands), complete))
 
     def has_pending_work(self) -> bool:
-        """vLLM 0.35 asks this, and later releases take it from the two methods below."""
+        """Whether renames are pending. vLLM 0.35 calls this; later ones use the two hooks below."""
         return bool(self._renames)
 
     def on_schedule_end(self, context: ScheduleEndContext) -> bool:

@@ -22,14 +22,14 @@ def _manager(scheduler: Any) -> Manager:
 
 
 def learn_identities(core: EngineCore) -> None:
-    """Only the workers know which weights they hold, and on which instruction set."""
+    """Fetches the workers' identities, since only they know their weights and instruction set."""
     manager = _manager(core.scheduler)
     identities = core.model_executor.collective_rpc("prompt_cache_identity")
     manager.names = replace(manager.names, identities=identities)
 
 
 def salt_with_adapter(request: EngineCoreRequest) -> None:
-    """vLLM's hashes know an adapter by its name and path, under which its files may change."""
+    """Adds the adapter's digest to `cache_salt`, since vLLM hashes only its name and path."""
     if request.lora_request:
         tag = adapter_identity.of(request.lora_request)
         request.cache_salt, request.block_hashes = f"{tag} {request.cache_salt or ''}", None

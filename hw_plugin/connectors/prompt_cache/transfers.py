@@ -43,7 +43,7 @@ class _Block:
         os.utime(path, ns=(self._used, self._used))
 
     def release(self, keep: bool) -> None:
-        """From now on the cache's memory is not read. `held` is a copy, if one is to be kept.
+        """Stops reading the KV cache's memory, after copying the block to `held` if `keep`.
 
         A hybrid's last block is still being filled, so only a copy would match its checksum.
         """
@@ -172,7 +172,7 @@ class Transfers(OffloadingWorker):
         return results
 
     def wait(self, job_ids: set[int]) -> None:
-        """The engine is about to reuse these jobs' blocks. It never waits for a write."""
+        """Lets the engine reuse these jobs' blocks. It waits for loads, and never for a write."""
         held = sum(block.size for job in self._jobs.values() for block in job.blocks if block.held)
         for job in filter(None, map(self._jobs.get, job_ids)):
             if job.is_load:

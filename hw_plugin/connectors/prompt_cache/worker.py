@@ -24,7 +24,10 @@ from hw_plugin.step.lifecycle import Runner, WorkerFeature
 
 
 def _arithmetic() -> list[str]:
-    """By the code itself, since a number that had to be raised by hand would be forgotten."""
+    """Returns a digest of our code, the libraries' versions and the instruction set.
+
+    A version number that had to be raised by hand would be forgotten.
+    """
     root = Path(hw_plugin.__file__).parent
     ours = weights_identity.of_files(sorted([*root.rglob("*.py"), *root.rglob("*.so")]))
     return [ours, *map(metadata.version, ("vllm", "torch", "transformers")), library.chosen_isa()]
