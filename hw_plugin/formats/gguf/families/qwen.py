@@ -244,7 +244,7 @@ _OLLAMA = Ollama(splitting="qwen2")
 
 
 def _plain(model_type: str, name: str, **more: Any) -> Architecture:
-    own = {"rearrange": (layout.split_qkv, _restore_gate), "ollama": _OLLAMA}
+    own: dict[str, Any] = {"rearrange": (layout.split_qkv, _restore_gate), "ollama": _OLLAMA}
     return Architecture(_qwen(model_type, f"{name}ForCausalLM"), _QWEN, **own | more)
 
 
