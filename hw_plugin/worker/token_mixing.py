@@ -180,6 +180,9 @@ def check(runner: Runner) -> None:
             _with_whole_windows(config),
         ):
             probe.run(every)
+    runner.steps_run = 0  # The probe's runs would count as steps that missed a graph.
+    if runner.graphs:
+        runner.graphs.steps.clear()
     for (where, together), (_, apart) in stages:
         # Our kernels give a row the same bits in any batch. The margin is for torch's own.
         margin = max(1e-4, 2 * torch.finfo(together.dtype).eps) * apart.float().norm()
