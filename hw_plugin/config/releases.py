@@ -97,6 +97,12 @@ def append_output(outputs: Any, output: object) -> None:
     outputs.outputs.append(output)
 
 
+def given_chat_template(online_renderer: Any) -> str | None:
+    """Returns the template that `--chat-template` gave the server, if any."""
+    holder = online_renderer if _is_0_35() else online_renderer.chat_template_config
+    return holder.chat_template
+
+
 def transcript_needs_retry(output: Any, vocab_size: int, is_long: bool) -> bool:
     """Whether a greedy transcript loops or is unlikely. vLLM 0.35 retries none."""
     if _is_0_35():

@@ -9,6 +9,7 @@ from vllm.renderers.hf import HfRenderer
 from hw_plugin.api.chat import messages
 from hw_plugin.api.tool_use import sample
 from hw_plugin.api.tool_use.template import SWITCHES, Options, resolve
+from hw_plugin.config import releases
 
 
 def _instructions_and_question(request: Any) -> list[sample.Message]:
@@ -30,7 +31,7 @@ def as_rendered(options: Options, serving: Any, request: Any) -> Options:
     has_own = getattr(request, "chat_template", None)
     if not switches or has_own or not isinstance(renderer := serving.renderer, HfRenderer):
         return options
-    given = serving.online_renderer.chat_template_config.chat_template
+    given = releases.given_chat_template(serving.online_renderer)
     template = resolve(serving.model_config, renderer.get_tokenizer(), given, request.tools)
     if not template.reasons_when_on:
         return options

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 from vllm.exceptions import VLLMValidationError
 from vllm.logger import init_logger
 from vllm.renderers import hf
+from vllm.utils.mistral import is_mistral_tokenizer
 
 from hw_plugin.api.tool_use import sample
 from hw_plugin.api.tool_use.sample import Message
 from hw_plugin.api.tool_use.template import ChatTemplate, resolve
+from hw_plugin.config import releases
 
 if TYPE_CHECKING:
     from vllm.renderers.online_renderer import OnlineRenderer
@@ -76,10 +78,11 @@ def check_parser(online: OnlineRenderer, request: Any) -> None:
         logger.warning_once("The model is not shown tools that a provider runs, as web_search.")
     is_read = online.use_harmony or (online.parser and online.parser.tool_parser_cls)
     renderer = online.renderer
-    if not kinds or request.tool_choice == "none" or is_read or renderer.is_mistral_tokenizer:
+    is_mistral = is_mistral_tokenizer(renderer.tokenizer)
+    if not kinds or request.tool_choice == "none" or is_read or is_mistral:
         return
     if isinstance(renderer, hf.HfRenderer):
-        given = online.chat_template_config.chat_template
+        given = releases.given_chat_template(online)
         template = resolve(online.model_config, renderer.get_tokenizer(), given, [sample.TOOL])
         conversation_for(template, [sample.TOOL], None, [])
     raise VLLMValidationError(
