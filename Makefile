@@ -44,8 +44,10 @@ test-threads: setup
 			$(or $(ARGS),tests/kernels tests/engine) || exit; \
 	done
 
+# One part of eight: make test-full PART=2/8
+PART ?= 1/1
 test-full: setup
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --part $(PART) --resume $(ARGS)
 
 # The engine tests on another release of vLLM: make test-upstream VLLM=0.35.0
 # That release, and whatever else it needs that .venv lacks, goes in a folder ahead of .venv's.

@@ -6,6 +6,8 @@ import pytest
 
 from tests import support
 
+pytest_plugins = ["tests.parts"]
+
 # Before vLLM is imported: keep all traffic on loopback, and let tests send functions to workers.
 os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
