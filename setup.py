@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
@@ -30,6 +30,11 @@ class AnyPythonWheel(bdist_wheel):
 
 
 setup(
+    packages=[
+        *find_packages(include=["hijacks*", "hw_plugin*"]),
+        "hw_plugin_tools",
+        *(f"hw_plugin_tools.{name}" for name in find_packages("tools")),
+    ],
     ext_modules=[Extension("hw_plugin.native.libkernels", sources=[])],
     cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
 )

@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from hijacks.registry import Hijack, Proceed, SharedCut
 from hw_plugin.config.upstream import members
-from hw_plugin.utilities import calls, engine_core_clients
+from hw_plugin.features.utilities import calls, engine_core_clients
+from hw_plugin.hooks.policy import policies_of
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser
 
     from fastapi import FastAPI
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.engine.core import EngineCore
 
 CORE = "vllm.v1.engine.core:EngineCore"
@@ -55,6 +58,55 @@ def _between_steps(proceed: Proceed, core: EngineCore) -> None:
     proceed()
     if between_steps := getattr(core.scheduler, "between_steps", None):
         between_steps(core.model_executor)
+
+
+@SharedCut.around(
+    f"{CORE}.__init__",
+    signature="(self, vllm_config, executor_class, collect_stats, executor_fail_callback=..., "
+    "include_finished_set=...)",
+)
+def _started(proceed: Proceed, core: EngineCore) -> None:
+    proceed()
+    for policy in policies_of(core):
+        policy.started(core.model_executor)
+
+
+@SharedCut.around(f"{CORE}.preprocess_add_request", signature="(self, request)")
+def _request_added(proceed: Proceed, core: EngineCore, *, request: EngineCoreRequest) -> object:
+    for policy in policies_of(core):
+        policy.request_added(request)
+    return proceed()
+
+
+@SharedCut.around(
+    f"{CORE}.collective_rpc", signature="(self, method, timeout=..., args=..., kwargs=...)"
+)
+def reloading(proceed: Proceed, core: EngineCore, *, method: object) -> object:
+    if method != "reload_weights":
+        return proceed()
+    if "weight_reload" in reloading.members:
+        # First, so that the weights stay as they are if some blocks cannot be freed. Running
+        # requests start again. The API server mirrors the processor cache, which must stay.
+        core._reset_caches(reset_connector=False, reset_mm_cache=False)
+    result = proceed()
+    for policy in policies_of(core):
+        policy.weights_changed(core.model_executor)
+    return result
+
+
+# A hijack joins these if its policy takes `started`, `request_added` or `weights_changed`.
+ENGINE_EVENTS = _started, _request_added, reloading
+
+
+@SharedCut.around(f"{CORE}.add_lora", signature="(self, lora_request)")
+def adapter_loading(proceed: Proceed, core: EngineCore, *, lora_request: LoRARequest) -> bool:
+    from hw_plugin.connectors import adapter_identity, feature
+
+    stores = feature.LMCACHE_CONNECTOR, feature.OFFLOADING_CONNECTOR
+    if feature.kv_connector(core.vllm_config) not in stores:
+        return proceed()
+    with adapter_identity.loading(lora_request):
+        return proceed()
 
 
 @SharedCut.around(

@@ -9,10 +9,9 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from hw_plugin import catalog
 from hw_plugin.config import releases
 from hw_plugin.config.features import refuse
-from hw_plugin.connectors.lmcache import feature as lmcache
-from hw_plugin.connectors.prompt_cache import feature as prompt_cache
 from hw_plugin.host import Host, placement
 from hw_plugin.layers.feature import check_attention, dtype_rule
 from hw_plugin.native import library, runner_ops
@@ -75,14 +74,15 @@ class HwPlatform(Platform):
         releases.keep_layerwise_reload()
         # Our results are always batch-invariant, and vLLM would answer this with CUDA kernels.
         os.environ.pop("VLLM_BATCH_INVARIANT", None)
-        prompt_cache.configure(vllm_config)
         model_defaults.apply(vllm_config)
+        for feature in catalog.FEATURES:
+            feature.defaults(vllm_config)
         gpu_flags.drop(vllm_config)
         # Here, so that the user hears our cause and remedy before vLLM's own checks speak.
         checks.check_config(vllm_config)
         library.chosen_isa()  # It refuses a bad HW_PLUGIN_ISA, and runs any start-up trial.
-        if lmcache.LMCACHE.in_use(vllm_config):
-            lmcache.configure(vllm_config)
+        for feature in catalog.in_use(vllm_config):
+            feature.after_checks(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE
 
     @classmethod

@@ -8,8 +8,8 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 import hijacks
+from hw_plugin.features.utilities import calls
 from hw_plugin.startup import activation
-from hw_plugin.utilities import calls
 
 PREFIX = "/v1/hw_plugin"
 MAX_BODY = 4096

@@ -22,13 +22,13 @@ from hw_plugin.config.model import (
     has_eight_bits,
     is_recurrent,
 )
-from hw_plugin.connectors.prompt_cache.feature import offloaded_bytes
+from hw_plugin.config.units import size
+from hw_plugin.connectors.feature import offloaded_bytes
 from hw_plugin.formats import GGUF
 from hw_plugin.host import Host, Memory, claims, layout
 from hw_plugin.native import library, machine, threads
 from hw_plugin.startup import adapters, mistakes
 from hw_plugin.worker import kv_cache
-from hw_plugin.worker.summary import size
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig

@@ -9,8 +9,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
-from hw_plugin.api import access, body_limits
-from hw_plugin.api.body_budget import BadBody, Body, Budget
+from hw_plugin.api import access
+from hw_plugin.features.input_checks import body_limits
+from hw_plugin.features.input_checks.body_budget import BadBody, Body, Budget
 
 from . import backlog
 

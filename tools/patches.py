@@ -120,7 +120,7 @@ def _live(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 def _drifted_features() -> list[dict[str, Any]]:
     """Returns hijack-table rows for the features with no hijack whose vLLM names have gone."""
-    from hw_plugin.startup.checks import FEATURES
+    from hw_plugin.catalog import FEATURES
 
     blank = dict.fromkeys(("toggle", "summary", "reason", "retire_when"), "")
     return [

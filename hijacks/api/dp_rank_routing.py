@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
 from hijacks.registry.binding import Arguments
-from hw_plugin.api import rank_routing
+from hw_plugin.features.routing import rank_routing
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -38,7 +38,7 @@ hijack.joins(shared.middleware)
     "client_count=..., client_index=..., renderer=...)",
 )
 def make_async_mp_client(proceed: Proceed, *, vllm_config: VllmConfig) -> object:
-    from hw_plugin.api import engine_core_clients
+    from hw_plugin.features.routing import engine_core_clients
 
     return engine_core_clients.for_instance(proceed(), vllm_config)
 
@@ -47,7 +47,7 @@ def make_async_mp_client(proceed: Proceed, *, vllm_config: VllmConfig) -> object
 async def add_request_async(
     proceed: Proceed, client: DPAsyncMPClient, *, request: EngineCoreRequest
 ) -> None:
-    from hw_plugin.api import engine_core_clients
+    from hw_plugin.features.routing import engine_core_clients
 
     engine_core_clients.give_rank(client, request)
     await proceed()
@@ -84,7 +84,7 @@ def get_core_engine_for_request(
 async def abort_requests_async(
     proceed: Proceed, client: DPAsyncMPClient, *, request_ids: list[str]
 ) -> None:
-    from hw_plugin.api import engine_core_clients
+    from hw_plugin.features.routing import engine_core_clients
 
     await proceed()
     await engine_core_clients.abort_on_other_engines(client, request_ids)

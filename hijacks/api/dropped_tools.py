@@ -36,7 +36,7 @@ def apply_template(
     chat_template: str | None,
     kwargs: dict[str, object],
 ) -> object:
-    from hw_plugin.api.tool_use import requests, template
+    from hw_plugin.features.tool_use import requests, template
 
     found = template.resolve(model_config, tokenizer, chat_template, tools)
     whole = requests.conversation_for(found, tools, kwargs.get("documents"), conversation)
@@ -53,7 +53,7 @@ def apply_template(
     signature="async (self, request, *, skip_mm_cache=..., tok_params=...)",
 )
 async def render(proceed: Proceed, online: OnlineRenderer, *, request: Any) -> object:
-    from hw_plugin.api.tool_use.requests import check_parser
+    from hw_plugin.features.tool_use.requests import check_parser
 
     check_parser(online, request)
     return await proceed()

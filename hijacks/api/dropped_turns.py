@@ -27,7 +27,7 @@ hijack = Hijack(
 async def render(
     proceed: Proceed, *, conversations: Sequence[list[Any]], tok_params: TokenizeParams | None
 ) -> object:
-    from hw_plugin.api.chat import truncation
+    from hw_plugin.features.chat import truncation
 
     if not (tok_params and truncation.is_asked_for(tok_params)):
         return await proceed()
@@ -42,7 +42,7 @@ async def render(
 def render_harmony(
     proceed: Proceed, *, messages: list[Any], tok_params: TokenizeParams | None
 ) -> object:
-    from hw_plugin.api.chat import truncation
+    from hw_plugin.features.chat import truncation
 
     if not (tok_params and truncation.is_asked_for(tok_params)):
         return proceed()

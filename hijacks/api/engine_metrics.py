@@ -21,17 +21,17 @@ shared.add_policies(hijack)
 hijack.joins(shared.middleware)
 hijack.relies_on(f"{shared.CLIENTS}:AsyncMPClient.call_utility_all_async")
 
-_GAUGES = "hw_plugin.utilities.gauges"
+_GAUGES = "hw_plugin.features.metrics.gauges"
 hijack.adds(shared.CORE, name="gauges")(shared.delegate(_GAUGES, "of_engine"))
 hijack.adds(shared.WORKER, name="gauges")(shared.delegate(_GAUGES, "of_worker"))
 hijack.adds(shared.WORKER, name="model_cost")(
-    shared.delegate("hw_plugin.utilities.worker", "get_hfu_info")
+    shared.delegate("hw_plugin.features.utilities.worker", "get_hfu_info")
 )
 
 
 @hijack.around("vllm.v1.metrics.prometheus:get_prometheus_registry", signature="()")
 def get_prometheus_registry(proceed: Proceed) -> CollectorRegistry:
-    from hw_plugin.api.prometheus import GAUGES
+    from hw_plugin.features.metrics.prometheus import GAUGES
 
     registry = proceed()
     with contextlib.suppress(ValueError):  # It has been registered already.

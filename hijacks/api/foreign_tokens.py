@@ -24,7 +24,7 @@ hijack.relies_on(f"{_SERVING}._executor")
 async def preprocess(
     proceed: Proceed, serving: ServingEmbedding, *, ctx: PoolingServeContext
 ) -> object:
-    from hw_plugin.api import foreign_tokens
+    from hw_plugin.features.embeddings import foreign_tokens
 
     tokenizer = serving.renderer.tokenizer
     if (inputs := foreign_tokens.given_ids(ctx.request)) and tokenizer is not None:

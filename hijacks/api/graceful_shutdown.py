@@ -33,21 +33,21 @@ hijack.relies_on(
     signature="async (app, sock, enable_ssl_refresh=..., peer_loads=..., **uvicorn_kwargs)",
 )
 async def serve_http(proceed: Proceed, *, app: FastAPI) -> object:
-    from hw_plugin.api import shutdown
+    from hw_plugin.features.draining import shutdown
 
     return await shutdown.serve(app.state.engine_client, proceed)
 
 
 @hijack.around("vllm.v1.engine.async_llm:AsyncLLM.shutdown", signature="(self, timeout=...)")
 def shut_engine_down(proceed: Proceed, engine: AsyncLLM, *, timeout: float | None) -> None:
-    from hw_plugin.api import shutdown
+    from hw_plugin.features.draining import shutdown
 
     shutdown.stop_engine(engine, timeout, proceed)
 
 
 @hijack.around("vllm.v1.utils:shutdown", signature="(procs, timeout=...)")
 def end_processes(proceed: Proceed, *, timeout: float | None) -> None:
-    from hw_plugin.api.shutdown import GRACE_SECONDS
+    from hw_plugin.features.draining.shutdown import GRACE_SECONDS
 
     # vLLM would kill a process at the very moment when it stops draining.
     proceed(timeout=None if timeout is None else timeout + GRACE_SECONDS)
@@ -58,7 +58,7 @@ def end_processes(proceed: Proceed, *, timeout: float | None) -> None:
     signature="(api_server_manager, engine_manager=..., coordinator=...)",
 )
 def wait_for_servers(proceed: Proceed, *, api_server_manager: APIServerProcessManager) -> None:
-    from hw_plugin.api import shutdown
+    from hw_plugin.features.draining import shutdown
 
     try:
         proceed()

@@ -21,7 +21,7 @@ hijack = Hijack(
     signature="(args, app, supported_tasks, model_config=...)",
 )
 def add_routes(proceed: Proceed, *, app: FastAPI, supported_tasks: tuple[str, ...]) -> None:
-    from hw_plugin.api import index
+    from hw_plugin.features import index
 
     proceed()
     index.add(app, supported_tasks)

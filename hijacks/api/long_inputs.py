@@ -19,7 +19,7 @@ hijack = Hijack(
 def run_pooling(
     proceed: Proceed, *, io_processor: Any, request_factory: Callable[[], Iterator[Any]]
 ) -> object:
-    from hw_plugin.api.long_inputs import Numbering
+    from hw_plugin.features.embeddings.long_inputs import Numbering
 
     numbered = Numbering(io_processor)
     return proceed(io_processor=numbered, request_factory=lambda: enumerate(request_factory()))
@@ -30,6 +30,6 @@ def run_pooling(
     signature="async (self, io_processor, ctx)",
 )
 async def preprocess(proceed: Proceed, *, io_processor: Any) -> object:
-    from hw_plugin.api.long_inputs import Numbering
+    from hw_plugin.features.embeddings.long_inputs import Numbering
 
     return await proceed(io_processor=Numbering(io_processor))

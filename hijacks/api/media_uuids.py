@@ -21,14 +21,14 @@ _SIGNATURE = "(self, prompt, *, skip_mm_cache=...)"
 
 @hijack.around(f"{_RENDERER}._process_tokens", signature=_SIGNATURE)
 def process(proceed: Proceed, *, prompt: TokensPrompt) -> object:
-    from hw_plugin.api import media_names
+    from hw_plugin.features.media import media_names
 
     return proceed(prompt=media_names.within_salt(prompt))
 
 
 @hijack.around(f"{_RENDERER}._process_tokens_async", signature=f"async {_SIGNATURE}")
 async def process_async(proceed: Proceed, *, prompt: TokensPrompt) -> object:
-    from hw_plugin.api import media_names
+    from hw_plugin.features.media import media_names
 
     return await proceed(prompt=media_names.within_salt(prompt))
 
@@ -38,6 +38,6 @@ async def process_async(proceed: Proceed, *, prompt: TokensPrompt) -> object:
     signature="(self, model_id, hash_algorithm)",
 )
 def get_hashes(proceed: Proceed, inputs: ProcessorInputs) -> object:
-    from hw_plugin.api import media_names
+    from hw_plugin.features.media import media_names
 
     return media_names.hashes_of_content(inputs, proceed)

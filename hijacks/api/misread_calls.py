@@ -23,7 +23,7 @@ hijack = Hijack(
     signature="(self, tokenizer, tools=..., **kwargs)",
 )
 def make_llama_parser(proceed: Proceed, parser: object) -> None:
-    from hw_plugin.api.tool_use.misreadings import LlamaJsonAnswers
+    from hw_plugin.features.tool_use.misreadings import LlamaJsonAnswers
 
     proceed()
     extend(parser, LlamaJsonAnswers)
@@ -34,7 +34,7 @@ def make_llama_parser(proceed: Proceed, parser: object) -> None:
     signature="(self, tokenizer, tools=..., *args, **kwargs)",
 )
 def make_cohere_parser(proceed: Proceed, parser: object) -> None:
-    from hw_plugin.api.tool_use.misreadings import CohereBareCalls
+    from hw_plugin.features.tool_use.misreadings import CohereBareCalls
 
     proceed()
     extend(parser, CohereBareCalls)
@@ -42,6 +42,6 @@ def make_cohere_parser(proceed: Proceed, parser: object) -> None:
 
 @hijack.around("vllm.parser.mistral:mistral_config", signature="(*, reasoning_encoding, name=...)")
 def configure_mistral_parser(proceed: Proceed) -> ParserEngineConfig:
-    from hw_plugin.api.tool_use.misreadings import skipping_call_ids
+    from hw_plugin.features.tool_use.misreadings import skipping_call_ids
 
     return skipping_call_ids(proceed())

@@ -18,7 +18,7 @@ hijack = Hijack(
 
 @hijack.around("vllm.entrypoints.openai.models.api_router:attach_router", signature="(app)")
 def add_route(proceed: Proceed, *, app: FastAPI) -> None:
-    from hw_plugin.api import index
+    from hw_plugin.features import index
 
     proceed()
     index.add_model(app)

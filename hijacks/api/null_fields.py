@@ -23,7 +23,7 @@ hijack = Hijack(
 def register_routers(proceed: Proceed, *, app: FastAPI) -> None:
     from fastapi import APIRouter, Depends
 
-    from hw_plugin.api import null_fields
+    from hw_plugin.features.embeddings import null_fields
 
     proceed(app=(router := APIRouter(dependencies=[Depends(null_fields.drop)])))
     app.include_router(router)

@@ -39,7 +39,7 @@ def from_flags(proceed: Proceed, *, args: Namespace) -> EngineArgs:
 def set_defaults(proceed: Proceed, arguments: EngineArgs, *, model_config: ModelConfig) -> None:
     proceed()
     if flags := vars(arguments).pop("hw_server_flags", None):
-        from hw_plugin.api.tool_use import defaults
+        from hw_plugin.features.tool_use import defaults
 
         defaults.fill_in(flags, arguments, model_config)
 
@@ -59,7 +59,7 @@ async def add_request(
     reasoning_ended: bool | None,
     reasoning_parser_kwargs: object,
 ) -> object:
-    from hw_plugin.api.tool_use import defaults
+    from hw_plugin.features.tool_use import defaults
 
     # Only a chat has these. Any other prompt's grammar would wait for reasoning that never ends.
     is_raw = reasoning_ended is None and reasoning_parser_kwargs is None

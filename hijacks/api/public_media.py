@@ -39,7 +39,7 @@ def connect(
 ) -> None:
     from vllm.connections import global_http_connection
 
-    from hw_plugin.api import public_media
+    from hw_plugin.features.media import public_media
 
     wrapped(*args, **kwargs)
     # vLLM's `fetch_image` and its like are for a program's own URLs, and read any file as well.
@@ -55,7 +55,7 @@ def connect(
 async def download(
     wrapped: FunctionType, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> object:
-    from hw_plugin.api import public_media
+    from hw_plugin.features.media import public_media
 
     allowed = args[1] if args[1:] else kwargs.get("allowed_media_domains")
     # For this function alone: the module reads the operator's own input through the same name.

@@ -26,6 +26,6 @@ _ROUTES, _OPTIONS = "vllm.entrypoints.openai", "_effective_chat_template_kwargs"
     f"{_ROUTES}.responses.serving:OpenAIServingResponses.{_OPTIONS}", signature="(self, request)"
 )
 def parser_options(proceed: Proceed, serving: GenerateBaseServing, *, request: Any) -> object:
-    from hw_plugin.api.chat import switch
+    from hw_plugin.features.chat import switch
 
     return switch.as_rendered(proceed(), serving, request)

@@ -33,7 +33,7 @@ hijack.joins(shared.middleware)
 
 @hijack.around("vllm.multimodal.media.image:ImageMediaIO.load_bytes", signature="(self, data)")
 def load_image(proceed: Proceed, *, data: bytes) -> object:
-    from hw_plugin.api import image_memory
+    from hw_plugin.features.input_checks import image_memory
 
     return image_memory.decode(data, proceed)
 
@@ -42,7 +42,7 @@ def load_image(proceed: Proceed, *, data: bytes) -> object:
     "vllm.renderers.params:TokenizeParams._text_len_check", signature="(self, tokenizer, text)"
 )
 def check_text_length(proceed: Proceed, params: TokenizeParams) -> str:
-    from hw_plugin.api import request_checks
+    from hw_plugin.features.input_checks import request_checks
 
     # Only what vLLM has not refused or cut down already.
     text = proceed()
@@ -52,7 +52,7 @@ def check_text_length(proceed: Proceed, params: TokenizeParams) -> str:
 
 @hijack.around(f"{_PROCESSOR}._validate_params", signature="(self, params, supported_tasks)")
 def validate_params(proceed: Proceed, *, params: SamplingParams | PoolingParams) -> object:
-    from hw_plugin.api import request_checks
+    from hw_plugin.features.input_checks import request_checks
 
     request_checks.check_grammar(params)
     return proceed()
@@ -60,7 +60,7 @@ def validate_params(proceed: Proceed, *, params: SamplingParams | PoolingParams)
 
 @hijack.around(shared.PROCESS_INPUTS, signature=shared.PROCESS_INPUTS_SIGNATURE)
 def process_inputs(proceed: Proceed, processor: InputProcessor) -> object:
-    from hw_plugin.api import request_checks
+    from hw_plugin.features.input_checks import request_checks
 
     request = proceed()
     request_checks.check_processed(request, processor.vllm_config)
@@ -78,7 +78,7 @@ def get_cache_type(proceed: Proceed) -> str | None:
 # The last step before a request is queued, in the asynchronous engine and in the offline one.
 @hijack.around(f"{_PROCESSOR}.assign_request_id", signature="(request)")
 def assign_request_id(proceed: Proceed, *, request: EngineCoreRequest) -> None:
-    from hw_plugin.api import request_checks
+    from hw_plugin.features.input_checks import request_checks
 
     request_checks.check_travels(request)
     proceed()
@@ -102,7 +102,7 @@ async def scale_elastic_ep(proceed: Proceed, llm: AsyncLLM, *, new_data_parallel
 async def notify_rejected(proceed: Proceed, llm: AsyncLLM, *, kv_transfer_params: object) -> None:
     from vllm.exceptions import VLLMValidationError
 
-    from hw_plugin.api import request_checks
+    from hw_plugin.features.input_checks import request_checks
 
     # vLLM passes a refused request's parameters to the connector, to free the prefiller's blocks.
     try:
@@ -117,6 +117,6 @@ async def notify_rejected(proceed: Proceed, llm: AsyncLLM, *, kv_transfer_params
     signature="async (req, exc)",
 )
 async def report_invalid(proceed: Proceed, *, exc: RequestValidationError) -> object:
-    from hw_plugin.api import validation_errors
+    from hw_plugin.features.input_checks import validation_errors
 
     return await proceed(exc=type(exc)(validation_errors.relevant(exc.errors())))

@@ -30,7 +30,7 @@ _ROUTES, _SIGNATURE = "vllm.entrypoints.openai", "async (self, request, raw_requ
     f"{_ROUTES}.completion.serving:OpenAIServingCompletion.create_completion", signature=_SIGNATURE
 )
 async def complete(proceed: Proceed, *, request: BaseModel) -> object:
-    from hw_plugin.api.chat import fields
+    from hw_plugin.features.chat import fields
 
     fields.settle(request)
     return await proceed()
@@ -40,7 +40,7 @@ async def complete(proceed: Proceed, *, request: BaseModel) -> object:
     f"{_ROUTES}.responses.serving:OpenAIServingResponses.create_responses", signature=_SIGNATURE
 )
 async def respond(proceed: Proceed, *, request: BaseModel) -> object:
-    from hw_plugin.api.chat import fields
+    from hw_plugin.features.chat import fields
 
     fields.settle_response(request)
     return await proceed()
@@ -51,7 +51,7 @@ async def respond(proceed: Proceed, *, request: BaseModel) -> object:
     signature=_SIGNATURE,
 )
 async def answer(proceed: Proceed, *, request: Any, raw_request: Request | None) -> object:
-    from hw_plugin.api.chat import fields
+    from hw_plugin.features.chat import fields
 
     fields.check_messages(request, await raw_request.json() if raw_request else {})
     return await proceed()

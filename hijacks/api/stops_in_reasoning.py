@@ -30,6 +30,6 @@ hijack.relies_on(
 def start(proceed: Proceed, llm: AsyncLLM) -> None:
     proceed()
     if llm.vllm_config.structured_outputs_config.reasoning_parser:
-        from hw_plugin.api.chat import stops
+        from hw_plugin.features.chat import stops
 
         stops.install(llm.output_processor, llm.vllm_config)

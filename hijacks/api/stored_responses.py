@@ -24,7 +24,7 @@ _SERVING = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
     outside="request_fields",
 )
 async def create(proceed: Proceed, *, request: Any, raw_request: Request | None) -> object:
-    from hw_plugin.api import responses
+    from hw_plugin.features.stored_responses import responses
 
     if raw_request is None:
         return await proceed()
@@ -35,14 +35,14 @@ async def create(proceed: Proceed, *, request: Any, raw_request: Request | None)
     f"{_SERVING}.retrieve_responses", signature="async (self, response_id, starting_after, stream)"
 )
 async def retrieve(proceed: Proceed, *, response_id: str, stream: bool) -> object:
-    from hw_plugin.api import responses
+    from hw_plugin.features.stored_responses import responses
 
     return (not stream and responses.stored(response_id)) or await proceed()
 
 
 @hijack.around("vllm.entrypoints.cli.serve:run_multi_api_server", signature="(args)")
 def run_servers(proceed: Proceed) -> None:
-    from hw_plugin.api import response_store
+    from hw_plugin.features.stored_responses import response_store
 
     response_store.share_with_children()
     proceed()

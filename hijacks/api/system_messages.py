@@ -28,7 +28,7 @@ def render(
     conversations: Sequence[list[Any]],
     chat_params: ChatParams,
 ) -> object:
-    from hw_plugin.api.chat import instructions
+    from hw_plugin.features.chat import instructions
 
     placed = [instructions.in_place(renderer, chat_params, each) for each in conversations]
     return proceed(conversations=placed)

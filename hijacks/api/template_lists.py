@@ -21,8 +21,8 @@ hijack = Hijack(
     "transformers.utils.chat_template_utils:_compile_jinja_template", signature="(chat_template)"
 )
 def compile_template(proceed: Proceed) -> Template:
-    from hw_plugin.api.tool_use.template import GrowingLists
     from hw_plugin.config.subclassing import extend
+    from hw_plugin.features.tool_use.template import GrowingLists
 
     template = proceed()
     extend(template.environment, GrowingLists)

@@ -27,7 +27,7 @@ def parse_delta(
     # The newer parsers lose track only where the reasoning parser hands over to the tool parser.
     if len(delta_token_ids) < 2 or (parser._engine_based and parser._stream_state.reasoning_ended):
         return proceed()
-    from hw_plugin.api.tool_use import deltas
+    from hw_plugin.features.tool_use import deltas
 
     tokenizer = parser.model_tokenizer
     return deltas.one_by_one(proceed, tokenizer, delta_text, delta_token_ids, finished)

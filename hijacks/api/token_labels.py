@@ -25,7 +25,7 @@ hijack = Hijack(
 def build_response(proceed: Proceed, serving: Any, *, ctx: Any) -> Response:
     from starlette.responses import JSONResponse
 
-    from hw_plugin.api import token_labels
+    from hw_plugin.features.embeddings import token_labels
 
     response, request = proceed(), ctx.request
     if request.task != "token_classify" or request.encoding_format not in ("float", "base64"):
@@ -47,7 +47,7 @@ def build_response(proceed: Proceed, serving: Any, *, ctx: Any) -> Response:
 def encode(proceed: Proceed, llm: Any, *, prompts: object, pooling_task: str | None) -> object:
     outputs = proceed()
     if pooling_task == "token_classify":
-        from hw_plugin.api import token_labels
+        from hw_plugin.features.embeddings import token_labels
 
         described = token_labels.describe(llm.renderer, prompts, outputs)
         for output, tokens in zip(outputs, described, strict=False):

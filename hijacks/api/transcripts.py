@@ -45,7 +45,7 @@ hijack.relies_on(
 )
 def register_routers(proceed: Proceed, *, app: FastAPI, supported_tasks: tuple[str, ...]) -> None:
     if "transcription" in supported_tasks:
-        from hw_plugin.api.speech import formats
+        from hw_plugin.features.speech import formats
 
         # The first route to match a path is the one that answers.
         app.include_router(formats.router)
@@ -87,7 +87,7 @@ async def create_speech_to_text(
     raw_request: Request | None,
     response_class: type[BaseModel],
 ) -> object:
-    from hw_plugin.api.speech import formats, recordings
+    from hw_plugin.features.speech import formats, recordings
 
     if not formats.is_whisper(serving):
         return await proceed()

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from hijacks import shared
 from hijacks.registry import Hijack, Proceed
 from hw_plugin.config.upstream import members
 
@@ -14,9 +15,7 @@ if TYPE_CHECKING:
     from lmcache.inprocess.v1.config import LMCacheEngineConfig
     from lmcache.inprocess.v1.metadata import LMCacheMetadata
     from lmcache.inprocess.v1.storage_backend.local_disk_backend import LocalDiskBackend
-    from vllm.lora.request import LoRARequest
     from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-    from vllm.v1.engine.core import EngineCore
     from vllm.v1.request import Request
 
 hijack = Hijack(
@@ -65,7 +64,7 @@ def create_connector(
     import lmcache
     from lmcache.utils import EngineType
 
-    from hw_plugin.connectors.lmcache import kv_copy
+    from hw_plugin.features.lmcache import kv_copy
 
     if engine == EngineType.VLLM and lmcache.torch_device_type == "cpu":
         return kv_copy.create(config, metadata, layout_hints)
@@ -74,7 +73,7 @@ def create_connector(
 
 @hijack.around(f"{_FACTORY}.get_or_create_metadata", signature="(self)")
 def describe_cache(proceed: Proceed, factory: VllmServiceFactory) -> LMCacheMetadata:
-    from hw_plugin.connectors.lmcache import kv_copy
+    from hw_plugin.features.lmcache import kv_copy
 
     is_new, metadata = factory.metadata is None, proceed()
     if is_new:
@@ -89,20 +88,12 @@ def init_connector(proceed: Proceed) -> None:
     proceed()
 
 
-@hijack.around("vllm.v1.engine.core:EngineCore.add_lora", signature="(self, lora_request)")
-def add_lora(proceed: Proceed, core: EngineCore, *, lora_request: LoRARequest) -> bool:
-    from hw_plugin.connectors import adapter_identity
-    from hw_plugin.connectors.lmcache import feature
-
-    if not feature.LMCACHE.in_use(core.vllm_config):
-        return proceed()
-    with adapter_identity.loading(lora_request):
-        return proceed()
+hijack.joins(shared.adapter_loading)
 
 
 @hijack.around(f"{_IMPL}.register_kv_caches", signature="(self, kv_caches)")
 def register_kv_caches(proceed: Proceed, adapter: LMCacheConnectorV1Impl) -> None:
-    from hw_plugin.connectors.lmcache import load_save
+    from hw_plugin.features.lmcache import load_save
 
     proceed()
     load_save.check_started(adapter)
@@ -110,7 +101,7 @@ def register_kv_caches(proceed: Proceed, adapter: LMCacheConnectorV1Impl) -> Non
 
 @hijack.around(f"{_IMPL}.start_load_kv", signature="(self, forward_context, **kwargs)")
 def start_load_kv(proceed: Proceed, adapter: LMCacheConnectorV1Impl) -> None:
-    from hw_plugin.connectors.lmcache import load_save
+    from hw_plugin.features.lmcache import load_save
 
     load_save.load(adapter, proceed)
 
@@ -119,7 +110,7 @@ def start_load_kv(proceed: Proceed, adapter: LMCacheConnectorV1Impl) -> None:
     f"{_IMPL}.save_kv_layer", signature="(self, layer_name, kv_layer, attn_metadata, **kwargs)"
 )
 def save_kv_layer(proceed: Proceed) -> None:
-    from hw_plugin.connectors.lmcache import load_save
+    from hw_plugin.features.lmcache import load_save
 
     if load_save.saving.get():
         proceed()
@@ -127,7 +118,7 @@ def save_kv_layer(proceed: Proceed) -> None:
 
 @hijack.around(f"{_IMPL}.wait_for_save", signature="(self)")
 def wait_for_save(proceed: Proceed, adapter: LMCacheConnectorV1Impl) -> None:
-    from hw_plugin.connectors.lmcache import load_save
+    from hw_plugin.features.lmcache import load_save
 
     load_save.save(adapter, proceed)
 
@@ -136,7 +127,7 @@ def wait_for_save(proceed: Proceed, adapter: LMCacheConnectorV1Impl) -> None:
 def build_connector_meta(
     proceed: Proceed, adapter: LMCacheConnectorV1Impl, *, scheduler_output: SchedulerOutput
 ) -> object:
-    from hw_plugin.connectors.lmcache import load_save
+    from hw_plugin.features.lmcache import load_save
 
     return load_save.plan(adapter, scheduler_output, proceed)
 
@@ -145,7 +136,7 @@ def build_connector_meta(
     f"{_IMPL}.get_num_new_matched_tokens", signature="(self, request, num_computed_tokens)"
 )
 def get_num_new_matched_tokens(proceed: Proceed, *, request: Request) -> object:
-    from hw_plugin.connectors.lmcache import keys
+    from hw_plugin.features.lmcache import keys
 
     token = keys.looked_up.set(request)
     try:
@@ -156,7 +147,7 @@ def get_num_new_matched_tokens(proceed: Proceed, *, request: Request) -> object:
 
 @hijack.around(f"{_ADAPTER}:extract_request_configs", signature="(sampling_params)")
 def extract_request_configs(proceed: Proceed) -> object:
-    from hw_plugin.connectors.lmcache import keys
+    from hw_plugin.features.lmcache import keys
 
     options, request = proceed(), keys.looked_up.get()
     return keys.with_salt(options, request) if request else options
@@ -180,7 +171,7 @@ def track_request(
 def read_file(
     proceed: Proceed, backend: LocalDiskBackend, *, key: object, buffer: memoryview, path: str
 ) -> None:
-    from hw_plugin.connectors.lmcache import disk
+    from hw_plugin.features.lmcache import disk
 
     proceed()
     disk.check_whole(backend, key, path, len(buffer))
@@ -193,7 +184,7 @@ def read_file(
 async def get_from_disk(
     proceed: Proceed, backend: LocalDiskBackend, *, keys: Sequence[object]
 ) -> object:
-    from hw_plugin.connectors.lmcache import disk
+    from hw_plugin.features.lmcache import disk
 
     return disk.all_or_none(backend, await proceed(), len(keys))
 
@@ -201,7 +192,7 @@ async def get_from_disk(
 @hijack.around(f"{_ENGINE}.store_layer", signature="(self, tokens, mask=..., **kwargs)")
 @hijack.around(f"{_ENGINE}.retrieve_layer", signature="(self, tokens, mask=..., **kwargs)")
 def by_layer(proceed: Proceed, *, kwargs: dict[str, Any]) -> object:
-    from hw_plugin.connectors.lmcache import load_save
+    from hw_plugin.features.lmcache import load_save
 
     if not load_save.running_adapter():
         return proceed()

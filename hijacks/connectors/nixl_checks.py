@@ -5,7 +5,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from hijacks.registry import Hijack, Proceed
-from hw_plugin.connectors.nixl.feature import PACKAGE
+from hw_plugin.features.nixl import PACKAGE
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

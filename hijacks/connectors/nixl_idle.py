@@ -6,7 +6,7 @@ import wrapt
 
 from hijacks.registry import Hijack, Proceed
 from hijacks.registry.binding import Arguments, Keywords
-from hw_plugin.connectors.nixl.feature import PACKAGE
+from hw_plugin.features.nixl import PACKAGE
 
 hijack = Hijack(
     "nixl_idle",

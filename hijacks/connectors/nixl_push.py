@@ -6,8 +6,7 @@ from hijacks import shared
 from hijacks.registry import Hijack, Proceed
 from hw_plugin.config import releases
 from hw_plugin.config.upstream import members
-from hw_plugin.connectors.nixl import pairing
-from hw_plugin.connectors.nixl.feature import PUSH_WORKER
+from hw_plugin.features.nixl import PUSH_WORKER, pairing
 
 if TYPE_CHECKING:
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import (
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     )
     from vllm.v1.engine.input_processor import InputProcessor
 
-    from hw_plugin.connectors.nixl.expiry import Leases
+    from hw_plugin.features.nixl.expiry import Leases
 
 hijack = Hijack(
     "nixl_push",
@@ -53,7 +52,7 @@ def leases(self: NixlPushConnectorWorker) -> Leases:
     f"{PUSH_WORKER}.__init__", signature="(self, vllm_config, engine_id, kv_cache_config)"
 )
 def init_worker(proceed: Proceed, worker: NixlPushConnectorWorker) -> None:
-    from hw_plugin.connectors.nixl import expiry, withdrawal
+    from hw_plugin.features.nixl import expiry, withdrawal
 
     proceed()
     worker._push_writer_wake = withdrawal.LightSleep()
@@ -76,7 +75,7 @@ def get_transfer_results(proceed: Proceed, worker: NixlPushConnectorWorker) -> o
 
 @hijack.around(f"{PUSH_WORKER}._handle_push_reg_notif", signature="(self, notif)")
 def handle_registration(proceed: Proceed, worker: NixlPushConnectorWorker, *, notif: bytes) -> None:
-    from hw_plugin.connectors.nixl import withdrawal
+    from hw_plugin.features.nixl import withdrawal
 
     if not (withdrawal.answer(worker, notif) or leases(worker).handle(notif)):
         proceed()

@@ -26,7 +26,7 @@ hijack.relies_on(f"{_PROCESSOR}.request_states")
 def process_outputs(
     proceed: Proceed, processor: OutputProcessor, *, engine_core_outputs: list[EngineCoreOutput]
 ) -> object:
-    from hw_plugin.api import aborted_pooling
+    from hw_plugin.features.embeddings import aborted_pooling
 
     aborted_pooling.explain(processor, engine_core_outputs)
     return proceed()

@@ -29,7 +29,7 @@ hijack.relies_on(
     signature="(self, vllm_config, executor_class, collect_stats, renderer=...)",
 )
 def make_client(proceed: Proceed, client: SyncMPClient) -> None:
-    from hw_plugin.api import dead_engines
+    from hw_plugin.features import dead_engines
 
     proceed()
     dead_engines.watch(client)
@@ -37,7 +37,7 @@ def make_client(proceed: Proceed, client: SyncMPClient) -> None:
 
 @hijack.around(f"{_ASYNC}._call_utility_async", signature="async (self, method, *args, engine)")
 async def call_utility(proceed: Proceed, client: AsyncMPClient) -> object:
-    from hw_plugin.api import dead_engines
+    from hw_plugin.features import dead_engines
 
     with dead_engines.watching(client):
         return await proceed()

@@ -1,6 +1,6 @@
 from hijacks import shared
 from hijacks.registry import Hijack
-from hw_plugin.utilities import calls
+from hw_plugin.features.utilities import calls
 
 hijack = Hijack(
     "engine_utilities",
@@ -13,10 +13,10 @@ hijack = Hijack(
 )
 
 
-shared.add_utilities(hijack, calls.ENGINE, "hw_plugin.utilities.engine")
+shared.add_utilities(hijack, calls.ENGINE, "hw_plugin.features.utilities.engine")
 for call in calls.ENGINE:
     if call is not calls.init_metric:  # Workers number their steps, and need no reset.
-        on_worker = shared.delegate("hw_plugin.utilities.worker", call.__name__)
+        on_worker = shared.delegate("hw_plugin.features.utilities.worker", call.__name__)
         hijack.adds(shared.WORKER, name=call.__name__)(on_worker)
 shared.add_policies(hijack, uses="current_step")
 hijack.relies_on("vllm.v1.request:Request.next_decode_eligible_step")

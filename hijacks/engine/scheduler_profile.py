@@ -1,6 +1,6 @@
 from hijacks import shared
 from hijacks.registry import Hijack
-from hw_plugin.utilities import calls
+from hw_plugin.features.utilities import calls
 
 hijack = Hijack(
     "scheduler_profile",
@@ -11,4 +11,4 @@ hijack = Hijack(
     dispensable=True,
 )
 shared.add_policies(hijack)
-shared.add_utilities(hijack, calls.PROFILE, "hw_plugin.utilities.profile")
+shared.add_utilities(hijack, calls.PROFILE, "hw_plugin.features.utilities.profile")

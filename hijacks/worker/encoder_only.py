@@ -10,5 +10,5 @@ hijack = Hijack(
     retire_when="vLLM has a CPU counterpart of MMEncoderModelRunner.",
     dispensable=True,
 )
-# The worker then chooses the runner in connectors/encoder/encoder_only_runner.py.
+# The worker then chooses the runner in features/encoder/encoder_only_runner.py.
 hijack.joins(shared.unsupported_features)

@@ -11,5 +11,5 @@ hijack = Hijack(
 )
 hijack.joins(shared.unsupported_features)
 hijack.adds(shared.WORKER, name="split_history")(
-    shared.delegate("hw_plugin.parallel.overlap", "split_history")
+    shared.delegate("hw_plugin.features.overlap.worker", "split_history")
 )

@@ -1,1 +1,1 @@
-"""The API server: access, limits, routing by rank, metrics, shutdown and transcripts."""
+"""What the API server runs with no feature: access, limits, and the features' middleware."""

@@ -1,28 +1,14 @@
-"""Our middleware in the API server, and its order."""
+"""Adds the features' middleware to the API server."""
 
 from collections.abc import Collection
-from typing import Any
+from pkgutil import resolve_name
 
 from fastapi import FastAPI
 
-from hw_plugin.api.body_limits import BodyLimitsMiddleware
-from hw_plugin.api.image_memory import limiting_images
-from hw_plugin.api.keep_alive import KeepAlive
-from hw_plugin.api.prometheus import RefreshOnScrape
-from hw_plugin.api.rank_routing import RankMiddleware
-from hw_plugin.api.shutdown import RefuseWhileDraining
-from hw_plugin.features.fairness.fair_queues import marking_requests
+from hw_plugin.catalog import FEATURES
 
-# Each with its hijack. A request passes them from top to bottom.
-MIDDLEWARE: tuple[tuple[str, Any], ...] = (
-    ("dp_rank_routing", RankMiddleware),
-    ("engine_metrics", RefreshOnScrape),
-    ("fair_queues", marking_requests),
-    ("graceful_shutdown", RefuseWhileDraining),
-    ("request_checks", BodyLimitsMiddleware),
-    ("request_checks", limiting_images),
-    ("keep_alive", KeepAlive),
-)
+# Each with its hijack, in the order that a request passes them.
+MIDDLEWARE = [(name, resolve_name(path)) for each in FEATURES for name, path in each.middleware]
 
 
 def add(app: FastAPI, hijacks: Collection[str]) -> None:

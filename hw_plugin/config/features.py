@@ -1,14 +1,15 @@
-"""How a feature states what it relies on in vLLM, and which configurations it refuses.
+"""A feature's declaration, and how a configuration is refused.
 
-Each feature has a `Feature` in its own folder, and startup/checks.py gathers them. Code that is
-reached only through a hijack is declared on that hijack instead, with `Hijack.relies_on`.
+Each feature declares itself in its package's `__init__.py`, and catalog.py lists the declarations.
+Code that only a hijack reaches needs none: that hijack declares it, with `Hijack.relies_on`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.util import find_spec
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from hw_plugin import Refusal
@@ -34,25 +35,51 @@ essential_hijacks: set[str] = set()
 
 @dataclass(frozen=True)
 class Feature:
+    """What a feature refuses, sets and runs. Its parts are named, since each process needs few.
+
+    A part is written "module:name", and is imported where it runs.
+    """
+
     name: str
-    in_use: Callable[[VllmConfig], object]
+    in_use: Callable[[VllmConfig], object] = lambda config: True
     # Names in vLLM, as config/upstream.py writes them, and modules of ours that must import.
     relies_on: Sequence[str] = ()
     rules: Callable[[VllmConfig], Iterable[Rule]] = lambda config: ()
     # Optional packages, without which there is nothing to check.
     requires: Sequence[str] = ()
+    # The hijack that it cannot run without, and vLLM's name for what that hijack lets through.
+    needs: str | None = None
+    lets_through: str | None = None
+    # The first changes any configuration before it is checked, and the second one that uses it.
+    defaults: Callable[[VllmConfig], None] = lambda config: None
+    after_checks: Callable[[VllmConfig], None] = lambda config: None
+    # By a module of vLLM's, a function that adds to its registry once it is imported.
+    on_import: Mapping[str, Callable[[ModuleType], None]] = field(default_factory=dict)
+    # Each middleware with the hijack that switches it on, in the order that a request passes them.
+    middleware: Sequence[tuple[str, str]] = ()
+    policies: Sequence[str] = ()  # Subclasses of `Policy`.
+    worker: Sequence[str] = ()  # Subclasses of `WorkerHooks`.
+    runner_bases: Sequence[str] = ()  # Classes that go between our model runner and vLLM's.
+
+    def refusals(self, config: VllmConfig) -> Iterator[Rule]:
+        if self.needs:
+            yield needs_hijack(self.name, self.needs)
+        yield from self.rules(config)
 
     def is_available(self) -> bool:
         return all(map(find_spec, self.requires))
 
-    def drift(self) -> list[str]:
+    def drift(self, imports_parts: bool = True) -> list[str]:
         """Returns a message for each name that the feature relies on and this vLLM lacks."""
-        paths = self.relies_on if self.is_available() else ()
-        return [problem for path in paths if (problem := upstream.problem_with(path))]
+        parts = *(path for _, path in self.middleware), *self.policies, *self.worker
+        paths = [*self.relies_on, *((*parts, *self.runner_bases) if imports_parts else ())]
+        found = map(upstream.problem_with, paths if self.is_available() else ())
+        return [*filter(None, found)]
 
-    def drift_rules(self) -> list[Rule]:
+    def drift_rules(self, imports_parts: bool = True) -> list[Rule]:
         remedy = "Install a release of vLLM that this release of the plugin has been tested on"
-        return [(True, f"{self.name} on this vLLM: {found}", remedy) for found in self.drift()]
+        drift = self.drift(imports_parts)
+        return [(True, f"{self.name} on this vLLM: {found}", remedy) for found in drift]
 
 
 def refuse(rules: Iterable[Rule]) -> None:

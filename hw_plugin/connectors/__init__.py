@@ -1,1 +1,1 @@
-"""What leaves the engine: KV for another instance or a store, and encoder outputs."""
+"""What the connectors share: which kinds can run, and the identity of what they store."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 NIXL_CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 LMCACHE_CONNECTOR = "LMCacheConnectorV1"
 OFFLOADING_CONNECTOR = "OffloadingConnector"
+OFFLOADED_BYTES = "hw_plugin_offloaded_bytes"  # A key in `additional_config`.
 IDENTITY_RELIES_ON = (
     "vllm.config.model:ModelConfig._hf_config_revision",
     "vllm.model_executor.model_loader.default_loader:DefaultModelLoader._prepare_weights",
@@ -28,6 +29,12 @@ def kv_connector(config: VllmConfig) -> str | None:
 def has_peers(config: VllmConfig) -> bool:
     """Whether there is a connector other than the prompt cache, which only uses files."""
     return bool(config.kv_transfer_config) and kv_connector(config) != OFFLOADING_CONNECTOR
+
+
+def offloaded_bytes(config: VllmConfig) -> int:
+    """Returns the bytes that vLLM's flags would offload to host memory, where our KV cache is."""
+    more = config.additional_config
+    return more.get(OFFLOADED_BYTES, 0) if isinstance(more, dict) else 0
 
 
 def _rules(config: VllmConfig) -> Iterator[Rule]:

@@ -27,7 +27,7 @@ from hw_plugin.connectors.identity_fields import SECTIONS, Reach, reach_of
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-    from hw_plugin.step.lifecycle import Runner
+    from hw_plugin.hooks.worker import Runner
 
 logger = logging.getLogger("vllm.hw_plugin")
 

@@ -10,7 +10,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason, Re
 from vllm.v1.request import RequestStatus
 
 from hw_plugin.config import releases
-from hw_plugin.step.errors import StepError
+from hw_plugin.hooks.errors import StepError
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler

@@ -3,25 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from hw_plugin.catalog import FEATURES
 from hw_plugin.config import slow_paths
-from hw_plugin.connectors.encoder.failures import EncoderFailures
-from hw_plugin.connectors.prompt_cache.policy import SpoiltEntries
 from hw_plugin.engine import failures
-from hw_plugin.features.containment.policy import FailedRequests, LostAdapters
-from hw_plugin.features.fairness.fair_batches import FairBatches
-from hw_plugin.features.multi_step.policy import SeveralPasses
-from hw_plugin.features.prefill_bound import PrefillBound
-from hw_plugin.features.prefill_progress import PrefillProgress
-from hw_plugin.features.slicing.policy import EncoderSlices
-from hw_plugin.step.policy import Limits, Policy, Step
-from hw_plugin.utilities.gauges import Utilisation
-from hw_plugin.utilities.profile import Profiler
-from hw_plugin.utilities.steps import StepLog
-from hw_plugin.utilities.unchunked import Unchunked
+from hw_plugin.hooks.policy import Limits, Policy, Step
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -29,25 +19,8 @@ if TYPE_CHECKING:
     from vllm.v1.executor import Executor
     from vllm.v1.outputs import ModelRunnerOutput
 
-# Every event goes to them in this order.
-POLICIES: tuple[type[Policy], ...] = (
-    # These two set the flags of a step, which those below obey.
-    Profiler,
-    Unchunked,
-    FairBatches,  # It only reorders the waiting requests.
-    # Each of these can only lower the limits that it is given.
-    EncoderSlices,
-    PrefillBound,
-    SeveralPasses,
-    # A request ends with the error of the last of these that has one for it.
-    EncoderFailures,
-    FailedRequests,
-    LostAdapters,
-    # These only watch.
-    SpoiltEntries,
-    PrefillProgress,
-    StepLog,
-    Utilisation,
+POLICIES: tuple[type[Policy], ...] = tuple(
+    resolve_name(path) for feature in FEATURES for path in feature.policies
 )
 
 

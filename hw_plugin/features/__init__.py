@@ -1,1 +1,1 @@
-"""One folder or file for each feature, with its scheduler's half beside its worker's half."""
+"""One package or file for each feature, with its API, engine and worker parts side by side."""

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from hw_plugin.config.model import has_eight_bits, is_recurrent
 from hw_plugin.connectors.feature import has_peers
-from hw_plugin.features.sentence_transformers import settings as saved_settings
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -75,7 +74,6 @@ def apply(config: VllmConfig) -> None:
     implied, spec = _implied_settings(model.hf_text_config), config.speculative_config
     _fill_in(model.hf_text_config, implied)
     _keep_within_positions(model)
-    saved_settings.configure(model)
     if spec and spec.method in ("mtp", "draft_model"):
         draft = spec.draft_model_config.hf_text_config
         # An MTP head is one more of the target's layers, under a model type of its own.

@@ -5,10 +5,6 @@ from types import ModuleType
 
 import wrapt
 
-from hw_plugin.config.features import OPTIONAL_REASONING
-from hw_plugin.connectors.encoder.options import CONNECTOR
-from hw_plugin.connectors.prompt_cache.feature import SPEC
-
 _MODELS = {
     "JambaForCausalLM": "hw_plugin.models.jamba:JambaForCausalLM",
     # vLLM knows Phi-MoE only by its publisher's spelling, and transformers saves it under this one.
@@ -30,22 +26,6 @@ _MODELS |= {
 }
 
 
-def _add_store(module: ModuleType) -> None:
-    module.ECConnectorFactory.register_connector(
-        CONNECTOR, "hw_plugin.connectors.encoder.store_connector", CONNECTOR
-    )
-
-
-def _add_prompt_cache(module: ModuleType) -> None:
-    module.OffloadingSpecFactory.register_spec(SPEC, "hw_plugin.connectors.prompt_cache.spec", SPEC)
-
-
-def _add_reasoning_parser(module: ModuleType) -> None:
-    module.ReasoningParserManager.register_lazy_module(
-        OPTIONAL_REASONING, "hw_plugin.api.tool_use.optional_reasoning", "OptionalReasoningParser"
-    )
-
-
 def _add_quantization(module: ModuleType) -> None:
     from hw_plugin.weights import methods
 
@@ -59,9 +39,11 @@ def _add_models(module: ModuleType) -> None:
 
 @functools.cache
 def register() -> None:
+    from hw_plugin.catalog import FEATURES  # It imports torch, which listing the hijacks need not.
+
     # Plugins load while vLLM is still importing itself.
-    wrapt.register_post_import_hook(_add_store, "vllm.distributed.ec_transfer.ec_connector.factory")
-    wrapt.register_post_import_hook(_add_prompt_cache, "vllm.v1.kv_offload.factory")
-    wrapt.register_post_import_hook(_add_reasoning_parser, "vllm.reasoning")
+    for feature in FEATURES:
+        for module, add in feature.on_import.items():
+            wrapt.register_post_import_hook(add, module)
     wrapt.register_post_import_hook(_add_models, "vllm.model_executor.models.registry")
     wrapt.register_post_import_hook(_add_quantization, "vllm.model_executor.layers.quantization")

@@ -1,1 +1,1 @@
-"""Asking a running engine where its time goes. The hijacks import this, so it imports no vLLM."""
+"""The types of what the engine utilities return, for users to import."""

@@ -13,7 +13,7 @@ from vllm import envs
 
 from hw_plugin import Refusal
 from hw_plugin.config.model import dtype_of
-from hw_plugin.connectors.prompt_cache.feature import offloaded_bytes
+from hw_plugin.connectors.feature import offloaded_bytes
 from hw_plugin.host import Memory
 from hw_plugin.native import pages
 from hw_plugin.worker import prompt_logprobs

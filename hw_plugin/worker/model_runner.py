@@ -1,81 +1,95 @@
-"""vLLM's CPU model runner, with our weights, sampler and graphs."""
+"""vLLM's CPU model runner, with our weights and sampler, and with the features' hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from hw_plugin.config.model import dtype_of
+from hw_plugin import catalog
+from hw_plugin.config.subclassing import extend
 from hw_plugin.connectors import identity
-from hw_plugin.connectors.encoder.ec_connector_mixin import ECConnectorMixin
-from hw_plugin.connectors.encoder.encoder_only_runner import EncoderOnlyRunner
-from hw_plugin.connectors.lmcache import load_save
-from hw_plugin.connectors.lmcache.worker import WeightsTag, keeping_whole_prompts
-from hw_plugin.connectors.nixl.polling import TransferPolling
-from hw_plugin.connectors.prompt_cache.worker import PromptCacheWorker
-from hw_plugin.features.containment import bad_outputs
-from hw_plugin.features.containment.runner_mixin import ContainedRunner
-from hw_plugin.features.multi_step.passes import LaterPasses
-from hw_plugin.features.prompt_embeds import PromptEmbeds
-from hw_plugin.features.sleep import SleepingWeights
-from hw_plugin.features.slicing.encoder_runner import SlicedEncoding
-from hw_plugin.features.speculation.runner_mixin import SpeculationMixin
+from hw_plugin.hooks.errors import StepErrors
+from hw_plugin.hooks.worker import STAGES, Runner, StepReport, WorkerHooks
 from hw_plugin.layers.feature import check_loaded
-from hw_plugin.parallel.overlap import Overlap
-from hw_plugin.step.lifecycle import StepReport, WorkerFeature
-from hw_plugin.utilities.step_times import StepTimes
 from hw_plugin.weights import loader
-from hw_plugin.worker import dropped_layers, reloading, token_mixing, unknown_layers
-from hw_plugin.worker.preparation import Graphs, PackedLayers, Towers
+from hw_plugin.worker import reloading, unknown_layers
 from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs
 from hw_plugin.worker.sampler import HwSampler, HwStructuredOutputs
 
 if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-    from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.worker.cpu.input_batch import InputBatch
 
-# They are made in this order, and every event but `wake` and `close` goes to them in it.
-FEATURES: tuple[type[WorkerFeature], ...] = (
-    PackedLayers,
-    PromptEmbeds,
-    Towers,
-    SlicedEncoding,
-    Graphs,  # It records what those above have made of the model.
-    LaterPasses,
-    Overlap,  # Each half replays a graph.
-    StepTimes,
-    TransferPolling,
-    WeightsTag,
-    PromptCacheWorker,
-    SleepingWeights,  # The others must have stopped reading the weights.
-)
+# Imported with this module, so that a process that preloads the worker has them too.
+_PARTS = {
+    path: resolve_name(path)
+    for feature in catalog.FEATURES
+    for path in (*feature.worker, *feature.runner_bases)
+}
 
 
-class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
+class _ThroughRunner(nn.Module):
+    run_model: Callable[[Callable[[], Any]], Any]
+
+    def __call__(self, *args: object, **inputs: object) -> Any:
+        """Hands the runner the whole call, since `forward` would leave out the model's hooks."""
+        return self.run_model(partial(super().__call__, *args, **inputs))
+
+
+def _stage(method: str) -> Any:
+    """Returns a method that runs vLLM's of this name, inside the features' wrappers."""
+    stage = method.lstrip("_")
+
+    def run(self: HwModelRunner, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapped(stage, getattr(super(HwModelRunner, self), method))(*args, **kwargs)
+
+    return run
+
+
+class HwModelRunner(Runner):
     sampler: HwSampler | None
+    hook_classes: Sequence[type[WorkerHooks]] = ()
+
+    get_kv_cache_layer_configs = _stage("get_kv_cache_layer_configs")
+    reset_encoder_cache = _stage("reset_encoder_cache")
+    execute_model = _stage("execute_model")
+    update_pp_decode_requests = _stage("update_pp_decode_requests")
+    add_requests = _stage("add_requests")
+    prepare_inputs = _stage("prepare_inputs")
+    _set_active_loras = _stage("_set_active_loras")
+    sample_tokens = torch.inference_mode()(_stage("sample_tokens"))
+    sample = _stage("sample")
+    pool = _stage("pool")
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with unknown_layers.refused(self.vllm_config), identity.loading(self):
             loader.prepare(self.model_config, self.load_config)
             super().load_model(*args, **kwargs)
-            self.load_draft_network()
+            made = [kind(self) for kind in self.hook_classes if kind.applies(self)]
+            for hooks in made:
+                hooks.load()
         check_loaded(self.model, self.vllm_config, self.supports_mm_inputs)
-        self.features = [kind(self) for kind in FEATURES if kind.applies(self)]
-        if self.draft_network:
-            self.draft_network.prepare_graphs()
+        self.errors = StepErrors()
+        self.wrappers = {
+            stage: [*filter(None, (getattr(each, f"around_{stage}", None) for each in made[::-1]))]
+            for stage in STAGES
+        }
+        for hooks in made:
+            hooks.prepare()
+        self.hooks = made  # Only now, so that a failed start closes none that is unprepared.
         if self.sampler is not None:
             self.sampler = HwSampler(self.vllm_config, self.req_states)
             self.structured_outputs_worker: Any = HwStructuredOutputs()
             self.prompt_logprobs_worker: Any = PiecewisePromptLogprobs(
-                self.prompt_logprobs_worker, self.attempt
+                self.prompt_logprobs_worker, self.errors.attempt
             )
-        self.contain_errors()
-        self.contain_ec_connector()
+        extend(self.model, _ThroughRunner).run_model = self._run_model
 
     def reload_weights(
         self,
@@ -88,8 +102,8 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
             given = weights_iterator, weights_path, is_checkpoint_format
             with identity.reloading(self, weights_path, from_checkpoint=weights_iterator is None):
                 reloading.reload(self.model, self.vllm_config, *given)
-            for feature in self.features:
-                feature.weights_changed(from_checkpoint=weights_iterator is None)
+            for hooks in self.hooks:
+                hooks.weights_changed(from_checkpoint=weights_iterator is None)
 
     @torch.inference_mode()
     def warming_up_model(self) -> None:
@@ -98,117 +112,58 @@ class HwModelRunner(SpeculationMixin, ECConnectorMixin, ContainedRunner):
         vLLM's own warm-up runs the largest batch, which takes a CPU minutes.
         """
         with unknown_layers.refused(self.vllm_config):
-            if self.model_config.using_transformers_backend():
-                dropped_layers.check(self.model, self.model_config)
-                token_mixing.check(self)
+            for hooks in self.hooks:
+                hooks.warm_up()
             hidden_states, last = self._dummy_run(1)
         if self.pooling_runner is not None:
             self._dummy_pooler_run(hidden_states)
         elif last is not None:
             self._dummy_sampler_run(last)
-        if self.draft_network:
-            with unknown_layers.refused(self.vllm_config):
-                self.draft_network.dummy_run(1)
-
-    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        layers = super().get_kv_cache_layer_configs()
-        return keeping_whole_prompts(layers) if self.feature(WeightsTag) else layers
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
-        for feature in self.features:
-            feature.cache_ready()
-
-    def capture_model(self, prefill_tokens: int = 0) -> None:
-        if self.graphs:
-            self.graphs.capture(self._dummy_run, prefill_tokens)
-            self.kv_connector.set_disabled(False)  # A dummy run that raises leaves it off.
-        if self.draft_network and self.draft_network.graphs:
-            self.draft_network.graphs.capture(self.draft_network.dummy_run)
+        for hooks in self.hooks:
+            hooks.cache_ready()
 
     def _dummy_run(self, num_tokens: int, **options: Any) -> Any:
         # vLLM would load made-up adapters, and then unload every adapter, the user's too.
         options.setdefault("num_active_loras", 0)
         self.report = StepReport()  # Its time is no step's.
-        return super()._dummy_run(num_tokens, **options)
+        return self.wrapped("dummy_run", super()._dummy_run)(num_tokens, **options)
 
-    def run_model(self, forward: Callable[[], Any]) -> Any:
+    def _run_model(self, forward: Callable[[], Any]) -> Any:
         self.steps_run += 1
-        result = super().run_model(lambda: self.without_auxiliary_states(forward()))
-        # Some request's KV is wrong, and LMCache is about to store this step's.
-        if self.errors.of_this_step or self.encoder_failures:
-            load_save.discard_step()
+        result = self.wrapped("forward", forward)()
+        for hooks in self.hooks:
+            hooks.after_forward()
         return result
-
-    def _fail_not_finite(self, request: str) -> None:
-        media = self.encoder_cache.mm_features[request] if self.encoder_cache is not None else ()
-        self.errors.add(request, bad_outputs.not_finite(media, dtype_of(self.model_config)))
 
     def begin_step(self, step: SchedulerOutput) -> None:
         self.report = StepReport()
-        for feature in self.features:
-            feature.before_step(step)
+        for hooks in self.hooks:
+            hooks.before_step(step)
 
     def prepare_attn(self, input_batch: InputBatch) -> Any:
         tables, slots = super().prepare_attn(input_batch)
-        for feature in self.features:
-            feature.inputs_ready(input_batch, tables, slots)
+        for hooks in self.hooks:
+            hooks.inputs_ready(input_batch, tables, slots)
         return tables, slots
 
     def end_step(self, output: Any) -> Any:
-        for feature in self.features:
-            feature.after_step()
+        for hooks in self.hooks:
+            hooks.after_step()
         return self.errors.attach(output)
 
-    @torch.inference_mode()
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
-        sample, later = partial(self._sample_and_check, grammar_output), self.feature(LaterPasses)
-        return later.run(sample) if later and later.plan else sample()
-
-    def _sample_and_check(self, grammar_output: GrammarOutput | None) -> Any:
-        output = super().sample_tokens(grammar_output)
-        if output is None or self.sampler is None:
-            return output
-        for row, error in self.sampler.failures.items():
-            # A row in the middle of a prompt is drawn from too, and its token thrown away.
-            if error and output.sampled_token_ids[row]:
-                self.errors.add(output.req_ids[row], error)
-            elif not error:
-                self._fail_not_finite(output.req_ids[row])
-        scored = {
-            name: found.logprobs for name, found in output.prompt_logprobs_dict.items() if found
-        }
-        for name, scores in (*scored.items(), *output.prompt_token_id_logprobs_dict.items()):
-            if scores.isnan().any():
-                self._fail_not_finite(name)
-        return output
-
-    def pool(self) -> Any:
-        output = super().pool()
-        results: list[Tensor | None] = (output and output.pooler_output) or []
-        given = [result for result in results if result is not None]
-        # One check serves a healthy batch.
-        if (
-            output
-            and given
-            and not torch.cat([result.flatten() for result in given]).isfinite().all()
-        ):
-            for name, result in zip(output.req_ids, results, strict=True):
-                if result is not None and not result.isfinite().all():
-                    self._fail_not_finite(name)
-        return output
-
-    def reset_encoder_cache(self) -> None:
-        if slices := self.feature(SlicedEncoding):
-            slices.encoder.keep_only()
-        super().reset_encoder_cache()
-
     def shutdown(self) -> None:
-        for feature in reversed(self.features):
-            feature.close()
-        self.features, self.drafter, self.draft_network = (), None, None
+        for hooks in reversed(self.hooks):
+            hooks.close()
+        self.hooks, self.wrappers = (), {}
         super().shutdown()
 
 
-class HwEncoderOnlyRunner(HwModelRunner, EncoderOnlyRunner):
-    pass
+def runner_class(config: VllmConfig) -> type[HwModelRunner]:
+    """Returns the runner's class, with the hooks and bases of the features that are in use."""
+    used = catalog.in_use(config)
+    bases = [_PARTS[path] for feature in used for path in feature.runner_bases]
+    hooks = [_PARTS[path] for feature in used for path in feature.worker]
+    return type(HwModelRunner.__name__, (HwModelRunner, *bases), {"hook_classes": hooks})

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 from hw_plugin.config.features import refuse
 from hw_plugin.connectors import weights_identity
-from hw_plugin.connectors.nixl.feature import NIXL
+from hw_plugin.connectors.feature import NIXL_CONNECTORS, kv_connector
 from hw_plugin.layers import linear
 from hw_plugin.layers.linear import PackedWeight
 from hw_plugin.parallel.consensus import first_of_any_rank
@@ -34,7 +34,7 @@ def check(config: VllmConfig) -> None:
             (model.quantization, "quantized weights"),
             # These two name the weights once, at start-up.
             (config.ec_transfer_config, "an encoder connector, whose store has the old outputs"),
-            (NIXL.in_use(config), "NIXL, whose peers have the old weights"),
+            (kv_connector(config) in NIXL_CONNECTORS, "NIXL, whose peers have the old weights"),
         )
     )
 

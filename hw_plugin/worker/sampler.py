@@ -10,10 +10,9 @@ from torch import Tensor
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 
-from hw_plugin.features.containment import bad_outputs
 from hw_plugin.formats.checkpoints.readers import stored_scheme
+from hw_plugin.hooks.errors import STAND_IN, StepError
 from hw_plugin.native import library, ops
-from hw_plugin.step.errors import STAND_IN, StepError
 from hw_plugin.worker import logits_processors
 
 if TYPE_CHECKING:
@@ -21,6 +20,19 @@ if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
     from vllm.v1.worker.cpu.input_batch import InputBatch
     from vllm.v1.worker.cpu.states import CPURequestState
+
+_ALL_BANNED = StepError(
+    "No token is left to sample: allowed_token_ids, bad_words, logit_bias, min_tokens and the "
+    "structured output together rule out every one. Loosen them.",
+    bad_request=True,
+    spoils_kv=False,
+)
+_OVERFLOWED_BY_OPTIONS = StepError(
+    "This request's repetition_penalty, logit_bias or temperature takes the logits past the range "
+    "of float32. Use milder values.",
+    bad_request=True,
+    spoils_kv=False,
+)
 
 
 def _only_draws(params: SamplingParams) -> bool:
@@ -137,9 +149,9 @@ class HwSampler(CPUSampler):
             if not raw_logits[row].max() < torch.inf:  # NaN fails this comparison too.
                 self.failures[row] = None
             elif drawn[row] == ops.ALL_BANNED:
-                self.failures[row] = bad_outputs.ALL_BANNED
+                self.failures[row] = _ALL_BANNED
             else:
-                self.failures[row] = bad_outputs.OVERFLOWED_BY_OPTIONS
+                self.failures[row] = _OVERFLOWED_BY_OPTIONS
             drawn[row] = 0
 
     def _rank_ties_alone(self, top_ids: Tensor, requests: np.ndarray) -> None:

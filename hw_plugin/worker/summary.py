@@ -6,21 +6,17 @@ from typing import TYPE_CHECKING
 
 from hw_plugin.config import features, settings
 from hw_plugin.config.model import dtype_of, halves_weights
-from hw_plugin.connectors.prompt_cache import feature as prompt_cache
+from hw_plugin.config.units import size
+from hw_plugin.layers import memory
 from hw_plugin.native import library, threads
-from hw_plugin.utilities.worker import get_memory_usage
 from hw_plugin.worker import kv_cache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.worker.gpu_worker import Worker
 
+    from hw_plugin.hooks.worker import Runner
     from hw_plugin.host.layout import Layout
-    from hw_plugin.step.lifecycle import Runner
-
-
-def size(count: float) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
 def _cache(worker: Worker, held: int) -> str:
@@ -37,7 +33,7 @@ def parsers(config: VllmConfig) -> dict[str, str]:
 
 def of(worker: Worker, runner: Runner, layout: Layout) -> str:
     model, batch, graphs = worker.model_config, worker.scheduler_config, runner.graphs
-    weights, cache, _ = get_memory_usage(worker)
+    weights, cache = memory.held_by(worker)
     dtype = str(dtype_of(model)).removeprefix("torch.")
     stored = model.quantization or ("float16" if halves_weights(model) else dtype)
     steps = f"up to {batch.max_num_seqs} requests and {batch.max_num_batched_tokens:,} tokens"
@@ -51,8 +47,7 @@ def of(worker: Worker, runner: Runner, layout: Layout) -> str:
         "KV cache": _cache(worker, cache),
         "steps": f"{steps}; {'replayed' if graphs and graphs.all() else 'eager'}",
     }
-    if saved := prompt_cache.options(worker.vllm_config):
-        cap = size(saved["max_bytes"]) if saved["max_bytes"] else "half of the disk's room"
-        lines["prompts"] = f"kept in {saved['root_dir']}, up to {cap}"
+    for hooks in runner.hooks:
+        lines |= hooks.summary()
     lines |= parsers(worker.vllm_config)
     return "\n".join(["vllm-hw-plugin has chosen:", *(f"  {k:<9} {v}" for k, v in lines.items())])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import hashlib
 import socket
 from collections.abc import Iterator
@@ -20,23 +19,19 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from hw_plugin import catalog
 from hw_plugin.config import slow_paths
 from hw_plugin.config.features import refuse
 from hw_plugin.config.model import is_recurrent
 from hw_plugin.connectors.feature import has_peers
-from hw_plugin.connectors.prompt_cache.worker import PromptCacheWorker
-from hw_plugin.features.slicing.encoder_runner import SlicedEncoding
 from hw_plugin.host import Host, Memory, claims, layout, placement
 from hw_plugin.layers import activation, embedding, experts, rotary
-from hw_plugin.models import whisper_alignment
 from hw_plugin.native import isas, library, machine, pages, threads
 from hw_plugin.parallel.watchdog import Watchdog
 from hw_plugin.worker import kv_cache, summary
-from hw_plugin.worker.feature import PLATFORM
-from hw_plugin.worker.model_runner import HwEncoderOnlyRunner, HwModelRunner
+from hw_plugin.worker.model_runner import HwModelRunner, runner_class
 
 if TYPE_CHECKING:
-    from vllm.multimodal.inputs import MultiModalKwargsItem
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 logger = init_logger("vllm.hw_plugin")
@@ -49,7 +44,7 @@ class HwWorker(Worker):
     _claim: socket.socket | None = None
 
     def init_device(self) -> None:
-        refuse(PLATFORM.drift_rules())
+        refuse(catalog.PLATFORM.drift_rules())
         self.device = torch.device("cpu")
         # The kernels have the only thread pool. torch's would spin on the same cores, and it
         # hangs in a forked process whose parent has used it.
@@ -88,8 +83,7 @@ class HwWorker(Worker):
         if self.parallel_config.nnodes > 1:  # Each host's command has drawn a seed of its own.
             self.model_config.seed = get_world_group().broadcast_object(self.model_config.seed)
         set_random_seed(self.model_config.seed)
-        runner = HwEncoderOnlyRunner if self.vllm_config.is_mm_encoder_only else HwModelRunner
-        self.model_runner = runner(self.vllm_config, self.device)
+        self.model_runner = runner_class(self.vllm_config)(self.vllm_config, self.device)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[object]:
         if tag != "kv_cache":
@@ -129,7 +123,8 @@ class HwWorker(Worker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.model_runner.warming_up_model()
         self.model_runner.capture_model()
-        self.model_runner.measure_speculation()
+        for hooks in self.model_runner.hooks:
+            hooks.ready()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         logger.info("%s", summary.of(self, self.model_runner, self.layout))
         return CompilationTimes(language_model=0.0, encoder=0.0)
@@ -156,36 +151,11 @@ class HwWorker(Worker):
         with self._telling_the_others():
             return self._answer(super().sample_tokens(grammar_output))
 
-    def encode_slice(
-        self, wanted: list[str], new: tuple[str, str, MultiModalKwargsItem] | None, seconds: float
-    ) -> bool:
-        """Drops items not `wanted`, begins any `new` one, and encodes for about `seconds`.
-
-        Returns whether the current item has ended.
-        """
-        if not (slices := self.model_runner.feature(SlicedEncoding)):  # A later pipeline stage.
-            return True
-        encoder = slices.encoder
+    def call_hook(self, name: str, *args: object) -> Any:
+        """Lets a feature's other parts call a method of its hooks. With no such hooks, None."""
         with self._telling_the_others():
-            encoder.keep_only(wanted)
-            if new:
-                encoder.begin(*new)
-            return seconds > 0 and encoder.encode_for(seconds)
-
-    @functools.cached_property
-    def _alignment_heads(self) -> list[tuple[int, int]]:
-        return whisper_alignment.alignment_heads(self.model_config)
-
-    def align_speech(self, mel: bytes, tokens: list[int], frames: int) -> bytes:
-        with self._telling_the_others(), self.model_runner.awake():
-            return whisper_alignment.scores(
-                self.model_runner.model, self._alignment_heads, mel, tokens, frames
-            )
-
-    def prompt_cache_identity(self) -> str:
-        cache = self.model_runner.feature(PromptCacheWorker)
-        assert cache
-        return cache.identity()
+            found = (getattr(each, name) for each in self.model_runner.hooks if hasattr(each, name))
+            return next(found, lambda *_: None)(*args)
 
     def _answer(self, output: Any) -> Any:
         """Ends the step and returns its output, or returns None if sampling is still to come."""

@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 from vllm.config import ModelConfig
 from vllm.tokenizers.hf import get_cached_tokenizer
 
-from hw_plugin.api.tool_use.template import ChatTemplate
+from hw_plugin.features.tool_use.template import ChatTemplate
 from tests.engine import llama_cpp
 from tests.engine.parity import SMOL
 

@@ -7,8 +7,8 @@ import openai
 import pytest
 import requests
 
-from hw_plugin.api.tool_use.reading import Reader
-from hw_plugin.api.tool_use.sample import Reply
+from hw_plugin.features.tool_use.reading import Reader
+from hw_plugin.features.tool_use.sample import Reply
 from tests.engine import llama_cpp, tiny
 from tests.engine.chat_formats import FORMATS, harmony_tokenizer
 from tests.engine.http import alarms, post

@@ -11,6 +11,7 @@ import torch
 from vllm import PoolingParams
 from vllm.exceptions import VLLMValidationError
 
+from hw_plugin.config import slow_paths
 from tests.engine import http
 from tests.engine.parity import TEXTS, engine, on_runner
 from tests.engine.servers import launch
@@ -244,3 +245,12 @@ def test_without_the_hijacks_foreign_ids_pass_null_fails_and_a_sleep_kills():
         http.eventually(lambda: http.metric(server.url, "vllm:num_requests_waiting") > 0)
         pool.submit(http.post, server.url, "/sleep")
         http.eventually(lambda: "output_handler failed" in server.log.read_text())
+
+
+def test_an_encoder_that_needs_the_scheduler_says_so(monkeypatch):
+    monkeypatch.setattr(slow_paths, "note", (notes := []).append)
+    with engine(EMBEDDER, scheduling_policy="priority") as llm:
+        scheduled(llm)
+        embed(llm, TEXTS)
+        assert scheduled(llm) == len(TEXTS)
+    assert any("another scheduler or policy" in note for note in notes)

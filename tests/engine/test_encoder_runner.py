@@ -133,7 +133,7 @@ def test_the_metadata_is_cleared_when_a_step_raises(both):
     def raising_step(runner):
         from vllm.v1.core.sched.output import SchedulerOutput
 
-        from hw_plugin.connectors.encoder.store_connector import Loads
+        from hw_plugin.features.encoder.store_connector import Loads
 
         step, connector = SchedulerOutput.make_empty(), runner.ec_connector
         with connector.maybe_get_output(step) as nothing:

@@ -8,7 +8,7 @@ import pytest
 import requests
 
 import hijacks
-from hw_plugin.utilities import calls
+from hw_plugin.features.utilities import calls
 from hw_plugin_tools import cli
 from tests.engine.parity import SMOL
 from tests.engine.servers import launch

@@ -12,8 +12,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.utils.network_utils import get_open_port
 
-from hw_plugin.connectors.lmcache import load_save
-from hw_plugin.connectors.lmcache.keys import TaggedKeys
+from hw_plugin.features.lmcache import load_save
+from hw_plugin.features.lmcache.keys import TaggedKeys
 from tests.engine import parity, test_lora, tiny
 from tests.engine.http import assert_scores, eventually, metric, post
 from tests.engine.parity import SMOL, assert_parity, scored

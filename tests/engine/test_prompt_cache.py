@@ -145,7 +145,7 @@ def test_a_write_that_fails_halfway_costs_one_line(tmp_path, cache, capfd):
         before = entries(cache)
 
         def fail(runner):
-            from hw_plugin.connectors.prompt_cache import entry
+            from hw_plugin.features.prompt_cache import entry
 
             whole = entry.write
 
@@ -188,7 +188,7 @@ def test_a_disk_that_is_full_or_read_only(tmp_path, cache, capfd):
 @full
 def test_sigkill_during_a_write(tmp_path, cache):
     def die_in_the_fourth(runner):
-        from hw_plugin.connectors.prompt_cache import entry
+        from hw_plugin.features.prompt_cache import entry
 
         whole, count = entry.write, iter(range(3, -1, -1))
 
@@ -215,7 +215,7 @@ def test_sigkill_during_a_write(tmp_path, cache):
 
 
 def slow_down_writes(runner):
-    from hw_plugin.connectors.prompt_cache import entry
+    from hw_plugin.features.prompt_cache import entry
 
     whole = entry.write
     entry.write = lambda *arguments: (time.sleep(0.1), whole(*arguments))

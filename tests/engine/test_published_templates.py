@@ -7,10 +7,10 @@ from vllm.renderers import ChatParams, hf
 from vllm.renderers.chat_utils import parse_chat_messages
 
 import hijacks
-from hw_plugin.api.chat import instructions
-from hw_plugin.api.tool_use import choice, sample
-from hw_plugin.api.tool_use.reading import Reader
-from hw_plugin.api.tool_use.sample import Reply
+from hw_plugin.features.chat import instructions
+from hw_plugin.features.tool_use import choice, sample
+from hw_plugin.features.tool_use.reading import Reader
+from hw_plugin.features.tool_use.sample import Reply
 from tests.engine import published_templates
 from tests.engine.test_tool_formats import assert_reads
 

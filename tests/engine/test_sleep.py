@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hw_plugin.features import sleep
+from hw_plugin.features.sleep import worker as sleep
 from tests.engine import tiny
 from tests.engine.parity import bits, graph_steps, on_runner, random_prompts, scored
 

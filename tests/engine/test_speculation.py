@@ -13,6 +13,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from hw_plugin.features.speculation.budget import Cost
+from hw_plugin.features.speculation.worker import Speculation
 from tests.engine import test_families as families
 from tests.engine import test_lora as lora
 from tests.engine import tiny
@@ -31,7 +32,7 @@ def draft_always(llm):
     """On a tiny model no draft pays."""
 
     def make_rows_free(worker):
-        budget = worker.model_runner.budget
+        budget = worker.model_runner.find(Speculation).budget
         budget.step_cost, budget.draft_cost = Cost([1, 2], [1, 1]), Cost([1], [0])
 
     return llm.collective_rpc(make_rows_free)
@@ -84,7 +85,12 @@ def check(name, folder, speculation, **options):
         assert 0 < accepted_share(llm) < 1
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
         if speculation["method"] != "ngram":
-            assert on_runner(llm, lambda runner: runner.draft_network.graphs.steps["eager"]) == 1
+            assert (
+                on_runner(
+                    llm, lambda runner: runner.find(Speculation).draft_network.graphs.steps["eager"]
+                )
+                == 1
+            )
 
 
 @pytest.mark.parametrize(
@@ -124,7 +130,10 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
     params = [scored(60), scored(61, temperature=1, top_p=0.9, seed=1), scored(7)]
     options = {"speculative_config": by_model(folder), "disable_log_stats": False}
     with tiny.start(folder, **options) as llm:
-        on_runner(llm, lambda runner: setattr(runner.budget, "draft_cost", Cost([1], [1e9])))
+        on_runner(
+            llm,
+            lambda runner: setattr(runner.find(Speculation).budget, "draft_cost", Cost([1], [1e9])),
+        )
         llm.enqueue(random_prompts([90, 5, 1]), params, use_tqdm=False)
         for _ in range(3):
             llm.llm_engine.step()

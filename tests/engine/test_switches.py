@@ -10,6 +10,7 @@ from vllm.entrypoints.serve.middleware import register
 
 import hijacks
 from hijacks.registry import Registry
+from hw_plugin.api import access
 from hw_plugin.api.middleware import MIDDLEWARE
 from hw_plugin.features.multi_step import policy
 from tests.engine import test_defaults, test_multi_step, tiny
@@ -101,7 +102,8 @@ def test_the_other_middleware_stays_in_order(name):
     with without(name):
         register.init_entrypoints_middleware(test_defaults.parsed(), app := FastAPI(), ())
     found = [each.cls for each in app.user_middleware if each.cls.__module__.startswith("hw_")]
-    assert found == [middleware for hijack, middleware in MIDDLEWARE if hijack != name]
+    ordered = ("foreign_origins", access.Guard), *MIDDLEWARE
+    assert found == [middleware for hijack, middleware in ordered if hijack != name]
 
 
 @pytest.mark.parametrize(

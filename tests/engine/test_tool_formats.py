@@ -9,10 +9,10 @@ from vllm.tokenizers.registry import cached_tokenizer_from_config
 
 import hijacks
 from hw_plugin import Refusal
-from hw_plugin.api.tool_use import choice, sample
-from hw_plugin.api.tool_use.reading import Reader
-from hw_plugin.api.tool_use.sample import Reply
-from hw_plugin.api.tool_use.template import ChatTemplate
+from hw_plugin.features.tool_use import choice, sample
+from hw_plugin.features.tool_use.reading import Reader
+from hw_plugin.features.tool_use.sample import Reply
+from hw_plugin.features.tool_use.template import ChatTemplate
 from hw_plugin.worker import summary
 from hw_plugin_tools import forecast
 from tests.engine.chat_formats import FORMATS

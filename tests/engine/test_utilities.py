@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from hw_plugin.utilities import unchunked
+from hw_plugin.features.utilities import unchunked
 from tests.engine import tiny
 from tests.engine.parity import assert_parity, on_runner, random_prompts, scored
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from hw_plugin.api.response_store import Store
-from hw_plugin.features.prefill_progress import Mark, seconds_left
+from hw_plugin.features.long_waits.prefill_progress import Mark, seconds_left
+from hw_plugin.features.stored_responses.response_store import Store
 
 
 def test_the_store_drops_the_least_recently_used_and_the_old():

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from hw_plugin.api import body_budget
-from hw_plugin.api.body_budget import BadBody, Body, Budget
-from hw_plugin.api.body_limits import BodyLimitsMiddleware
+from hw_plugin.features.input_checks import body_budget
+from hw_plugin.features.input_checks.body_budget import BadBody, Body, Budget
+from hw_plugin.features.input_checks.body_limits import BodyLimitsMiddleware
 
 MIB = 1 << 20
 

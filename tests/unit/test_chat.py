@@ -6,7 +6,7 @@ import random
 import pytest
 from vllm.renderers import TokenizeParams
 
-from hw_plugin.api.chat.truncation import Entry, _search
+from hw_plugin.features.chat.truncation import Entry, _search
 
 CONTEXT = 8000
 

@@ -14,8 +14,8 @@ from vllm.multimodal.media.image import ImageMediaIO
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.request import Request, RequestStatus
 
-from hw_plugin.api.image_memory import ImageMemory
 from hw_plugin.features.fairness import fair_queues, grammar_cost
+from hw_plugin.features.input_checks.image_memory import ImageMemory
 
 
 def optional_strings(count, **more):

@@ -4,7 +4,7 @@ import pytest
 from vllm.exceptions import VLLMValidationError
 from vllm.tokenizers import get_tokenizer
 
-from hw_plugin.api import foreign_tokens
+from hw_plugin.features.embeddings import foreign_tokens
 
 TEXTS = [
     "The capital of France is Paris.",

@@ -17,8 +17,8 @@ from vllm import EngineArgs
 from vllm import config as vllm_configs
 
 from hw_plugin.connectors import identity, identity_fields, weights_identity
-from hw_plugin.connectors.encoder import entry
 from hw_plugin.connectors.identity_fields import Reach
+from hw_plugin.features.encoder import entry
 from tests.engine import tiny, tiny_media, vision
 from tests.unit.test_gguf import write
 

@@ -1,15 +1,13 @@
-import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_a_wheel_holds_every_package():
-    """An editable install finds one that pyproject.toml leaves out, so no other test would fail."""
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    found = {
-        ".".join((name, *file.parent.relative_to(ROOT / folder).parts))
-        for name, folder in declared["package-dir"].items()
-        for file in (ROOT / folder).rglob("*.py")
+    """setup.py leaves out a folder with no __init__.py, which an editable install still finds."""
+    folders = {
+        file.parent
+        for top in ("hijacks", "hw_plugin", "tools")
+        for file in (ROOT / top).rglob("*.py")
     }
-    assert found == set(declared["packages"])
+    assert not {folder for folder in folders if not (folder / "__init__.py").exists()}

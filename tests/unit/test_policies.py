@@ -17,9 +17,9 @@ from vllm.v1.structured_output import StructuredOutputManager
 import hijacks
 from hw_plugin.engine.scheduler import POLICIES, with_policies
 from hw_plugin.features.multi_step import policy as multi_step
-from hw_plugin.step.errors import OutputWithErrors, StepError
-from hw_plugin.utilities import steps, unchunked
-from hw_plugin.utilities.profile import Profiler
+from hw_plugin.features.utilities import steps, unchunked
+from hw_plugin.features.utilities.profile import Profiler
+from hw_plugin.hooks.errors import OutputWithErrors, StepError
 
 BLOCK = 16
 NAMES = sorted({name for policy in POLICIES for name in policy.hijacks})

@@ -11,8 +11,8 @@ import pytest
 
 from hw_plugin import Refusal
 from hw_plugin.config import settings
-from hw_plugin.connectors.prompt_cache import entry
-from hw_plugin.connectors.prompt_cache.folder import MOST_BY_DEFAULT, Folder, Names
+from hw_plugin.features.prompt_cache import entry
+from hw_plugin.features.prompt_cache.folder import MOST_BY_DEFAULT, Folder, Names
 
 
 def save(folder, path, content, used=0):

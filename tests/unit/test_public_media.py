@@ -12,7 +12,7 @@ from vllm.multimodal import utils
 from vllm.multimodal.media import MediaConnector
 
 import hijacks
-from hw_plugin.api import public_media
+from hw_plugin.features.media import public_media
 from tests.unit.test_proxy import recorder
 
 

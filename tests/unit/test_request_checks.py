@@ -4,7 +4,7 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 
-from hw_plugin.api.request_checks import check_travels
+from hw_plugin.features.input_checks.request_checks import check_travels
 
 
 @pytest.mark.parametrize(

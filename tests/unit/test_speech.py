@@ -11,10 +11,10 @@ from transformers import AutoTokenizer
 from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 
-from hw_plugin.api.speech import decoding, pauses, words
-from hw_plugin.api.speech.chunks import Chunker
-from hw_plugin.api.speech.no_speech import settled, without_notes
-from hw_plugin.api.speech.prompts import Prompts
+from hw_plugin.features.speech import decoding, pauses, words
+from hw_plugin.features.speech.chunks import Chunker
+from hw_plugin.features.speech.no_speech import settled, without_notes
+from hw_plugin.features.speech.prompts import Prompts
 
 RATE = 16_000
 

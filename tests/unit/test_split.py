@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from hw_plugin.features.overlap import microbatches
 from hw_plugin.layers.attention import HwAttentionMetadata
 from hw_plugin.native import ops
-from hw_plugin.parallel import interleave, microbatches
+from hw_plugin.parallel import interleave
 
 BLOCK = 4
 

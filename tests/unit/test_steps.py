@@ -1,6 +1,6 @@
 import random
 
-from hw_plugin.utilities import steps
+from hw_plugin.features.utilities import steps
 
 
 def test_keys_seen():

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from hw_plugin import Refusal
-from hw_plugin.connectors.encoder import entry, options
-from hw_plugin.connectors.encoder.store import Store
+from hw_plugin.features.encoder import entry, options
+from hw_plugin.features.encoder.store import Store
 
 KEY = "ab" * 32
 fork = multiprocessing.get_context("fork")

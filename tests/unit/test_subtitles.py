@@ -1,4 +1,4 @@
-from hw_plugin.api.speech.formats import srt, vtt
+from hw_plugin.features.speech.formats import srt, vtt
 
 SEGMENTS = [
     {"start": 0.0, "end": 59.9996, "text": " Hello."},

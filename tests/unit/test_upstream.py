@@ -15,8 +15,8 @@ from vllm import EngineArgs
 import hijacks
 from hijacks.registry import Registry
 from hijacks.registry.targets import Addition
+from hw_plugin.catalog import FEATURES
 from hw_plugin.config import upstream
-from hw_plugin.startup.checks import FEATURES
 from hw_plugin_tools import cli, patches
 from tests.engine.parity import SMOL
 

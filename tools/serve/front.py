@@ -16,7 +16,10 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
-from hw_plugin.api import access, body_limits, index, response_store
+from hw_plugin.api import access
+from hw_plugin.features import index
+from hw_plugin.features.input_checks import body_limits
+from hw_plugin.features.stored_responses import response_store
 from hw_plugin.startup import command, mistakes
 
 from .. import gateway

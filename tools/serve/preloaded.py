@@ -14,7 +14,8 @@ from hw_plugin.startup import activation
 
 # Besides what the command itself imports, these are what a start would go on to import.
 _MODULES = """
-    hw_plugin.api.middleware hw_plugin.api.responses hw_plugin.api.tool_use.defaults
+    hw_plugin.api.middleware hw_plugin.features.stored_responses.responses
+    hw_plugin.features.tool_use.defaults
     hw_plugin.engine.scheduler hw_plugin.formats.gguf.model_files hw_plugin.worker.worker
     hw_plugin_tools.cli hw_plugin_tools.serve.child hw_plugin_tools.serve.sizing
     mistral_common.protocol.instruct.validator model_hosting_container_standards.sagemaker

@@ -8,9 +8,9 @@ from vllm.config import VllmConfig
 from vllm.usage.usage_lib import UsageContext
 
 from hw_plugin import Refusal
+from hw_plugin.config.units import size
 from hw_plugin.formats.gguf import locate
 from hw_plugin.worker import kv_cache
-from hw_plugin.worker.summary import size
 
 from .. import forecast
 

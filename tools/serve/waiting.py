@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
-from hw_plugin.api import keep_alive
+from hw_plugin.features.long_waits import keep_alive
 
 from .. import gateway
 

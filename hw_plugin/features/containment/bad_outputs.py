@@ -1,4 +1,4 @@
-"""Names the cause when a request has no token to draw, or a result that is not a number."""
+"""Names the cause when the model's output for a request is not a number."""
 
 from collections.abc import Sequence
 
@@ -6,20 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
-from hw_plugin.step.errors import StepError
-
-ALL_BANNED = StepError(
-    "No token is left to sample: allowed_token_ids, bad_words, logit_bias, min_tokens and the "
-    "structured output together rule out every one. Loosen them.",
-    bad_request=True,
-    spoils_kv=False,
-)
-OVERFLOWED_BY_OPTIONS = StepError(
-    "This request's repetition_penalty, logit_bias or temperature takes the logits past the range "
-    "of float32. Use milder values.",
-    bad_request=True,
-    spoils_kv=False,
-)
+from hw_plugin.hooks.errors import StepError
 
 
 def not_finite(media: Sequence[MultiModalFeatureSpec], dtype: torch.dtype) -> StepError:

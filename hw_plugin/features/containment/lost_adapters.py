@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 
+from hw_plugin.hooks.errors import StepError
 from hw_plugin.parallel.consensus import on_any_rank
-from hw_plugin.step.errors import StepError
 
 if TYPE_CHECKING:
     from vllm.lora.worker_manager import WorkerLoRAManager
 
-    from hw_plugin.step.lifecycle import Runner
+    from hw_plugin.hooks.worker import Runner
 
 logger = init_logger("vllm.hw_plugin")
 

@@ -1,7 +1,7 @@
 """The scheduler's side: ends the requests that a worker's answer reports as failed."""
 
-from hw_plugin.step.errors import OutputWithErrors, StepError
-from hw_plugin.step.policy import Policy, Step
+from hw_plugin.hooks.errors import OutputWithErrors, StepError
+from hw_plugin.hooks.policy import Policy, Step
 
 
 def _reported(step: Step, lost_adapters: bool) -> dict[str, StepError]:

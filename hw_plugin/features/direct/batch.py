@@ -13,8 +13,8 @@ from vllm.forward_context import create_forward_context, override_forward_contex
 from vllm.v1.pool.metadata import PoolingCursor, PoolingMetadata, PoolingStates
 from vllm.v1.worker.cpu.model_states.encoder_only import EncoderOnlyModelState
 
+from hw_plugin.hooks.worker import Runner, StepReport
 from hw_plugin.layers.attention import HwAttentionMetadata
-from hw_plugin.step.lifecycle import Runner, StepReport
 
 if TYPE_CHECKING:
     from vllm.pooling_params import PoolingParams
@@ -84,5 +84,5 @@ class BatchRunner:
 
     def count_step(self) -> None:
         self._runner.steps_run += 1
-        for feature in self._runner.features:
-            feature.after_direct_step()
+        for hooks in self._runner.hooks:
+            hooks.after_direct_step()

@@ -24,6 +24,7 @@ from vllm.v1.engine import (
 from vllm.v1.engine.core_client import AsyncMPClient, SyncMPClient
 from vllm.v1.metrics.stats import PrefillStats, SchedulerStats
 
+from hw_plugin.config import slow_paths
 from hw_plugin.config.model import is_encoder
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.fairness.fair_batches import in_turns
@@ -36,27 +37,29 @@ if TYPE_CHECKING:
 CONNECT = "connect_direct_client"  # The engine core's name for engine.connect.
 
 
-def _applies(config: VllmConfig) -> bool:
-    """Whether the config allows the direct path. The engine then checks the model itself."""
+def _obstacle(config: VllmConfig, clients: int) -> str | None:
+    """Returns what in the configuration needs the scheduler. The engine checks the model itself."""
     model, parallel, scheduler = (
         config.model_config,
         config.parallel_config,
         config.scheduler_config,
     )
-    needs_the_scheduler = (
-        config.lora_config,
-        config.kv_transfer_config,
-        config.profiler_config.profiler,
-        config.observability_config.enable_logging_iteration_details,
-        config.observability_config.enable_mfu_metrics,
-        model.is_multimodal_model,
-        scheduler.policy != "fcfs",
-        scheduler.scheduler_cls,
-        parallel.worker_cls != "hw_plugin.worker.worker.HwWorker",
-        parallel.distributed_executor_backend != "uni",
-        (parallel.data_parallel_size, parallel.data_parallel_size_local) != (1, 1),
-    )
-    return is_encoder(model) and not any(needs_the_scheduler)
+    observed = config.observability_config
+    found = {
+        "LoRA": config.lora_config,
+        "a KV connector": config.kv_transfer_config,
+        "a profiler": config.profiler_config.profiler,
+        "reports on each step": observed.enable_logging_iteration_details
+        or observed.enable_mfu_metrics,
+        "a multimodal model": model.is_multimodal_model,
+        "another scheduler or policy": scheduler.policy != "fcfs" or scheduler.scheduler_cls,
+        "another worker class": parallel.worker_cls != "hw_plugin.worker.worker.HwWorker",
+        "workers in other processes": parallel.distributed_executor_backend != "uni",
+        "data parallelism": (parallel.data_parallel_size, parallel.data_parallel_size_local)
+        != (1, 1),
+        "several API servers": clients > 1,
+    }
+    return next((name for name, hit in found.items() if hit), None)
 
 
 @contextlib.contextmanager
@@ -268,7 +271,10 @@ class _AsyncClient(AsyncMPClient):
 
 def attach(client: Any, config: VllmConfig, collect_stats: bool) -> None:
     """Gives one of vLLM's clients the direct path, if it is its engine's only client."""
-    if not _applies(config) or getattr(client, "client_count", 1) > 1:
+    if not is_encoder(config.model_config):
+        return
+    if obstacle := _obstacle(config, getattr(client, "client_count", 1)):
+        slow_paths.note(f"With {obstacle}, this encoder's requests go through the scheduler.")
         return
     client.batches = _Batches(config, collect_stats)
     if isinstance(client, SyncMPClient):

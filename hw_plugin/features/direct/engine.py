@@ -12,9 +12,11 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.v1.engine.core import EngineCoreProc, EngineShutdownState
 
+from hw_plugin.config import slow_paths
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.direct.batch import Batch, BatchRunner, can_run
 from hw_plugin.features.direct.results import Results
+from hw_plugin.hooks.policy import policies_of
 
 logger = init_logger("vllm.hw_plugin")
 
@@ -36,7 +38,7 @@ class _Answerer:
             logger.debug("A batch failed, and goes to the scheduler.", exc_info=True)
             return None
         self._runner.count_step()
-        for policy in getattr(self._core.scheduler, "policies", ()):
+        for policy in policies_of(self._core):
             policy.after_direct_step([len(ids) for ids, _ in batch], start)
         return results
 
@@ -88,6 +90,9 @@ def connect(core: EngineCoreProc, address: str) -> bool:
     """Connects to a client that listens there, if this model can take the direct path."""
     runner = core.model_executor.driver_worker.model_runner
     if not can_run(runner):
+        slow_paths.note(
+            "This encoder keeps state for a request, so each goes through the scheduler."
+        )
         return False
     inputs: Any = core.input_queue
     inputs.answerer = _Answerer(core, BatchRunner(runner), Client(address))

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from hw_plugin.step.policy import Policy, Step
+from hw_plugin.hooks.policy import Policy, Step
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -18,7 +18,7 @@ from vllm.v1.outputs import LogprobsLists
 from vllm.v1.worker.cpu.kv_connector import NO_OP_KV_CONNECTOR
 
 from hw_plugin.features.multi_step.policy import PlannedStep
-from hw_plugin.step.lifecycle import Runner, WorkerFeature
+from hw_plugin.hooks.worker import Proceed, WorkerHooks
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -47,11 +47,11 @@ def _joined(outputs: list[ModelRunnerOutput]) -> ModelRunnerOutput:
     return first
 
 
-class LaterPasses(WorkerFeature):
+class LaterPasses(WorkerHooks):
     plan: PlannedStep | None = None  # The step that is running, if it may have several passes.
 
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner)
+    def prepare(self) -> None:
+        runner = self.runner
         # Ahead of any hook that derives more inputs from the tokens, since each pass has its own.
         runner.model.register_forward_pre_hook(self._keep_inputs, with_kwargs=True, prepend=True)
 
@@ -85,7 +85,10 @@ class LaterPasses(WorkerFeature):
         with override_forward_context(self._context):
             return self.runner.model(**inputs | state.prepare_inputs(batch, requests))
 
-    def run(self, sample: Callable[[], ModelRunnerOutput]) -> ModelRunnerOutput:
+    def around_sample_tokens(self, proceed: Proceed, grammar_output: object) -> Any:
+        return self._run(lambda: proceed(grammar_output)) if self.plan else proceed(grammar_output)
+
+    def _run(self, sample: Callable[[], ModelRunnerOutput]) -> ModelRunnerOutput:
         """Runs the passes after the first. `sample` draws from the latest hidden states."""
         assert self.plan
         passes, stop_tokens, self.plan = self.plan.passes, self.plan.stop_tokens, None

@@ -17,7 +17,7 @@ from vllm import envs
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from hw_plugin.connectors.feature import has_peers
-from hw_plugin.step.policy import Policy, Step
+from hw_plugin.hooks.policy import Policy, Step
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

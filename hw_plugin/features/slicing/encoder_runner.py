@@ -17,9 +17,9 @@ from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
 
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.slicing.pausable import Pausable, checkpoint
+from hw_plugin.hooks.worker import Proceed, Runner, WorkerHooks
 from hw_plugin.native import library
 from hw_plugin.parallel.consensus import on_any_rank, raise_unless_on_every_rank
-from hw_plugin.step.lifecycle import Runner, WorkerFeature
 
 if TYPE_CHECKING:
     from vllm.multimodal.inputs import MultiModalKwargsItem
@@ -87,16 +87,32 @@ class SlicedEncoder(EncoderRunner):
         return super().prepare_mm_inputs(scheduled_encoder_inputs)
 
 
-class SlicedEncoding(WorkerFeature):
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner)
+class SlicedEncoding(WorkerHooks):
+    def prepare(self) -> None:
+        runner = self.runner
         self.encoder = extend(runner.model_state.encoder_runner, SlicedEncoder)
         self.encoder.model_runner = runner
         self.encoder.pause_before_products(runner.towers())
 
     @staticmethod
     def applies(runner: Runner) -> object:
-        return runner.tower_blocks and not runner.is_pooling_model
+        return runner.supports_mm_inputs and runner.is_first_pp_rank and not runner.is_pooling_model
+
+    def encode_slice(
+        self, wanted: list[str], new: tuple[str, str, MultiModalKwargsItem] | None, seconds: float
+    ) -> bool:
+        """Drops items not `wanted`, begins any `new` one, and encodes for about `seconds`.
+
+        Returns whether the current item has ended.
+        """
+        self.encoder.keep_only(wanted)
+        if new:
+            self.encoder.begin(*new)
+        return seconds > 0 and self.encoder.encode_for(seconds)
+
+    def around_reset_encoder_cache(self, proceed: Proceed) -> None:
+        self.encoder.keep_only()
+        proceed()
 
     def weights_changed(self, from_checkpoint: bool) -> None:
         self.encoder.keep_only()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
 from hw_plugin.config.subclassing import extend
-from hw_plugin.step.policy import Limits, Policy, Step
+from hw_plugin.hooks.policy import Limits, Policy, Step
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -121,18 +121,24 @@ class EncoderSlices(Policy):
             for index in indices:
                 self._forget(self.scheduler.requests[request].mm_features[index].identifier)
 
+    def _encode(self, executor: Executor, new: object, seconds: float) -> bool:
+        """Has the workers encode for so long, and returns whether the current item has ended."""
+        arguments = "encode_slice", [*self._owners], new, seconds
+        # A later pipeline stage has no tower, and answers None.
+        return False not in executor.collective_rpc("call_hook", args=arguments)
+
     def between_steps(self, executor: Executor) -> None:
         requests = self.scheduler.requests
         abandoned = [name for name, owners in self._owners.items() if owners.isdisjoint(requests)]
         for name in abandoned:
             self._forget(name)
         if abandoned:
-            executor.collective_rpc("encode_slice", args=([*self._owners], None, 0))
+            self._encode(executor, None, 0)
         now = time.monotonic()
         end = now + min(max(SHARE * (now - self._step_start), SHORTEST), LONGEST)
         while self._queue and not self._is_full() and (left := end - time.monotonic()) > 0:
             name, item = next(iter(self._queue.items()))
             new = None if name == self._begun else (name, item.modality, item.data)
             self._begun = name
-            if all(executor.collective_rpc("encode_slice", args=([*self._owners], new, left))):
+            if self._encode(executor, new, left):
                 self._ready[name] = self._queue.pop(name).mm_position.get_num_embeds()

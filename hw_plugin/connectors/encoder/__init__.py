@@ -1,1 +1,0 @@
-"""The multimodal encoder on instances of its own, and the hand-over of its outputs."""

@@ -1,1 +1,0 @@
-"""LMCache on our paged cache."""

@@ -1,1 +1,0 @@
-"""Prefill and decode on separate instances, through vLLM's NIXL connectors."""

@@ -1,0 +1,1 @@
+"""The API server's side of embedding, scoring and classifying."""

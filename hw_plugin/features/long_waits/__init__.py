@@ -1,0 +1,9 @@
+"""During a long prefill, keeps the client's connection alive and logs the progress."""
+
+from hw_plugin.config.features import Feature
+
+LONG_WAITS = Feature(
+    "long waits",
+    middleware=[("keep_alive", f"{__name__}.keep_alive:KeepAlive")],
+    policies=[f"{__name__}.prefill_progress:PrefillProgress"],
+)

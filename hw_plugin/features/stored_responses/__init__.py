@@ -1,0 +1,1 @@
+"""Keeps replies of the Responses API, so that later requests can refer to them."""

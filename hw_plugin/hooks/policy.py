@@ -1,0 +1,102 @@
+"""A policy: a feature's part in the scheduler. catalog.py has their order."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, TypeVar
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.executor import Executor
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    from hw_plugin.hooks.errors import StepError
+
+
+@dataclass(slots=True)
+class Limits:
+    """What vLLM's scheduler may put in one step."""
+
+    tokens: int
+    tokens_per_prompt: int  # 0 is no limit.
+    requests: int
+    chunks_prompts: bool
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One step, from scheduling to its results. Policies affect each other only through this."""
+
+    limits: Limits
+    start: float = field(default_factory=time.perf_counter)
+    whole_prompts: bool = False  # No policy may cut a prompt short.
+    one_pass: bool = False  # No policy may have the model run more than once.
+    output: SchedulerOutput = field(init=False)  # From `after_schedule` on.
+    result: ModelRunnerOutput = field(init=False)  # From `before_update` on.
+    passes: int = 1
+    # The requests that are to end with an error, once every `before_update` has run.
+    errors: dict[str, StepError] = field(default_factory=dict)
+
+
+class Policy:
+    """A feature's hooks into the scheduler's step.
+
+    Under pipeline parallelism, later steps are scheduled before an earlier one is updated.
+    """
+
+    hijacks: ClassVar[tuple[str, ...]]  # It runs if any of these is switched on.
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+
+    @staticmethod
+    def applies(config: VllmConfig) -> object:
+        return True
+
+    def started(self, executor: Executor) -> None:
+        """Called once the engine core and its workers are ready."""
+
+    def request_added(self, request: EngineCoreRequest) -> None:
+        """Called on the input thread, before the scheduler has the request. It may change it."""
+
+    def weights_changed(self, executor: Executor) -> None:
+        """Called after the workers have reloaded their weights."""
+
+    def before_schedule(self, step: Step) -> None:
+        """Called before vLLM schedules a step. It may change `step.limits`."""
+
+    def after_schedule(self, step: Step) -> None:
+        """Called after scheduling, when vLLM has already counted the step's tokens as computed."""
+
+    def before_update(self, step: Step) -> None:
+        """Called once the workers have answered, before vLLM sees their answer."""
+
+    def after_update(self, step: Step) -> None:
+        """Called after vLLM has taken the results. Requests that finished in this step are gone."""
+
+    def after_direct_step(self, lengths: list[int], start: float) -> None:
+        """Called after an encoder has run prompts of these lengths without the scheduler."""
+
+    def between_steps(self, executor: Executor) -> None:
+        """Called while the engine is awake, once the last step's tokens have gone to clients."""
+
+
+def policies_of(core: EngineCore) -> Sequence[Policy]:
+    """Returns the engine's policies. A scheduler that does not derive from vLLM's has none."""
+    return getattr(core.scheduler, "policies", ())
+
+
+Kind = TypeVar("Kind", bound=Policy)
+
+
+def running_policy(core: EngineCore, kind: type[Kind]) -> Kind:
+    """Returns the engine's running policy of this class, for a utility to use."""
+    if not policies_of(core):
+        raise ValueError("This needs a --scheduler-cls that derives from vLLM's Scheduler.")
+    return next(policy for policy in policies_of(core) if isinstance(policy, kind))

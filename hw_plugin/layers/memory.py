@@ -1,0 +1,32 @@
+"""How much memory a worker's weights and KV cache hold."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from hw_plugin.layers import linear
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
+
+def bytes_of(weight: torch.Tensor) -> int:
+    if not isinstance(weight, linear.PackedWeight):
+        return weight.nbytes
+    total = 0
+    for packed, outputs in weight.parts:
+        data, maps = packed.data, (packed.order, packed.input_scales)
+        if data.dtype == torch.uint8:
+            total += sum(each.nbytes for each in (data, *maps) if each is not None)
+        else:  # Without the padding.
+            total += weight.numel() // weight.shape[-2] * outputs * data.itemsize
+    return total
+
+
+def held_by(worker: Worker) -> tuple[int, int]:
+    """Returns the bytes of the weights, and of the KV cache."""
+    weights = sum(map(bytes_of, worker.get_model().parameters()))
+    storages = (cache.untyped_storage() for cache in worker.model_runner.kv_caches)
+    return weights, sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
