@@ -95,7 +95,7 @@ lock: $(BIN)/uv
 
 # auditwheel tags it for the oldest glibc that it runs on, and fails if no manylinux tag fits.
 wheel: setup
-	rm -rf build/wheel
+	rm -rf build/wheel build/lib*
 	$(BIN)/uv build --wheel --out-dir build/wheel
 	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist build/wheel/*.whl
 

@@ -15,7 +15,7 @@ GATED_WORKER = """
 import time
 from pathlib import Path
 
-from hw_plugin.features import prefill_progress
+from hw_plugin.features.long_waits import prefill_progress
 from hw_plugin.worker.worker import HwWorker
 
 prefill_progress._EVERY_SECONDS = 0
