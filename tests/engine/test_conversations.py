@@ -19,12 +19,16 @@ SYSTEM = "You are a careful assistant, and answer in few words."
 NO_THINKING = '{"enable_thinking": false}'
 
 
-@pytest.fixture(scope="module")
-def url():
+def serve(**options):
     template = str(published_templates.folder() / "Qwen3.5-4B.jinja")
     flags = ["--max-model-len", str(CONTEXT), "--chat-template", template, "--block-size", "16"]
     flags += ["--default-chat-template-kwargs", NO_THINKING, "--reasoning-parser", "none"]
-    with launch(SMOL, *flags) as server:
+    return launch(SMOL, *flags, **options)
+
+
+@pytest.fixture(scope="module")
+def url():
+    with serve() as server:
         server.wait_until_healthy()
         yield server.url
 
@@ -226,7 +230,26 @@ FOR_GUIDANCE = SCHEMA | {"properties": {"a": {"type": "integer", "multipleOf": 7
     "constraint", [{"json": SCHEMA}, {"structural_tag": json.dumps(TAG)}, {"json": FOR_GUIDANCE}]
 )
 def test_a_model_that_wants_only_blanks_still_ends_its_json(url, constraint):
+    assert [*json.loads(with_blanks_favoured(url, constraint)["text"])] == ["a"]
+
+
+def with_blanks_favoured(url, constraint):
     (blank,) = post(url, "/tokenize", prompt=" " * 8).json()["tokens"]
     asked = {"logit_bias": {blank: 100}, "max_tokens": 200, "temperature": 0}
     (choice,) = post(url, prompt="Hi", structured_outputs=constraint, **asked).json()["choices"]
-    assert [*json.loads(choice["text"])] == ["a"]
+    return choice
+
+
+@pytest.mark.full
+def test_without_the_hijacks_input_is_lost_and_blanks_never_end():
+    names = "BOUNDED_WHITESPACE", "DROPPED_TURNS", "REQUEST_FIELDS", "SYSTEM_MESSAGES"
+    with serve(env={f"HW_PLUGIN_HIJACK_{name}": "0" for name in names}) as server:
+        server.wait_until_healthy()
+        url = server.url
+        assert with_blanks_favoured(url, {"json": SCHEMA})["finish_reason"] == "length"
+        reply = post(url, prompt="Hi", grammar='root ::= "mauve"')
+        assert "mauve" not in reply.json()["choices"][0]["text"]
+        prompt = prompt_of(url, messages=[*HI, {"role": "developer", "content": "Later."}])
+        assert prompt.index("Later.") < prompt.index("Hi")
+        asked = {"input": [turn(number) for number in range(40)], "truncation": "auto"}
+        assert post(url, "/v1/responses", **asked).json()["usage"]["input_tokens"] == CONTEXT - 1

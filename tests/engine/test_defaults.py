@@ -94,7 +94,8 @@ def test_cached_tokens_are_reported_unless_the_user_says_no():
     assert not parsed("--no-enable-prompt-tokens-details").enable_prompt_tokens_details
 
 
-def test_an_engine_in_this_process_stops_at_every_end_token(tmp_path, monkeypatch):
+def answer_of_end_tokens(tmp_path, monkeypatch):
+    """Has an engine in this process write only the last of its model's end tokens."""
     tiny.save(tmp_path, "llama")
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 7, 9]}')
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
@@ -105,7 +106,11 @@ def test_an_engine_in_this_process_stops_at_every_end_token(tmp_path, monkeypatc
             (answer,) = llm.generate(random_prompts([5]), params)[0].outputs
     finally:
         tiny.forget_in_process_engine(threads)
-    assert ([*answer.token_ids], answer.finish_reason) == ([9], "stop")
+    return [*answer.token_ids], answer.finish_reason
+
+
+def test_an_engine_in_this_process_stops_at_every_end_token(tmp_path, monkeypatch):
+    assert answer_of_end_tokens(tmp_path, monkeypatch) == ([9], "stop")
 
 
 def test_a_restarted_server_does_not_repeat_its_samples():

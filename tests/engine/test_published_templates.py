@@ -139,9 +139,13 @@ def test_every_instruction_reaches_the_model_in_its_place(name, role):
         assert whole.startswith(prompt(conversation[:4]).partition("Text 3")[0])
 
 
+def mistral_reader():
+    return Reader(template_of("Mistral-Small-3.2-24B-Instruct-2506"), "mistral", "", {})
+
+
 def test_mistral_may_write_a_calls_id_or_leave_it_out():
     hijacks.install()
-    reader = Reader(template_of("Mistral-Small-3.2-24B-Instruct-2506"), "mistral", "", {})
+    reader = mistral_reader()
     output = "[TOOL_CALLS]clock[CALL_ID]a1b2c3d4e[ARGS]{}[TOOL_CALLS]bell[ARGS]{}<|im_end|>"
     expected = Reply(calls=(("clock", {}), ("bell", {})))
     assert reader.whole(output) == reader.streamed(output) == expected

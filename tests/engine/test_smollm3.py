@@ -16,11 +16,14 @@ BRIEF = {"role": "system", "content": "Be brief."}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
+def serve(**options):
+    flags = "--max-model-len", "2048", "--kv-cache-memory-bytes", str(1 << 28)
+    return launch(REASONER, *flags, **options)
+
+
 @pytest.fixture(scope="module")
 def server():
-    with launch(
-        REASONER, "--max-model-len", "2048", "--kv-cache-memory-bytes", str(1 << 28)
-    ) as started:
+    with serve() as started:
         started.wait_until_healthy()
         yield started
 
@@ -37,6 +40,22 @@ def chat(server):
             return events.get_final_completion().choices[0]
 
     return ask
+
+
+@pytest.mark.full
+def test_without_the_hijacks_reasoning_is_taken_for_the_answer():
+    names = "REASONING_SWITCH", "STOPS_IN_REASONING"
+    with serve(env={f"HW_PLUGIN_HIJACK_{name}": "0" for name in names}) as started:
+        started.wait_until_healthy()
+        messages = [{"role": "system", "content": "Be brief. /think"}, SUM]
+
+        def ask(**more):
+            asked = {"messages": messages, "temperature": 0, "max_tokens": 12} | more
+            return post(started.url, "/v1/chat/completions", **asked).json()["choices"][0]
+
+        assert "Okay" in ask(**NO_THINKING)["message"]["content"]
+        stopped = ask(stop=["Okay"])
+        assert (stopped["finish_reason"], stopped["message"]["content"]) == ("stop", None)
 
 
 def test_parity(server):

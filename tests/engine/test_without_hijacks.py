@@ -22,6 +22,7 @@ from tests.engine import (
     test_embedders,
     test_multi_step,
     test_prefill_bound,
+    test_published_templates,
     tiny,
     vision,
 )
@@ -47,6 +48,14 @@ ELSEWHERE = {
     **dict.fromkeys(
         ("aborted_pooling", "foreign_tokens", "null_fields"),
         "test_direct.py::test_without_the_hijacks_foreign_ids_pass_null_fails_and_a_sleep_kills",
+    ),
+    **dict.fromkeys(
+        ("bounded_whitespace", "dropped_turns", "request_fields", "system_messages"),
+        "test_conversations.py::test_without_the_hijacks_input_is_lost_and_blanks_never_end",
+    ),
+    **dict.fromkeys(
+        ("reasoning_switch", "stops_in_reasoning"),
+        "test_smollm3.py::test_without_the_hijacks_reasoning_is_taken_for_the_answer",
     ),
     "dead_engines": "test_dead_engines.py::test_without_the_hijack_a_call_waits_for_ever",
     "fair_batches": "test_fair_batches.py::test_a_short_request_is_in_the_next_step",
@@ -415,3 +424,34 @@ def test_without_unreachable_hub(monkeypatch):
 
 def test_without_cached_tokens():
     assert not test_defaults.parsed().enable_prompt_tokens_details
+
+
+def test_without_fresh_seed():
+    assert test_defaults.parsed().seed == 0
+
+
+def test_without_generous_limits():
+    from vllm.exceptions import VLLMValidationError
+    from vllm.renderers.params import TokenizeParams
+
+    with pytest.raises(VLLMValidationError, match="32000"):
+        TokenizeParams(max_total_tokens=1024, max_output_tokens=32000)
+
+
+@full
+def test_without_end_tokens(tmp_path, monkeypatch):
+    assert test_defaults.answer_of_end_tokens(tmp_path, monkeypatch) == ([9] * 5, "length")
+
+
+def test_without_misread_calls():
+    reader = test_published_templates.mistral_reader()
+    ((name, _),) = reader.whole("[TOOL_CALLS]clock[CALL_ID]a1b2c3d4e[ARGS]{}<|im_end|>").calls
+    assert "a1b2c3d4e" in name
+
+
+def test_without_template_lists():
+    from jinja2.exceptions import SecurityError
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    with pytest.raises(SecurityError, match="append"):
+        _compile_jinja_template("{% set ids = [] %}{{ ids.append(1) }}").render()
