@@ -7,6 +7,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
 from hw_plugin.config.model import TRAILER_BYTES
 from hw_plugin.features.utilities.cost import AttentionCost, ExpertsCost, ModelCost
@@ -65,6 +69,12 @@ def _experts_cost(layer: Any) -> ExpertsCost:
     }
 
 
+def _is_lookup(module: torch.nn.Module, is_pooling: bool) -> bool:
+    """Whether it is a table that is only read by row. A model that generates may tie its head."""
+    is_table = isinstance(module, VocabParallelEmbedding) and not isinstance(module, ParallelLMHead)
+    return isinstance(module, torch.nn.Embedding) or (is_table and is_pooling)
+
+
 def get_hfu_info(worker: Worker) -> ModelCost:
     """Returns this worker's cost for text tokens, without any vision or audio encoder."""
     model: Any = worker.get_model()
@@ -88,7 +98,7 @@ def get_hfu_info(worker: Worker) -> ModelCost:
         elif hasattr(module, "absorbed"):  # Latent attention, whose module is slow to import.
             latent.append(module)
             layers += module.absorbed
-        elif not isinstance(module, torch.nn.Embedding) and module not in counted:
+        elif not _is_lookup(module, runner.is_pooling_model) and module not in counted:
             uncounted += [name for p in module.parameters(recurse=False) if p.dim() > 1]
     # The LM head is the table with the whole vocabulary.
     samples = runner.is_last_pp_rank and not runner.is_pooling_model
