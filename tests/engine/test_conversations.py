@@ -78,13 +78,15 @@ def test_two_leading_system_messages(url):
 def test_a_generous_limit_is_only_an_upper_limit(url, client):
     text = "The quick brown fox jumps over a dog. " * 108
     long = [{"role": "user", "content": text}]
-    asked = {"model": SMOL, "min_tokens": 8, "logit_bias": {"2": -100}, "temperature": 0}
+    asked = {"model": SMOL, "logit_bias": {"2": -100}, "temperature": 0}
     for route, body in {
         "/v1/completions": {"prompt": text + "The quick " * 16, "max_tokens": 32000},
         CHAT: {"messages": long, "max_completion_tokens": 2**31},
         "/v1/responses": {"input": text, "max_output_tokens": 32000},
     }.items():
-        assert post(url, route, **asked, **body).json()["usage"]["total_tokens"] == CONTEXT
+        reply = post(url, route, **asked, **body)
+        assert reply.ok, reply.text
+        assert reply.json()["usage"]["total_tokens"] == CONTEXT
     reply = post(url, "/v1/messages", model=SMOL, messages=long, max_tokens=32000)
     assert reply.json()["content"][0]["text"]
 
