@@ -97,7 +97,6 @@ class ECConnectorMixin(Runner):
 
     def contain_ec_connector(self) -> None:
         """Wraps the EC connector, if there is one, so that its failures do not end the engine."""
-        self.encoder_failures = {}
         if not (isinstance(self.ec_connector, ActiveECConnector) and hijack_works("ec_connector")):
             return
         active = extend(self.ec_connector, _ThroughRunner)

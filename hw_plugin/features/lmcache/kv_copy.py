@@ -19,7 +19,7 @@ from lmcache.v1.memory_management import MemoryFormat
 from torch import Tensor
 
 from hw_plugin.config.model import TRAILER_BYTES, has_eight_bits
-from hw_plugin.features import lmcache as feature
+from hw_plugin.features.lmcache import check
 from hw_plugin.native import ops
 
 if TYPE_CHECKING:
@@ -200,6 +200,6 @@ def create(
     config: LMCacheEngineConfig, metadata: LMCacheMetadata, layout_hints: dict[str, str] | None
 ) -> _Copier:
     layout = (layout_hints or {}).get("kv_layout", "HND")
-    feature.check(config, metadata.use_mla, layout)
+    check(config, metadata.use_mla, layout)
     make_room_for_checksums(metadata)
     return (HwLayerwiseConnector if config.use_layerwise else HwPagedConnector)(metadata, layout)

@@ -139,7 +139,7 @@ class Speculation(WorkerHooks):
 
     def around_add_requests(self, proceed: Proceed, scheduler_output: SchedulerOutput) -> None:
         proceed(scheduler_output)
-        for request in scheduler_output.scheduled_new_reqs if self.drafter else ():
+        for request in scheduler_output.scheduled_new_reqs:
             assert self.drafter
             slot = self.runner.req_states.req_id_to_index[request.req_id]
             self._proposals.pop(slot, None)
