@@ -1,5 +1,7 @@
 """Token ids are embedded only if the model's own tokenizer can have made them."""
 
+import pydoc_data.topics
+
 import pytest
 from vllm.exceptions import VLLMValidationError
 from vllm.tokenizers import get_tokenizer
@@ -28,3 +30,13 @@ def test_its_own_ids_pass_and_another_tokenizers_do_not(model, other, problem):
     foreign_tokens.check([*map(tokenizer.encode, TEXTS)], tokenizer)
     with pytest.raises(VLLMValidationError, match=problem):
         foreign_tokens.check([*map(get_tokenizer(other).encode, TEXTS)], tokenizer)
+
+
+@pytest.mark.parametrize(("model", "other"), [(SMOL, GPT2), (GPT2, SMOL)])
+def test_no_stretch_of_foreign_ids_passes_by_chance(model, other):
+    tokenizer = get_tokenizer(model)
+    ids = get_tokenizer(other).encode(pydoc_data.topics.topics["compound"])
+    for length in (1, 4, 12, 128, 256):
+        for start in range(0, len(ids) - length, 37):
+            with pytest.raises(VLLMValidationError, match="check_embedding_ctx_length=False"):
+                foreign_tokens.check([ids[start : start + length]], tokenizer)

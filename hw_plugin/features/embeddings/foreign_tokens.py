@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 # Of a long input, only so many ids are tokenized again. The last few of those are not compared,
 # since the cut may fall within a word or a character.
 _SAMPLE, _MARGIN = 256, 16
+# Without special tokens to go by, fewer foreign ids than this may split alike by chance.
+_FEWEST = 256
 
 
 def given_ids(request: object) -> list[list[int]]:
@@ -50,14 +52,24 @@ def _problem(
     return "it would split their text differently"
 
 
+def _refusal(cause: str) -> VLLMValidationError:
+    return VLLMValidationError(
+        f"{cause}. Send text. With LangChain's OpenAIEmbeddings, pass "
+        "check_embedding_ctx_length=False. To embed ids just as they are, set "
+        "add_special_tokens to false.",
+        parameter="input",
+    )
+
+
 def check(inputs: list[list[int]], tokenizer: TokenizerLike) -> None:
     special = _special_tokens(tokenizer)
     for index, ids in enumerate(inputs):
         if problem := _problem(ids, tokenizer, *special):
-            raise VLLMValidationError(
-                f"The token ids at index {index} are not from this model's tokenizer: {problem}. "
-                "Send text. With LangChain's OpenAIEmbeddings, pass "
-                "check_embedding_ctx_length=False. To embed ids just as they are, set "
-                "add_special_tokens to false.",
-                parameter="input",
+            raise _refusal(
+                f"The token ids at index {index} are not from this model's tokenizer: {problem}"
             )
+    if not any(special) and 0 < sum(map(len, inputs)) < _FEWEST:
+        raise _refusal(
+            f"This model's tokenizer adds no special tokens, so fewer than {_FEWEST} token ids "
+            "cannot be told from another tokenizer's"
+        )
