@@ -19,18 +19,12 @@ _RENDERER = "vllm.renderers.base:BaseRenderer"
 _SIGNATURE = "(self, prompt, *, skip_mm_cache=...)"
 
 
+@hijack.around(f"{_RENDERER}._process_tokens_async", signature=f"async {_SIGNATURE}")
 @hijack.around(f"{_RENDERER}._process_tokens", signature=_SIGNATURE)
 def process(proceed: Proceed, *, prompt: TokensPrompt) -> object:
     from hw_plugin.features.media import media_names
 
     return proceed(prompt=media_names.within_salt(prompt))
-
-
-@hijack.around(f"{_RENDERER}._process_tokens_async", signature=f"async {_SIGNATURE}")
-async def process_async(proceed: Proceed, *, prompt: TokensPrompt) -> object:
-    from hw_plugin.features.media import media_names
-
-    return await proceed(prompt=media_names.within_salt(prompt))
 
 
 @hijack.around(

@@ -6,11 +6,12 @@ A field that we do not know may have been meant to change the answer, so it is r
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from vllm.exceptions import VLLMValidationError
+
+from hw_plugin.config.settings import nearest
 
 # These cannot change an answer.
 _HARMLESS = """
@@ -67,7 +68,7 @@ def _is_inert(name: str, value: object) -> bool:
 
 def _refuse(name: str, known: Collection[str]) -> NoReturn:
     name = name[:100]
-    close = _SUCCESSORS.get(name) or next(iter(get_close_matches(name.lower(), known, 1)), None)
+    close = _SUCCESSORS.get(name) or nearest(name.lower(), known, cutoff=0.6)
     raise VLLMValidationError(
         f"This server cannot act on the field `{name}`. "
         + (f"Did you mean `{close}`? " if close else "Leave it out. ")

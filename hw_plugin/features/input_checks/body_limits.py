@@ -3,11 +3,11 @@
 import json
 import os
 import re
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import msgspec
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -74,36 +74,22 @@ def _limit_upload(headers: dict[bytes, bytes], receive: Receive) -> Receive:
     return counting
 
 
-async def _read(body: Body, headers: dict[bytes, bytes], receive: Receive) -> None:
-    has_more = True
-
-    async def next_part() -> bytes:
-        nonlocal has_more
-        part = b""
-        while has_more and not part:
-            if (message := await receive())["type"] != "http.request":
-                raise ClientDisconnect
-            part, has_more = message.get("body", b""), message.get("more_body", False)
-        return part
-
-    await body.read(next_part, int(headers.get(b"content-length", 0)), MAX_BODY_BYTES)
-
-
 class BodyLimitsMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app, self._budget = app, Budget()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(scope["headers"]) if scope["type"] == "http" else None
-        if headers is None:
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        body = Body(self._budget)
+        headers, body = dict(scope["headers"]), Body(self._budget)
         try:
             # An upload is spooled to disk, and not parsed.
             if headers.get(b"content-type", b"").lower().startswith(b"multipart/"):
                 return await self._app(scope, _limit_upload(headers, receive), send)
+            size = int(headers.get(b"content-length", 0))
             try:
-                await _read(body, headers, receive)
+                async with aclosing(Request(scope, receive).stream()) as parts:
+                    await body.read(parts.__anext__, size, MAX_BODY_BYTES)
             except ClientDisconnect:
                 return
             for check in (check_values, check_total_text, check_text):

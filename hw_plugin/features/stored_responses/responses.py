@@ -72,12 +72,12 @@ def _keep(previous: str | None, inputs: list[Any], response: ResponsesResponse) 
 
 
 async def _keeping_the_end(
-    events: AsyncGenerator[Any, None], keep: Callable[[ResponsesResponse], None]
+    events: AsyncGenerator[Any, None], previous: str | None, inputs: list[Any]
 ) -> AsyncGenerator[Any, None]:
     async with aclosing(events):
         async for event in events:
             if getattr(event, "type", None) in ("response.completed", "response.incomplete"):
-                keep(event.response)
+                _keep(previous, inputs, event.response)
             yield event
 
 
@@ -104,14 +104,12 @@ async def create(
             raise VLLMValidationError(_TOO_LARGE, parameter="input")
         prefix = request.request_id if names_itself else "resp"
         request.request_id = f"{prefix}_{secrets.token_hex(24)}"
-
-    def keep(response: ResponsesResponse) -> None:
-        if keeps:
-            _keep(previous, inputs, response)
-
     result = await proceed(request=request)
     request.previous_response_id = previous  # A stream's events are made later, and repeat it.
     if isinstance(result, ResponsesResponse):
         result.previous_response_id = previous
-        keep(result)
-    return _keeping_the_end(result, keep) if isinstance(result, AsyncGenerator) else result
+        if keeps:
+            _keep(previous, inputs, result)
+    elif keeps and isinstance(result, AsyncGenerator):
+        return _keeping_the_end(result, previous, inputs)
+    return result

@@ -13,8 +13,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -134,16 +135,9 @@ class _Probe:
         return self._values
 
 
-@contextmanager
-def _replaced(table: Any, make: Callable[[str], object]) -> Iterator[None]:
+def _replaced(table: Any, make: Callable[[str], object]) -> AbstractContextManager[object]:
     """Changes vLLM's entries in one of transformers' tables of functions."""
-    before = dict(table._global_mapping)
-    table._global_mapping.update({name: make(name) for name in _INTERFACES})
-    try:
-        yield
-    finally:
-        table._global_mapping.clear()
-        table._global_mapping.update(before)
+    return mock.patch.dict(table._global_mapping, {name: make(name) for name in _INTERFACES})
 
 
 @contextmanager
