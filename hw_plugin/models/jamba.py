@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from vllm.compilation.decorators import support_torch_compile
 from vllm.distributed import get_pp_group
-from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import QKVParallelLinear, ReplicatedLinear, RowParallelLinear
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -21,7 +20,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.models import utils
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsPP
-from vllm.model_executor.models.llama import LlamaMLP
+from vllm.model_executor.models.llama import LlamaAttention, LlamaMLP
 from vllm.sequence import IntermediateTensors
 
 from hw_plugin.layers import mamba1
@@ -33,38 +32,13 @@ if TYPE_CHECKING:
 _CARRIED = ["hidden_states", "residual"]  # From one pipeline stage to the next.
 
 
-class _Attention(nn.Module):
-    def __init__(self, config: VllmConfig, prefix: str) -> None:
-        super().__init__()
-        hf, quant = config.model_config.hf_config, config.quant_config
-        width, heads = hf.hidden_size, hf.num_attention_heads
-        size = width // heads
-        self.qkv_proj = QKVParallelLinear(
-            width,
-            size,
-            heads,
-            hf.num_key_value_heads,
-            False,
-            quant_config=quant,
-            prefix=f"{prefix}.qkv_proj",
-        )
-        self.o_proj = RowParallelLinear(
-            width, width, False, quant_config=quant, prefix=f"{prefix}.o_proj"
-        )
-        heads, kv_heads = self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads
-        self._sizes = [heads * size, kv_heads * size, kv_heads * size]
-        self.attn = Attention(
-            heads,
-            size,
-            size**-0.5,
-            kv_heads,
-            cache_config=config.cache_config,
-            quant_config=quant,
-            prefix=f"{prefix}.attn",
-        )
+class _Attention(LlamaAttention):
+    def _init_rotary_emb(self, *args: object, **kwargs: object) -> None:
+        """Does nothing, since Jamba has no rotary embedding."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.o_proj(self.attn(*self.qkv_proj(x)[0].split(self._sizes, 1)))[0]
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        qkv = self.qkv_proj(x)[0].split([self.q_size, self.kv_size, self.kv_size], 1)
+        return self.o_proj(self.attn(*qkv))[0]
 
 
 class _Mixture(nn.Module):
@@ -94,7 +68,15 @@ class _Block(nn.Module):
         hf, index = config.model_config.hf_config, utils.extract_layer_index(prefix)
         self._attends = hf.layers_block_type[index] == "attention"
         if self._attends:
-            self.self_attn = _Attention(config, f"{prefix}.self_attn")
+            self.self_attn = _Attention(
+                hf,
+                hf.hidden_size,
+                hf.num_attention_heads,
+                hf.num_key_value_heads,
+                quant_config=config.quant_config,
+                cache_config=config.cache_config,
+                prefix=f"{prefix}.self_attn",
+            )
         else:
             self.mamba = mamba1.Mamba1(config, f"{prefix}.mamba")
         name = f"{prefix}.feed_forward"
