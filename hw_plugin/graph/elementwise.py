@@ -42,12 +42,8 @@ def _floating(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point else torch.get_default_dtype()
 
 
-def _type_of(a: Operand, b: Operand) -> torch.dtype:
-    return torch.result_type(a, b)
-
-
 def _binary(function: Function, a: Operand, b: Operand, alpha: float = 1) -> Tensor:
-    return _compute(function, _type_of(a, b), a, b if alpha == 1 else b * alpha)
+    return _compute(function, torch.result_type(a, b), a, b if alpha == 1 else b * alpha)
 
 
 def _to_floats(function: Function, x: Tensor) -> Tensor:
@@ -71,11 +67,11 @@ def _shift(function: Function, x: Tensor, bits: Operand) -> Any:
 def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Any:
     if rounding_mode:
         return _binary(Function.FLOOR_DIVIDE, a, b) if rounding_mode == "floor" else NotImplemented
-    return _compute(Function.DIVIDE, _floating(_type_of(a, b)), a, b)
+    return _compute(Function.DIVIDE, _floating(torch.result_type(a, b)), a, b)
 
 
 def _power(x: Operand, exponent: Operand) -> Any:
-    dtype = _type_of(x, exponent)
+    dtype = torch.result_type(x, exponent)
     if not isinstance(exponent, Tensor) and exponent == 2:
         return _compute(Function.MULTIPLY, dtype, x, x)
     if not isinstance(exponent, Tensor) and exponent == 3 and isinstance(x, Tensor):
@@ -96,7 +92,8 @@ def _clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) ->
 def _where(condition: Tensor, *choices: Operand) -> Any:
     if not choices:  # This form lists the true places, so its shape depends on the data.
         return NotImplemented
-    return _compute(Function.WHERE, _type_of(*choices), condition, *choices)
+    a, b = choices
+    return _compute(Function.WHERE, torch.result_type(a, b), condition, a, b)
 
 
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Any:

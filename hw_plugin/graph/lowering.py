@@ -7,7 +7,7 @@ for arguments that it does not take.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cache, partial
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
@@ -87,9 +87,8 @@ def _copy(x: Tensor, dtype: torch.dtype | None = None, **placement: object) -> A
 
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
     first = parts[0]
-    if not all(_rows(part, (first.dtype,)) and part.dim() == first.dim() for part in parts):
-        return NotImplemented
-    if first.dtype not in TYPE_CODES:
+    alike = all(_rows(part, (first.dtype,)) and part.dim() == first.dim() for part in parts)
+    if not (alike and first.dtype in TYPE_CODES):
         return NotImplemented
     shape, sizes = list(first.shape), [part.shape[dim] for part in parts]
     shape[dim] = sum(sizes)
@@ -206,16 +205,13 @@ def _lower_generally(operator: OpOverload, args: Sequence[Any], kwargs: dict[str
         return NotImplemented
     # The element-wise kernel leaves out dimensions of 1.
     if operator.overloadpacket.__name__ in elementwise.RULES:
-        fits = sum(size > 1 for size in _largest_sizes(tensors)) <= MAX_DIMS
+        by_dimension = zip_longest(*(x.shape[::-1] for x in tensors), fillvalue=1)
+        fits = sum(max(sizes) > 1 for sizes in by_dimension) <= MAX_DIMS
     elif operator.overloadpacket.__name__ in assembly.RULES:
         fits = True  # These copy through the element-wise rules.
     else:
         fits = all(1 <= x.dim() <= MAX_DIMS and x.numel() for x in tensors)
     return rule(*args, **kwargs) if fits else NotImplemented
-
-
-def _largest_sizes(tensors: Sequence[Tensor]) -> Iterator[int]:
-    return map(max, zip_longest(*(x.shape[::-1] for x in tensors), fillvalue=1))
 
 
 def lower_or_decompose(

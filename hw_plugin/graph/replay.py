@@ -121,14 +121,9 @@ class Graph:
     def _words(self, steps: Sequence[Kernel | Tiled]) -> Iterator[int]:
         for step in steps:
             if isinstance(step, Tiled):
-                yield from (
-                    library.TILED,
-                    step.rows,
-                    step.row_bytes,
-                    step.head_parts,
-                    len(step.kernels),
-                )
-                yield from self._words(step.kernels)
+                rows, row_bytes, kernels, head_parts = step
+                yield from (library.TILED, rows, row_bytes, head_parts, len(kernels))
+                yield from self._words(kernels)
                 continue
             yield from (library.operator_id(step.name), len(step.arguments))
             for argument in step.arguments:

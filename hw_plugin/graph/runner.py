@@ -31,6 +31,16 @@ class _Replayed(nn.Module):
         return self.replay_or_run(*args, **kwargs)
 
 
+def redirect(module: nn.Module, forward: Callable[..., object]) -> None:
+    """Makes `forward` stand in for the module's own."""
+    extend(module, _Replayed).replay_or_run = forward
+
+
+def note_no_graph(name: str, error: Exception) -> None:
+    reason = error if isinstance(error, Uncapturable) else f"tracing it raised {error!r}"
+    slow_paths.note(f"{name} runs eagerly, with no graph: {reason}.")
+
+
 class GraphRunner:
     """Captures a model's graphs from dummy runs, and then serves each call from one if it can."""
 
@@ -53,11 +63,11 @@ class GraphRunner:
         self.wanted_rows: Tensor | None = None
         self.steps: Counter[str] = Counter()
         for module in self._forwards:
-            extend(module, _Replayed).replay_or_run = functools.partial(self._forward, module)
+            redirect(module, functools.partial(self._forward, module))
 
     def close(self) -> None:
-        for module in self._forwards:
-            extend(module, _Replayed).replay_or_run = self._forwards[module]
+        for module, forward in self._forwards.items():
+            redirect(module, forward)
         self.clear()
 
     def clear(self) -> None:
@@ -120,8 +130,7 @@ class GraphRunner:
 
     def _give_up(self, error: Exception) -> None:
         self.clear()
-        reason = error if isinstance(error, Uncapturable) else f"tracing it raised {error!r}"
-        slow_paths.note(f"{self._name} runs eagerly, with no graph: {reason}.")
+        note_no_graph(self._name, error)
 
     def _choose(
         self, graphs: ModuleGraphs, arguments: object, wanted: Tensor | None

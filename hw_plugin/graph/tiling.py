@@ -115,10 +115,9 @@ def _groups(small: Trace, large: Trace, names: frozenset[str]) -> Iterator[slice
     while start < len(small.steps):
         stop = start
         while stop < len(small.steps):
-            both = small.steps[start : stop + 1], large.steps[start : stop + 1]
-            if not all(_can_tile(steps, names) for steps in both) or _pitches(both[0]) != _pitches(
-                both[1]
-            ):
+            few, many = small.steps[start : stop + 1], large.steps[start : stop + 1]
+            can_tile = _can_tile(few, names) and _can_tile(many, names)
+            if not can_tile or _pitches(few) != _pitches(many):
                 break
             stop += 1
         if stop > start + 1:

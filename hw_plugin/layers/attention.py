@@ -21,7 +21,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from hw_plugin import Refusal
+from hw_plugin.config.features import refuse
 from hw_plugin.config.model import TRAILER_BYTES
 from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES
@@ -127,11 +127,8 @@ class HwAttentionImpl(AttentionImpl):
         if attn_type == AttentionType.ENCODER_ONLY:
             extras = {"ALiBi": alibi_slopes, "a soft cap": logits_soft_cap or None, "sinks": sinks}
             unknown |= {f"{name} in an encoder": value for name, value in extras.items()}
-        if options := [name for name, value in unknown.items() if value is not None]:
-            raise Refusal(
-                f"vllm-hw-plugin cannot run attention with {', '.join(options)}. "
-                "Choose a model with standard attention."
-            )
+        options = ", ".join(name for name, value in unknown.items() if value is not None)
+        refuse([(options, f"attention with {options}", "Choose a model with standard attention")])
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = scale

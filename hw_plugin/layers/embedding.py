@@ -20,11 +20,9 @@ class HwVocabParallelEmbedding(VocabParallelEmbedding):
             return super().forward(input_)
         held = shard.org_vocab_start_index, shard.num_org_elements
         rows = ops.shard_rows(weight.packed, weight.shape[1], input_, *held, weight.dtype)
-        return (
-            (self.parallel_group or get_tp_group()).all_reduce(rows)
-            if self.reduce_results
-            else rows
-        )
+        if not self.reduce_results:
+            return rows
+        return (self.parallel_group or get_tp_group()).all_reduce(rows)
 
 
 @functools.cache

@@ -16,10 +16,11 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from hw_plugin import Refusal
+from hw_plugin.config.features import refuse
 from hw_plugin.config.model import halves_weights
 from hw_plugin.config.subclassing import extend
 from hw_plugin.layers import routing
+from hw_plugin.layers.feature import OTHER_MODEL
 from hw_plugin.layers.linear import PackedWeight, pack_stack
 from hw_plugin.native import ops, pages
 from hw_plugin.native.described import Activation
@@ -48,13 +49,9 @@ def _gating(layer: RoutedExperts) -> Gating:
     if name == "swigluoai_uninterleave":
         offset, sharpness = float(layer.swiglu_beta or 0), float(layer.swiglu_alpha or 1)
         return Gating(Activation.SILU, True, float(limit or math.inf), offset, sharpness)
-    function = _FUNCTIONS.get(name.removesuffix("_no_mul"))
-    if function is None:
-        raise Refusal(
-            f"vllm-hw-plugin cannot run experts with the activation {name}. "
-            "Choose a family that docs/support.md lists."
-        )
-    return Gating(function, layer.activation.is_gated, float(limit or math.inf))
+    function = name.removesuffix("_no_mul")
+    refuse([(function not in _FUNCTIONS, f"experts with the activation {name}", OTHER_MODEL)])
+    return Gating(_FUNCTIONS[function], layer.activation.is_gated, float(limit or math.inf))
 
 
 def alternates_rows(layer: RoutedExperts) -> bool:

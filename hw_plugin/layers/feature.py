@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-_OTHER_MODEL = "Choose a family that docs/support.md lists"
+OTHER_MODEL = "Choose a family that docs/support.md lists"
 
 
 def dtype_rule(dtype: torch.dtype) -> Rule:
@@ -34,9 +34,9 @@ def _transformers_rules(model: ModelConfig) -> Iterator[Rule]:
     name = next(iter(model.architectures), model.hf_config.model_type)
     kind = getattr(transformers, name, None)
     if model.hf_config.is_encoder_decoder:
-        yield True, f"{name}, which has an encoder and a decoder for text", _OTHER_MODEL
+        yield True, f"{name}, which has an encoder and a decoder for text", OTHER_MODEL
     elif kind and kind.main_input_name != "input_ids" and not model.is_multimodal_model:
-        yield True, f"{name}, which takes {kind.main_input_name} and no text", _OTHER_MODEL
+        yield True, f"{name}, which takes {kind.main_input_name} and no text", OTHER_MODEL
     elif kind and model.runner_type == "generate" and not kind.can_generate():
         remedy = "Pass --runner pooling to serve its embeddings"
         yield True, f"{name} as a generator, since it has no head for that", remedy
@@ -44,13 +44,13 @@ def _transformers_rules(model: ModelConfig) -> Iterator[Rule]:
 
 def _model_rules(config: VllmConfig) -> Iterator[Rule]:
     model = config.model_config
-    yield model.is_diffusion, f"diffusion models ({model.architecture})", _OTHER_MODEL
+    yield model.is_diffusion, f"diffusion models ({model.architecture})", OTHER_MODEL
     # vLLM does not know that a family is recurrent if it leaves that family to transformers.
     kinds = {*(getattr(model.hf_text_config, "layer_types", None) or ())}
     yield (
         model.using_transformers_backend() and kinds & {"linear_attention", "mamba", "conv"},
         f"the recurrent layers of {model.hf_config.model_type} as transformers implements them",
-        "Drop --model-impl" if model.model_impl == "transformers" else _OTHER_MODEL,
+        "Drop --model-impl" if model.model_impl == "transformers" else OTHER_MODEL,
     )
     if model.using_transformers_backend():
         yield from _transformers_rules(model)
@@ -96,7 +96,7 @@ def check_loaded(model: nn.Module, config: VllmConfig, has_tower: bool) -> None:
     )
     refuse(
         [
-            *((True, f"the recurrent layer {kind} of {name}", _OTHER_MODEL) for kind in unknown),
+            *((True, f"the recurrent layer {kind} of {name}", OTHER_MODEL) for kind in unknown),
             (own_experts, f"the experts of {name}", "Choose a dense model of that family"),
             (config.lora_config and shares_indices, f"LoRA on {name}", "Merge the adapter first"),
         ]
@@ -112,7 +112,7 @@ def check_attention(layer: AttentionSelectorConfig) -> None:
         (layer.attn_type == "encoder", "a text encoder for cross-attention"),
         (layer.use_sparse or layer.use_rswa, "sparse attention"),
     )
-    refuse((hit, name, _OTHER_MODEL) for hit, name in kinds)
+    refuse((hit, name, OTHER_MODEL) for hit, name in kinds)
 
 
 MODELS = Feature("this model", lambda config: config.model_config, rules=_model_rules)

@@ -111,11 +111,5 @@ class HwPunicaWrapper(PunicaWrapperCPU):
     ) -> None:
         # The head's padding and the adapter's need not be the same.
         width = min(y.shape[-1], lora_b_stacked.shape[2])
-        _add(
-            y[..., :width],
-            x,
-            lora_a_stacked,
-            lora_b_stacked[:, :, :width],
-            scale,
-            self._sampler_indices,
-        )
+        y, b = y[..., :width], lora_b_stacked[:, :, :width]
+        _add(y, x, lora_a_stacked, b, scale, self._sampler_indices)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hw_plugin.config.features import refuse
+from hw_plugin.layers.feature import OTHER_MODEL
 from hw_plugin.native import ops
 
 if TYPE_CHECKING:
@@ -53,6 +54,5 @@ def route_of(router: FusedMoERouter, layer: RoutedExperts) -> Route:
         (layer.hash_indices_table is not None, "routing by token id"),
         (kind == "ZeroExpertRouter", "identity experts among them"),
     )
-    remedy = "Choose a family that docs/support.md lists"
-    refuse((hit, f"experts with {what}", remedy) for hit, what in lacking)
+    refuse((hit, f"experts with {what}", OTHER_MODEL) for hit, what in lacking)
     return _standard(router) if kind in _STANDARD else _own(router)

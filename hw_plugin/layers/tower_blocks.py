@@ -17,11 +17,10 @@ from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
 
-from hw_plugin.config import slow_paths
-from hw_plugin.config.subclassing import extend
 from hw_plugin.graph.eager import Lowered
 from hw_plugin.graph.memory import Arena
 from hw_plugin.graph.replay import Graph
+from hw_plugin.graph.runner import note_no_graph, redirect
 from hw_plugin.graph.shape_graphs import ShapeGraphs
 from hw_plugin.graph.trace import Uncapturable
 from hw_plugin.layers.tower import OnKernels
@@ -44,13 +43,6 @@ def _attributes(block: nn.Module) -> list[object]:
     return [value for found in held for value in found.values()]
 
 
-class _Block(nn.Module):
-    replay_or_run: Callable[..., object]
-
-    def forward(self, *args: object, **kwargs: object) -> object:
-        return self.replay_or_run(*args, **kwargs)
-
-
 class TowerBlocks:
     """Replays a tower's blocks. An eager block runs the same kernels, and gives the same bits."""
 
@@ -69,14 +61,14 @@ class TowerBlocks:
         self._arena, self._arena_in_use = Arena(), threading.Lock()
         self.calls: Counter[str] = Counter()
         for block in self._forwards:
-            extend(block, _Block).replay_or_run = partial(self._forward, block)
+            redirect(block, partial(self._forward, block))
 
     def clear(self) -> None:
         self._graphs, self._arena = {}, Arena()
 
     def close(self) -> None:
         for block, forward in self._forwards.items():
-            extend(block, _Block).replay_or_run = forward
+            redirect(block, forward)
         self.clear()
 
     def all(self) -> list[Graph]:
@@ -103,8 +95,7 @@ class TowerBlocks:
             return self._graphs_of(block).find(arguments)
         except Exception as error:
             self._uncapturable.add(block)
-            reason = error if isinstance(error, Uncapturable) else f"tracing it raised {error!r}"
-            slow_paths.note(f"{type(block).__name__} runs eagerly, with no graph: {reason}.")
+            note_no_graph(type(block).__name__, error)
             return None
 
     def _forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -96,9 +96,8 @@ class _Encoder(encoder.Encoder):
 
     def _columns(self, count: int) -> Tensor:
         """Returns, for each distance, the index of its embedding among `count`."""
-        distances = torch.arange(
-            self._reach, -self._reach - 1, -1
-        )  # The query's place less the key's.
+        # The query's place less the key's.
+        distances = torch.arange(self._reach, -self._reach - 1, -1)
         if self._buckets:
             distances = make_log_bucket_position(distances, self._buckets, self._reach)
         return (distances + count // 2).clamp(0, count - 1).int()
