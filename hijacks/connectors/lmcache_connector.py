@@ -73,12 +73,11 @@ def create_connector(
 
 @hijack.around(f"{_FACTORY}.get_or_create_metadata", signature="(self)")
 def describe_cache(proceed: Proceed, factory: VllmServiceFactory) -> LMCacheMetadata:
+    from hw_plugin.config.model import has_eight_bits
     from hw_plugin.features.lmcache import kv_copy
 
-    is_new, metadata = factory.metadata is None, proceed()
-    if is_new:
-        kv_copy.make_room_for_scales(metadata, factory.vllm_config)
-    kv_copy.make_room_for_checksums(metadata)
+    metadata = proceed()
+    kv_copy.make_room(metadata, has_eight_bits(factory.vllm_config))
     return metadata
 
 

@@ -18,7 +18,7 @@ from lmcache.inprocess.v1.gpu_connector.gpu_connectors import (
 from lmcache.v1.memory_management import MemoryFormat
 from torch import Tensor
 
-from hw_plugin.config.model import TRAILER_BYTES, has_eight_bits
+from hw_plugin.config.model import TRAILER_BYTES
 from hw_plugin.features.lmcache import check
 from hw_plugin.native import ops
 
@@ -26,24 +26,18 @@ if TYPE_CHECKING:
     from lmcache.inprocess.v1.config import LMCacheEngineConfig
     from lmcache.inprocess.v1.metadata import LMCacheMetadata
     from lmcache.v1.memory_management import MemoryObj
-    from vllm.config import VllmConfig
 
 
 _CHECKSUM_BYTES = 8
 
 
-def make_room_for_scales(metadata: LMCacheMetadata, config: VllmConfig) -> None:
-    """Widens `kv_shape` for the 8-bit cache's scales, half in the key and half in the value."""
-    if has_eight_bits(config):
-        *outer, size = metadata.kv_shape
-        metadata.kv_shape, metadata.kv_dtype = (*outer, size + TRAILER_BYTES // 2), torch.uint8
-
-
-def make_room_for_checksums(metadata: LMCacheMetadata) -> None:
-    """Widens the rows of `kv_shape` for a checksum. LMCache uses it only to size its buffers."""
+def make_room(metadata: LMCacheMetadata, eight_bits: bool = False) -> None:
+    """Widens `kv_shape`, once, for scales and a checksum. LMCache only sizes its buffers by it."""
     if "hw_heads" in vars(metadata):
         return
     *outer, heads, size = metadata.kv_shape
+    if eight_bits:  # Half of the scales go in the key, and half in the value.
+        size, metadata.kv_dtype = size + TRAILER_BYTES // 2, torch.uint8
     vars(metadata)["hw_heads"] = heads, size
     metadata.kv_shape = (*outer, 1, heads * size + _CHECKSUM_BYTES // metadata.kv_dtype.itemsize)
 
@@ -201,5 +195,5 @@ def create(
 ) -> _Copier:
     layout = (layout_hints or {}).get("kv_layout", "HND")
     check(config, metadata.use_mla, layout)
-    make_room_for_checksums(metadata)
+    make_room(metadata)
     return (HwLayerwiseConnector if config.use_layerwise else HwPagedConnector)(metadata, layout)

@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import PUSH_REG_
 from vllm.utils.cache import LRUCache
 
 from hw_plugin.config import releases
+from hw_plugin.features.nixl import withdrawal
 
 if TYPE_CHECKING:
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import (
@@ -44,12 +45,10 @@ class Leases:
 
     def ask(self, registration: dict[str, Any]) -> None:
         request = registration["request_id"]
-        # With no id, a prefiller that knows nothing of this question drops it.
-        question = registration | {"request_id": None, "lease_of": request}
+        question = {"lease_of": request}
         if (held := self._worker._recving_metadata.get(request)) and held.remote:
             question["prefill_id"] = held.remote.request_id
-        self._worker._reg_send_inbox.put((request, question))
-        self._worker._push_writer_wake.set()
+        withdrawal.ask(self._worker, registration, question)
 
     def handle(self, notif: bytes) -> bool:
         """Handles a question or an answer about a lease, and returns whether it was one."""
@@ -62,9 +61,7 @@ class Leases:
 
     def _answer(self, request: str, question: dict[str, Any]) -> None:
         worker, base = self._worker, _client_id(question.get("prefill_id", request))
-        engine, *address = (
-            question[f"decode_{key}"] for key in ("engine_id", "host", "port", "tp_size")
-        )
+        engine, *address = withdrawal.decoder_of(question)
         # A client may send the same id again.
         is_live = base in map(_client_id, tuple(worker._reqs_to_process))
         if is_live or base not in self._released or worker._ensure_handshake(engine, *address):

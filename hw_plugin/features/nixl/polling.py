@@ -22,14 +22,9 @@ _INTERVAL, _WINDOW = 0.002, 0.5
 
 
 def _merge(into: KVConnectorOutput, other: KVConnectorOutput) -> None:
-    into.finished_sending = {
-        *(into.finished_sending or ()),
-        *(other.finished_sending or ()),
-    } or None
-    into.finished_recving = {
-        *(into.finished_recving or ()),
-        *(other.finished_recving or ()),
-    } or None
+    sent = {*(into.finished_sending or ()), *(other.finished_sending or ())}
+    received = {*(into.finished_recving or ()), *(other.finished_recving or ())}
+    into.finished_sending, into.finished_recving = sent or None, received or None
     into.failed_recving = {*into.failed_recving, *other.failed_recving}
     into.invalid_block_ids = {*into.invalid_block_ids, *other.invalid_block_ids}
 

@@ -62,6 +62,6 @@ class PushWatch:
             elif not self._can_ask:
                 continue
             elif request in self._aborted:
-                withdrawal.ask(worker, registration)
+                withdrawal.ask(worker, registration, {"withdrawn": request})
             else:
                 worker.leases().ask(registration)

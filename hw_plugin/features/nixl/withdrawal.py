@@ -34,13 +34,19 @@ class LightSleep(threading.Event):
         return super().wait(timeout)
 
 
-def ask(decoder: NixlPushConnectorWorker, registration: dict[str, Any]) -> None:
-    request = registration["request_id"]
-    # With no id, a prefiller that knows nothing of withdrawals drops it.
-    decoder._reg_send_inbox.put(
-        (request, registration | {"request_id": None, "withdrawn": request})
-    )
+def ask(
+    decoder: NixlPushConnectorWorker, registration: dict[str, Any], question: dict[str, str]
+) -> None:
+    """Sends the prefiller a question about a registration, in the form of that registration."""
+    # With no id, a prefiller that knows nothing of this question drops it.
+    message = registration | {"request_id": None} | question
+    decoder._reg_send_inbox.put((registration["request_id"], message))
     decoder._push_writer_wake.set()
+
+
+def decoder_of(message: dict[str, Any]) -> list[Any]:
+    """Returns the engine that asked, and then the rest of what a handshake with it needs."""
+    return [message[f"decode_{key}"] for key in ("engine_id", "host", "port", "tp_size")]
 
 
 def _is_pushing(prefiller: NixlPushConnectorWorker, decoder_engine: str) -> bool:
@@ -57,9 +63,7 @@ def answer(prefiller: NixlPushConnectorWorker, notif: bytes) -> bool:
     message = msgspec.msgpack.decode(notif.removeprefix(PUSH_REG_NOTIF_PREFIX))
     if not (request := message.get("withdrawn")):
         return False
-    engine, *address = (
-        message[f"decode_{key}"] for key in ("engine_id", "host", "port", "tp_size")
-    )
+    engine, *address = decoder_of(message)
     key = releases.push_key(message, request)
     if (
         key in prefiller._pending_d_registrations
