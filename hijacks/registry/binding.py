@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 Arguments = tuple[Any, ...]
@@ -10,24 +11,14 @@ Keywords = dict[str, Any]
 WraptWrapper = Callable[[Callable[..., Any], Any, Arguments, Keywords], Any]
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Proceed:
     """Calls the original with the caller's arguments. Keywords replace some of them."""
 
-    __slots__ = ("_args", "_kwargs", "_original", "_positions")
-
-    def __init__(
-        self,
-        original: Callable[..., Any],
-        args: Arguments,
-        kwargs: Keywords,
-        positions: dict[str, int],
-    ) -> None:
-        self._original, self._args, self._kwargs, self._positions = (
-            original,
-            args,
-            kwargs,
-            positions,
-        )
+    _original: Callable[..., Any]
+    _args: Arguments
+    _kwargs: Keywords
+    _positions: dict[str, int]
 
     def __call__(self, **changes: object) -> Any:
         args, kwargs = list(self._args), dict(self._kwargs)

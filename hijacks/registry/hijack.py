@@ -125,9 +125,8 @@ class Hijack:
         """Declares other names that the hijack's feature uses, as "module:Class._attribute"."""
         self.relied_on += paths
 
-    def _modules(self) -> list[str]:
-        paths = [*(target.path for target in self.targets), *self.relied_on]
-        return list(dict.fromkeys(upstream.split(path)[0] for path in paths))
+    def _paths(self) -> list[str]:
+        return [*(target.path for target in self.targets), *self.relied_on]
 
     def adds(self, target: str, *, name: str | None = None) -> Callable[[Declared], Declared]:
         """Declares a method to add to "module:Class", under its own name by default."""
@@ -197,12 +196,12 @@ class Hijack:
             if self._installed is token:
                 self._apply(module, name)
 
-        for name in self._modules():
+        for name in dict.fromkeys(upstream.split(path)[0] for path in self._paths()):
             wrapt.register_post_import_hook(functools.partial(on_import, name=name), name)
 
     def import_targets(self) -> None:
         """Imports every module that an installed hijack names, so that no patch stays pending."""
-        for path in (*(target.path for target in self.targets), *self.relied_on):
+        for path in self._paths():
             try:
                 if self._installed:
                     importlib.import_module(upstream.split(path)[0])

@@ -156,9 +156,8 @@ class Containment(WorkerHooks):
             return True
 
         for new in scheduler_output.scheduled_new_reqs:
-            if not self.runner.errors.attempt(
-                new.req_id, "Admission", partial(add, new), spoils_kv=True
-            ):
+            admit = partial(add, new)
+            if not self.runner.errors.attempt(new.req_id, "Admission", admit, spoils_kv=True):
                 add(self._blank(new))
 
     def _blank(self, request: NewRequestData) -> Any:
@@ -210,29 +209,20 @@ class Containment(WorkerHooks):
 
     def _embed_without_media(self, batch: InputBatch, error: Exception) -> Tensor:
         """Fails every prompt with media and embeds only text, as lockstep ranks cannot retry."""
+        runner, cache = self.runner, self.runner.encoder_cache
         for name, prefilling in zip(batch.req_ids, batch.is_prefilling_np, strict=True):
-            if (
-                prefilling
-                and self.runner.encoder_cache is not None
-                and self.runner.encoder_cache.mm_features[name]
-            ):
-                self.runner.errors.add(
-                    name, StepError(f"Encoding this step's media failed: {error!r}")
-                )
-        ids = batch.input_ids.clamp(max=self.runner.vocab_size - 1)
+            if prefilling and cache is not None and cache.mm_features[name]:
+                runner.errors.add(name, StepError(f"Encoding this step's media failed: {error!r}"))
+        ids = batch.input_ids.clamp(max=runner.vocab_size - 1)
         nowhere = torch.zeros_like(ids, dtype=torch.bool)
-        return self.runner.model_state.encoder_runner.get_inputs_embeds(ids, [], nowhere)[
-            : len(ids)
-        ]
+        return runner.model_state.encoder_runner.get_inputs_embeds(ids, [], nowhere)[: len(ids)]
 
     def around_forward(self, forward: Proceed) -> Any:
         if self._retrying or not self._embedding_failed:
             try:
                 return forward()
             except Exception as error:
-                if (
-                    self.runner.dp_size > 1
-                ):  # The other ranks are waiting in one of its collectives.
+                if self.runner.dp_size > 1:  # The other ranks wait in one of its collectives.
                     raise
                 self._check_can_retry(error)
         return self._forward_each_alone()
@@ -350,10 +340,8 @@ class Containment(WorkerHooks):
     ) -> Any:
         assert self.runner.pooling_runner
         # Poolers keep the earlier chunks of a prompt here, and a failed call may have changed it.
-        chunks = [
-            self.runner.pooling_runner.pooling_states[i].hidden_states_cache
-            for i in batch.idx_mapping_np
-        ]
+        poolers = self.runner.pooling_runner.pooling_states
+        chunks = [poolers[i].hidden_states_cache for i in batch.idx_mapping_np]
         saved = [list(kept) for kept in chunks]
         try:
             return pool(hidden_states, batch, states)

@@ -7,7 +7,7 @@ place, and vLLM's preparation of them is not repeated.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -51,9 +51,9 @@ class LaterPasses(WorkerHooks):
     plan: PlannedStep | None = None  # The step that is running, if it may have several passes.
 
     def prepare(self) -> None:
-        runner = self.runner
+        model = self.runner.model
         # Ahead of any hook that derives more inputs from the tokens, since each pass has its own.
-        runner.model.register_forward_pre_hook(self._keep_inputs, with_kwargs=True, prepend=True)
+        model.register_forward_pre_hook(self._keep_inputs, with_kwargs=True, prepend=True)
 
     def weights_changed(self, from_checkpoint: bool) -> None:
         """Does nothing, since nothing is kept from one step to the next."""
@@ -86,11 +86,9 @@ class LaterPasses(WorkerHooks):
             return self.runner.model(**inputs | state.prepare_inputs(batch, requests))
 
     def around_sample_tokens(self, proceed: Proceed, grammar_output: object) -> Any:
-        return self._run(lambda: proceed(grammar_output)) if self.plan else proceed(grammar_output)
-
-    def _run(self, sample: Callable[[], ModelRunnerOutput]) -> ModelRunnerOutput:
-        """Runs the passes after the first. `sample` draws from the latest hidden states."""
-        assert self.plan
+        """Samples the first pass, and then runs and samples the others that were planned."""
+        if not self.plan:
+            return proceed(grammar_output)
         passes, stop_tokens, self.plan = self.plan.passes, self.plan.stop_tokens, None
         state = self.runner.execute_model_state
         assert state
@@ -98,7 +96,7 @@ class LaterPasses(WorkerHooks):
         stops = [stop_tokens[name] for name in batch.req_ids]
         distinct = {tensor.data_ptr(): tensor for tensor in self._growing_tensors(batch)}
         growing = [batch.num_computed_tokens_np, *map(Tensor.numpy, distinct.values())]
-        outputs = [sample()]
+        outputs = [proceed(grammar_output)]
         # The first pass has answered the scheduler for the connector.
         connector, self.runner.kv_connector = self.runner.kv_connector, NO_OP_KV_CONNECTOR
         while len(outputs) < passes and not (
@@ -111,7 +109,7 @@ class LaterPasses(WorkerHooks):
             for array in growing:
                 array += 1
             self.runner.execute_model_state = state._replace(hidden_states=self._forward(batch))
-            outputs.append(sample())
+            outputs.append(proceed(grammar_output))
         self.runner.kv_connector = connector
         self.runner.report.passes = len(outputs)
         return _joined(outputs)

@@ -58,11 +58,8 @@ def _needs_every_step(config: VllmConfig) -> bool:
 def _stop_tokens(request: Request) -> set[int]:
     params = request.sampling_params
     assert params
-    return {
-        token
-        for token in (params.eos_token_id, *(params.stop_token_ids or ()))
-        if token is not None
-    }
+    tokens = params.eos_token_id, *(params.stop_token_ids or ())
+    return {token for token in tokens if token is not None}
 
 
 class SeveralPasses(Policy):

@@ -20,10 +20,8 @@ class Half(NamedTuple):
 
 def _halves(starts: np.ndarray, cut: int) -> tuple[Half, Half]:
     """Splits the batch at the token `cut`. A request that spans the cut is in both halves."""
-    ends_first, begins_second = (
-        np.searchsorted(starts, cut),
-        np.searchsorted(starts, cut, "right") - 1,
-    )
+    ends_first = np.searchsorted(starts, cut)
+    begins_second = np.searchsorted(starts, cut, "right") - 1
     return (
         Half(slice(0, cut), slice(0, int(ends_first))),
         Half(slice(cut, int(starts[-1])), slice(int(begins_second), len(starts) - 1)),
@@ -52,9 +50,8 @@ def _reads_from(reader: Half, writer: Half, whole: HwAttentionMetadata, block_si
     earlier = (whole.seq_lens - whole.query_start_loc.diff())[reader.requests] // block_size
     table = whole.block_table[reader.requests, : int(earlier.max())]
     read = table[torch.arange(table.shape[1]) < earlier[:, None]]
-    return bool(
-        np.isin(whole.slot_mapping[writer.tokens].numpy() // block_size, read.numpy()).any()
-    )
+    written = whole.slot_mapping[writer.tokens].numpy() // block_size
+    return bool(np.isin(written, read.numpy()).any())
 
 
 def choose(

@@ -73,9 +73,8 @@ class Overlap(WorkerHooks):
     def _run(self, half: microbatches.Half, arguments: dict[str, Any]) -> Tensor:
         by_layer = cast(dict[str, HwAttentionMetadata], get_forward_context().attn_metadata)
         groups = {id(whole): whole for whole in by_layer.values()}
-        with attention.narrowed(
-            {key: microbatches.view(whole, half) for key, whole in groups.items()}
-        ):
+        views = {key: microbatches.view(whole, half) for key, whole in groups.items()}
+        with attention.narrowed(views):
             return self._whole(**_arguments_of(half, arguments))
 
     def _forward(self, *positional: Any, **arguments: Any) -> Any:

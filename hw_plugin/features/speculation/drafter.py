@@ -11,13 +11,11 @@ if TYPE_CHECKING:
     from vllm.v1.worker.cpu.input_batch import InputBatch
 
     from hw_plugin.features.speculation.budget import Budget, Proposal
-    from hw_plugin.features.speculation.network import DraftNetwork
 
 
 class Drafter(ABC):
     # For each grade that it gives a draft, the likely rate of acceptance.
     priors: Sequence[float]
-    network: DraftNetwork | None = None
 
     def add_request(self, slot: int) -> None:  # noqa: B027
         """Called when the runner puts a new or resumed request in this row of its state."""

@@ -108,16 +108,13 @@ class DraftNetwork:
                 blocks, places = np.zeros((len(counts), 1), np.int32), np.full_like(positions, -1)
             else:
                 blocks = table[slots, : -(-lengths.max() // size)]
-                places = (
-                    table[slots.repeat(counts), positions // size] * np.int64(size)
-                    + positions % size
-                )
+                own_blocks = table[slots.repeat(counts), positions // size]
+                places = own_blocks * np.int64(size) + positions % size
             arrays = starts, lengths, blocks, places
             by_layer |= dict.fromkeys(names, HwAttentionMetadata(*map(torch.from_numpy, arrays)))
         # An image's placeholder may lie outside the vocabulary.
-        ids = torch.from_numpy(
-            tokens.clip(0, self.model_config.get_vocab_size() - 1).astype(np.int32)
-        )
+        known = tokens.clip(0, self.model_config.get_vocab_size() - 1)
+        ids = torch.from_numpy(known.astype(np.int32))
         inputs = {"input_ids": ids, "positions": torch.from_numpy(positions), "inputs_embeds": None}
         if self.is_head:
             inputs["hidden_states"] = hidden

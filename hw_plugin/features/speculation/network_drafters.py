@@ -30,7 +30,6 @@ _BANDS = 8
 
 
 class _NetworkDrafter(Drafter):
-    network: DraftNetwork
     priors = tuple(0.25 + 0.75 * (band + 0.5) / _BANDS for band in range(_BANDS)) * 2
 
     def __init__(
@@ -51,10 +50,8 @@ class _NetworkDrafter(Drafter):
         slots = torch.tensor([p.slot for p in active])
         positions = torch.tensor([self._computed[p.slot] + len(p.tokens) for p in active])
         draws = options.temperature, options.seeds, positions, options.top_k, options.top_p
-        tokens, chances = (
-            ops.sample(logits, slots, *draws).tolist(),
-            logits.softmax(-1, torch.float32).numpy(),
-        )
+        tokens = ops.sample(logits, slots, *draws).tolist()
+        chances = logits.softmax(-1, torch.float32).numpy()
         heats = options.temperature.numpy()
         for proposal, token, row in zip(active, tokens, chances, strict=True):
             # Logits that are not finite give no token, and that ends this proposal.
@@ -105,9 +102,8 @@ class ModelDrafter(_NetworkDrafter):
     def _feed(self, slots: np.ndarray, ends: np.ndarray) -> tuple[Tensor, Tensor]:
         firsts, counts = self._fed[slots], ends - self._fed[slots]
         tokens = self._tokens[slots.repeat(counts), positions_of(firsts, counts)]
-        last = self.network.run(slots, firsts, counts, tokens)[0][
-            torch.from_numpy(counts.cumsum() - 1)
-        ]
+        hidden, _ = self.network.run(slots, firsts, counts, tokens)
+        last = hidden[torch.from_numpy(counts.cumsum() - 1)]
         self._fed[slots] = ends
         return last, last
 
@@ -160,10 +156,8 @@ class HeadDrafter(_NetworkDrafter):
         self._limit_room(proposals)
         slots, firsts = batch.idx_mapping_np, batch.num_computed_tokens_np.astype(np.int64)
         # Rejected drafts are left out, and so is a last token that nothing follows.
-        counts = (
-            self._computed[slots].clip(max=min(self._max_length, self._tokens.shape[1] - 1))
-            - firsts
-        )
+        longest = min(self._max_length, self._tokens.shape[1] - 1)
+        counts = self._computed[slots].clip(max=longest) - firsts
         rows = torch.from_numpy(positions_of(batch.query_start_loc_np[:-1], counts.clip(0)))
         slots, firsts, counts = (x[counts > 0] for x in (slots, firsts, counts))
         if not len(slots):
@@ -171,9 +165,8 @@ class HeadDrafter(_NetworkDrafter):
         hidden = features[0][rows]
         if len(features) > 1:
             with Lowered():
-                hidden = self.network.model.combine_hidden_states(
-                    torch.cat(list(features), 1)[rows]
-                )
+                joined = torch.cat(list(features), 1)
+                hidden = self.network.model.combine_hidden_states(joined[rows])
         tokens = self._tokens[slots.repeat(counts), positions_of(firsts + 1, counts)]
         output = self.network.run(slots, firsts, counts, tokens, hidden)
         if active := budget.worth_extending(proposals, 0):

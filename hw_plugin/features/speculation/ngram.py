@@ -51,9 +51,8 @@ class NgramDrafter(Drafter):
             if not length:
                 continue
             # A match close to the end stands for a repeating pattern.
-            for depth, token in enumerate(
-                np.resize(tokens[end : end + proposal.room], proposal.room).tolist()
-            ):
+            following = np.resize(tokens[end : end + proposal.room], proposal.room)
+            for depth, token in enumerate(following.tolist()):
                 if token >= self._vocabulary:  # The placeholder of an image.
                     break
                 budget.add_draft(proposal, token, min(length + depth, _LONGEST))

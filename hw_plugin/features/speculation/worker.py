@@ -89,23 +89,16 @@ class Speculation(WorkerHooks):
         return [*proceed(), (draft.model, draft.model_config)]
 
     def _make_drafter(self) -> Drafter:
-        spec: Any = self.runner.vllm_config.speculative_config
+        runner, spec = self.runner, self.runner.vllm_config.speculative_config
         if not (network := self.draft_network):
-            return NgramDrafter(
-                self.runner.req_states, spec.prompt_lookup_min, spec.prompt_lookup_max
-            )
-        network.use_cache(self.runner.kv_cache_config, self.runner.block_tables)
-        arguments = network, self.runner.req_states, self.runner.sampler.sampling_states
+            return NgramDrafter(runner.req_states, spec.prompt_lookup_min, spec.prompt_lookup_max)
+        network.use_cache(runner.kv_cache_config, runner.block_tables)
+        arguments = network, runner.req_states, runner.sampler.sampling_states
         if network.is_head:
             return HeadDrafter(*arguments)
-        layers = [
-            layer
-            for name, layer in self.runner.get_kv_cache_layer_configs().items()
-            if name in network.layers
-        ]
-        return ModelDrafter(
-            *arguments, all(layer.manager_cls is FullAttentionManager for layer in layers)
-        )
+        layers = runner.get_kv_cache_layer_configs()
+        managers = {layer.manager_cls for name, layer in layers.items() if name in network.layers}
+        return ModelDrafter(*arguments, keeps_blocks=managers <= {FullAttentionManager})
 
     def cache_ready(self) -> None:
         runner, self.drafter = self.runner, self._make_drafter()
@@ -177,10 +170,8 @@ class Speculation(WorkerHooks):
     ) -> Any:
         output, *_ = result = proceed(hidden_states, input_batch, grammar_output)
         if self._drafts:
-            owners, failures = (
-                verification.accept(output, input_batch, self._drafts),
-                self.runner.sampler.failures,
-            )
+            owners = verification.accept(output, input_batch, self._drafts)
+            failures = self.runner.sampler.failures
             self.runner.sampler.failures = {
                 owners[row]: failures[row] for row in reversed(failures) if row in owners
             }
@@ -213,12 +204,8 @@ class Speculation(WorkerHooks):
         features: Sequence[Tensor],
     ) -> None:
         slots, requests = batch.idx_mapping_np, self.runner.req_states
-        # A step also draws a token of its own.
-        left = (
-            requests.max_seq_len[slots].clip(max=self.runner.max_model_len)
-            - requests.total_len.numpy()[slots]
-            - 1
-        )
+        ends = requests.max_seq_len[slots].clip(max=self.runner.max_model_len)
+        left = ends - requests.total_len.numpy()[slots] - 1  # A step also draws a token of its own.
         rows = batch.req_ids, slots.tolist(), left.clip(0, self._most_drafts).tolist()
         by_name = {
             name: Proposal(slot, room)
