@@ -1,16 +1,16 @@
 """Attention alone, in both caches, against the arithmetic peak and the memory's rate."""
 
 import argparse
-from array import array
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from hw_plugin.config.model import TRAILER_BYTES
-from hw_plugin.native import library, ops, pages
-from hw_plugin.native.machine import Limits, seconds
+from hw_plugin.native import ops, pages
+from hw_plugin.native.machine import Limits
 
+from .formats import program_seconds
 from .harness import OURS, Result, Run, turns
 
 _SIZE, _KV_HEADS, _BLOCK, _CHUNK = 128, 8, 32, 512
@@ -37,12 +37,8 @@ def _seconds(caches: Tensor, depth: int, dtype: torch.dtype, group: int, tokens:
     query = torch.randn(tokens, group * _KV_HEADS, _SIZE).to(dtype)
     out, table = torch.zeros_like(query), torch.arange(caches.shape[1])[None]
     batch = torch.tensor([0, tokens]), torch.tensor([depth]), table
-    program = array("q")
-    with library.diverted(lambda name, given: program.extend(library.encode_call(name, *given))):
-        for cache in caches:
-            ops.attention(out, query, cache, *batch, scale=_SIZE**-0.5)
-    # The best of four, as the read rate is.
-    return min(seconds(library.run, program) for _ in range(4))
+    layer = partial(ops.attention, out, query, scale=_SIZE**-0.5)
+    return program_seconds([partial(layer, cache, *batch) for cache in caches])
 
 
 def _prefill(caches: Tensor, depth: int, dtype: torch.dtype) -> float:

@@ -22,7 +22,7 @@ from hw_plugin.native.machine import seconds
 
 from .harness import OURS, Result, turns
 from .llama_cpp import LlamaCpp
-from .server import launch, precision_options
+from .server import serving
 
 _TEXTS, _SHORTEST, _LONGEST = 1024, 4, 250
 _QUERIES, _QUERY_WORDS = 300, 10
@@ -166,9 +166,8 @@ def measure(arguments: argparse.Namespace) -> Result:
     runs, ours = _best_peers(arguments, llm, work, result), partial(_ours, llm, work.query)
     runs[_BULK] = {OURS: ours, **runs[_BULK]}
     runs[_SINGLE] = {OURS: partial(_one_at_a_time, ours), **runs[_SINGLE]}
-    options = ["--runner", "pooling", "--no-enable-prefix-caching", *precision_options(arguments)]
-    with launch(model, *options) as server, ExitStack() as servers:
-        server.wait_until_healthy()
+    options = ["--runner", "pooling", "--no-enable-prefix-caching"]
+    with serving(arguments, *options) as server, ExitStack() as servers:
         runs[_SERVED_ALONE] = {OURS: partial(_served, server.url, work.query, 1)}
         runs[_SERVED] = {OURS: partial(_served, server.url, work.query, _CLIENTS)}
         runs[_SERVED][OURS](work.short)

@@ -67,17 +67,23 @@ def _experts(format: Format, memory: Tensor) -> Layers:
     return up.data.nbytes + down.data.nbytes, [partial(layer, ids) for ids in choices]
 
 
-def _bytes_a_second(size: int, layers: Sequence[Callable[[], object]]) -> float:
-    """Returns the layers' read rate, run as one program so that no Python comes between."""
+def program_seconds(layers: Sequence[Callable[[], object]], runs: int = 4) -> float:
+    """Times the layers' kernels as one program, so that no Python comes between.
+
+    The time is the best of `runs`, which is four for the read rate too.
+    """
     calls: list[tuple[str, Sequence[object]]] = []
     with library.diverted(lambda name, arguments: calls.append((name, arguments))):
         for layer in layers:
             layer()
-    program = array(
-        "q", [word for name, given in calls for word in library.encode_call(name, *given)]
-    )
-    # The best of four, as the read rate is.
-    return size / min(seconds(library.run, program) for _ in range(4))
+    program = array("q")
+    for name, given in calls:
+        program.extend(library.encode_call(name, *given))
+    return min(seconds(library.run, program) for _ in range(runs))
+
+
+def _bytes_a_second(size: int, layers: Sequence[Callable[[], object]]) -> float:
+    return size / program_seconds(layers)
 
 
 def measure(result: Result, limits: Limits, rounds: int) -> None:

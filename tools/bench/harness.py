@@ -44,10 +44,9 @@ class Result:
     def add(self, label: str, unit: str, series: str, value: float) -> None:
         self.rows.setdefault(label, Row(unit)).series.setdefault(series, []).append(value)
 
-    def race(self, rounds: int, unit: str, rows: Mapping[str, Mapping[str, Run]]) -> "Result":
+    def race(self, rounds: int, unit: str, rows: Mapping[str, Mapping[str, Run]]) -> None:
         for label, name, run in turns(rounds, rows):
             self.add(label, unit, name, run())
-        return self
 
     def add_limits(self, read_rate: float, peak: float) -> None:
         self.machine.setdefault("memory read rate, GB/s", []).append(read_rate / 1e9)

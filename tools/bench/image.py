@@ -9,7 +9,7 @@ from hw_plugin.formats.gguf import locate
 from .harness import OURS, Result, turns
 from .llama_cpp import LlamaCpp
 from .pictures import beside_a_stream, send_image
-from .server import launch, precision_options
+from .server import serving
 
 _FIRST, _BESIDE, _GAP = (
     "first token of an image",
@@ -20,7 +20,7 @@ _PEER = "llama.cpp"
 
 
 def measure(arguments: argparse.Namespace) -> Result:
-    result, options = Result(), precision_options(arguments)
+    result = Result()
     with ExitStack() as stack:
         servers = {}
         if arguments.llama_cpp or arguments.gguf:
@@ -28,8 +28,7 @@ def measure(arguments: argparse.Namespace) -> Result:
             if not (towers := locate.find(str(arguments.gguf))[1]):
                 raise Refusal(f"llama.cpp needs the model's mmproj file beside {arguments.gguf}.")
             servers[_PEER] = stack.enter_context(peer.serving("--mmproj", str(towers[0])))
-        ours = servers[OURS] = stack.enter_context(launch(arguments.model, *options))
-        ours.wait_until_healthy()
+        ours = servers[OURS] = stack.enter_context(serving(arguments))
         send_image(ours.url)  # A server's first image is slower.
         for label, name, server in turns(
             arguments.rounds, {_FIRST: servers, _BESIDE: {OURS: ours}}

@@ -2,14 +2,14 @@
 
 import argparse
 import itertools
-from array import array
+from functools import partial
 
 import torch
 from vllm.config import ModelConfig
 
 from hw_plugin.formats import ONLINE
 from hw_plugin.native import library, ops, pages
-from hw_plugin.native.machine import Limits, seconds
+from hw_plugin.native.machine import Limits
 
 from . import formats
 from .harness import OURS, Result, turns
@@ -44,11 +44,11 @@ def measure(arguments: argparse.Namespace) -> Result:
         sides = [
             (torch.zeros(rows, n).to(dtype), torch.randn(rows, k).to(dtype)) for n, k in shapes
         ]
-        program = array("q")
-        for weight, (out, x) in zip(weights, itertools.cycle(sides)):
-            program.extend(library.encode_call("linear", out, x, weight, tag, None, None, None))
-        # The best of four, as the read rate is.
-        elapsed = min(seconds(library.run, program) for _ in range(4 if rows < 512 else 1))
+        products = [
+            partial(library.call, "linear", out, x, weight, tag, None, None, None)
+            for weight, (out, x) in zip(weights, itertools.cycle(sides))
+        ]
+        elapsed = formats.program_seconds(products, 4 if rows < 512 else 1)
         read_rate, peak = limits.read_rate(), limits.arithmetic_peak(layer[0].dtype)
         result.add_limits(read_rate, peak)
         flops = 2 * rows * layers * sum(n * k for n, k in shapes)

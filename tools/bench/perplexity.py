@@ -1,24 +1,19 @@
 """Perplexity of quantized weights, scored as llama.cpp's llama-perplexity scores it."""
 
-from __future__ import annotations
-
 import argparse
 import math
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
-from vllm import LLM, EngineArgs, SamplingParams
+from vllm import LLM, EngineArgs, SamplingParams, TokensPrompt
 
 from hw_plugin import Refusal
 from hw_plugin.formats import ONLINE
 
 from .harness import OURS, Result
 from .llama_cpp import LlamaCpp
-
-if TYPE_CHECKING:
-    from vllm.inputs import TokensPrompt
 
 _WINDOW = 512
 

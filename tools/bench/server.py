@@ -31,6 +31,11 @@ class Server:
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
+    def idle_megabytes(self) -> float:
+        """Lets the server settle, and returns the PSS of all its processes."""
+        time.sleep(2)
+        return sum(process.memory_full_info().pss for process in self.processes()) / 1e6
+
     def wait_until_healthy(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
@@ -69,10 +74,11 @@ def launch(
     *options: str,
     env: Mapping[str, str] | None = None,
     prefix: Sequence[str] = (),
+    vllm: Sequence[str] = VLLM,
     start: Start = psutil.Popen,
 ) -> AbstractContextManager[Server]:
     port = str(get_open_port())
-    command = [*prefix, *VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, *options]
+    command = [*prefix, *vllm, "serve", model, "--host", "127.0.0.1", "--port", port, *options]
     return running(command, f"http://127.0.0.1:{port}", env, start)
 
 
@@ -80,3 +86,11 @@ def precision_options(arguments: argparse.Namespace) -> list[str]:
     """The benchmark's --dtype and --quantization, as `vllm serve` takes them."""
     quantization = ["--quantization", arguments.quantization] if arguments.quantization else []
     return ["--dtype", arguments.dtype, *quantization]
+
+
+@contextmanager
+def serving(arguments: argparse.Namespace, *options: str) -> Iterator[Server]:
+    """Serves the benchmark's model at its precision, and yields the server once it is healthy."""
+    with launch(arguments.model, *options, *precision_options(arguments)) as server:
+        server.wait_until_healthy()
+        yield server

@@ -16,7 +16,7 @@ import requests
 from vllm.utils.network_utils import get_open_port
 
 from .harness import OURS, Result, turns
-from .server import Server, launch, precision_options, running
+from .server import Server, running, serving
 
 _OTHERS: dict[str, tuple[str, dict[str, Any]]] = {
     "sentence-transformers/all-MiniLM-L6-v2": ("/v1/embeddings", {"input": "Hello"}),
@@ -56,28 +56,16 @@ def _rate(marks: list[tuple[float, int]]) -> float:
     return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
 
 
-def _megabytes(server: Server) -> float:
-    time.sleep(2)
-    return sum(process.memory_full_info().pss for process in server.processes()) / 1e6
-
-
 def _start(name: str, arguments: argparse.Namespace) -> tuple[float, float]:
     """Returns a new server's seconds to the first token, and its idle memory in MB."""
     start = time.perf_counter()
     direct = name == _DIRECT
-    with _direct(arguments) if direct else _front(arguments) as server:
+    with serving(arguments) if direct else _front(arguments) as server:
         start = start if direct else time.perf_counter()
         seconds = _arrivals(server, arguments.model, 1)[0][0] - start
         for model, (route, body) in () if direct else _OTHERS.items():
             requests.post(server.url + route, json=body | {"model": model}).raise_for_status()
-        return seconds, _megabytes(server)
-
-
-@contextmanager
-def _direct(arguments: argparse.Namespace) -> Iterator[Server]:
-    with launch(arguments.model, *precision_options(arguments)) as server:
-        server.wait_until_healthy()
-        yield server
+        return seconds, server.idle_megabytes()
 
 
 def _together(front: Server, models: list[str]) -> float:
@@ -95,7 +83,7 @@ def measure(arguments: argparse.Namespace) -> Result:
         "The busy models are two servers of the one model, against the mean of their rates alone.",
     ]
     result, both = Result(notes=notes), [arguments.model, _TWIN]
-    with _front(arguments) as front, _direct(arguments) as direct:
+    with _front(arguments) as front, serving(arguments) as direct:
         servers = {OURS: front, _DIRECT: direct}
         for server, model in ((direct, both[0]), *((front, model) for model in both)):
             _arrivals(server, model, _TOKENS // 4)

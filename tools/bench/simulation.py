@@ -4,24 +4,18 @@ The kernels cut a real step's work as they would for that many threads, then run
 one and time each (kernels/recorder.h). Those times are scheduled by the pool's own rules.
 """
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 from statistics import median
-from typing import TYPE_CHECKING
 
 import torch
-from vllm import LLM, SamplingParams
+from vllm import LLM, SamplingParams, TokensPrompt
 
 from hw_plugin import Refusal
 from hw_plugin.native import library, machine
 
 from .harness import OURS, Result, turns
 from .workloads import Workload
-
-if TYPE_CHECKING:
-    from vllm.inputs import TokensPrompt
 
 OPERATOR, TASKS_IN_JOB, NANOSECONDS = range(3)  # The columns of a log.
 MOST_ROWS = 1 << 22

@@ -19,7 +19,7 @@ from hw_plugin import Refusal
 from hw_plugin.host import Host
 
 from .harness import OURS, Result, turns
-from .server import launch, precision_options
+from .server import serving
 
 _PEER, _CLIPS, _SENTENCES_IN_A_CLIP = "faster-whisper", 8, 4
 _ONE, _MANY = "one clip", f"{_CLIPS} clips at once"
@@ -95,9 +95,7 @@ def measure(arguments: argparse.Namespace) -> Result:
     sounds = [voice.speak(text) for text in texts]
     # Every round sends the same clips, so no cache may remember them.
     options = ["--mm-processor-cache-gb", "0", "--no-enable-prefix-caching"]
-    options += precision_options(arguments)
-    with launch(arguments.model, *options) as server, tempfile.TemporaryDirectory() as folder:
-        server.wait_until_healthy()
+    with serving(arguments, *options) as server, tempfile.TemporaryDirectory() as folder:
         ours: Run = partial(_at_once, partial(_post, server.url))
         warm_up = [voice.wav(voice.speak(voice.SENTENCES[0]))]
         ours(warm_up)

@@ -7,22 +7,17 @@ from contextlib import suppress
 from typing import Any
 
 import requests
-from vllm.utils.network_utils import get_open_port
 
 from .harness import OURS, Result, turns
-from .server import VLLM, precision_options, running
+from .server import VLLM, launch, precision_options
 
 _LABEL = "command to first token"
 
 
 def _start(command: tuple[str, ...], arguments: argparse.Namespace) -> tuple[float, float]:
     """Starts a server, and returns the seconds to its first token and its idle PSS in MB."""
-    port = str(get_open_port())
-    options = "--host", "127.0.0.1", "--port", port, *precision_options(arguments)
     start = time.perf_counter()
-    with running(
-        [*command, "serve", arguments.model, *options], f"http://127.0.0.1:{port}"
-    ) as server:
+    with launch(arguments.model, *precision_options(arguments), vllm=command) as server:
         while server.process.poll() is None:
             with suppress(requests.ConnectionError):
                 body: Any = {"prompt": "Hello", "max_tokens": 1}
@@ -31,9 +26,7 @@ def _start(command: tuple[str, ...], arguments: argparse.Namespace) -> tuple[flo
             time.sleep(0.1)
         seconds = time.perf_counter() - start
         server.wait_until_healthy()
-        time.sleep(2)
-        held = (process.memory_full_info() for process in server.processes())
-        return seconds, sum(memory.pss for memory in held) / 1e6
+        return seconds, server.idle_megabytes()
 
 
 def measure(arguments: argparse.Namespace) -> Result:
