@@ -41,8 +41,10 @@ def _direction(file: File, own: Config) -> Config:
 
 def configuration(file: File) -> Config:
     """Returns the config.json that the file was converted from."""
-    describe, config = families.of(file).describe, common_settings(file)
-    own = describe(file, config)
+    architecture = families.of(file)
+    file.draft_layers = file.get(architecture.drafts.count_key, 0)
+    config = common_settings(file)
+    own = architecture.describe(file, config)
     config |= own | _direction(file, own)
     keys.refuse_unread(file, config)
     return config
@@ -69,7 +71,7 @@ def weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[str, T
         elif not name.startswith("rope_"):  # Those are in the configuration.
             rows = tensor.view(-1, config["hidden_size"]) if "token_types" in name else tensor
             yield from _unstacked(prefix + names.renamed(file, name, known), rows)
-    for number in range(config["num_hidden_layers"]):
+    for number in range(config["num_hidden_layers"]):  # Any draft layers come after these.
         layer = layers.pop(number, {})
         for step in (layout.split_gates, *architecture.rearrange):
             step(layer, config, file)
