@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hw_plugin.config import slow_paths
 from hw_plugin.formats.sources import Floats, Quantized, Selection, chunks
@@ -102,12 +103,11 @@ def _input_maps(selections: Sequence[Selection | None], inputs: int) -> list[Ten
     scales = [each.input_scales if each else None for each in selections]
     width = max(inputs if order is None else len(order) for order in orders)
 
-    def stack(given: Sequence[object], default: Tensor, padding: int) -> Tensor | None:
-        rows = [row if isinstance(row, Tensor) else default for row in given]
-        padded = (
-            torch.nn.functional.pad(row, (0, width - len(row)), value=padding) for row in rows
-        )
-        return torch.stack([*padded]) if any(isinstance(row, Tensor) for row in given) else None
+    def stack(given: Sequence[Tensor | None], default: Tensor, padding: int) -> Tensor | None:
+        if all(row is None for row in given):
+            return None
+        rows = [default if row is None else row for row in given]
+        return torch.stack([pad(row, (0, width - len(row)), value=padding) for row in rows])
 
     ones = torch.ones(inputs, dtype=torch.float32)
     return [stack(orders, torch.arange(inputs).int(), -1), stack(scales, ones, 1)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakKeyDictionary
@@ -31,6 +31,7 @@ from hw_plugin.config.model import dtype_of
 from hw_plugin.config.subclassing import extend
 from hw_plugin.formats import GGUF, ONLINE
 from hw_plugin.formats.checkpoints import readers
+from hw_plugin.formats.checkpoints.published import Weights
 from hw_plugin.formats.lazy import LazyWeight
 from hw_plugin.formats.sources import Floats
 from hw_plugin.layers import experts, unfilled
@@ -42,8 +43,6 @@ from hw_plugin.weights.methods import QuantConfig
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
-
-Weights = Iterable[tuple[str, Tensor]]
 
 # `hw-plugin quantize` sets this, to save what is rounded.
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
@@ -153,14 +152,9 @@ def _reading(model: nn.Module, read: Callable[[Weights], Weights]) -> Iterator[s
 
 @contextlib.contextmanager
 def _seeming_unquantized(model: nn.Module, config: ModelConfig) -> Iterator[set[str]]:
-    scheme = next(
-        (
-            m.quant_config
-            for m in model.modules()
-            if isinstance(vars(m).get("quant_config"), QuantConfig)
-        ),
-        QuantConfig(),
-    ).scheme or readers.stored_scheme(config)  # type: ignore[union-attr]
+    held = (vars(module).get("quant_config") for module in model.modules())
+    own = next((each.scheme for each in held if isinstance(each, QuantConfig)), None)
+    scheme = own or readers.stored_scheme(config)
     dtype = dtype_of(config)
     reader = readers.module_for(str(config.quantization)) if scheme else None
 

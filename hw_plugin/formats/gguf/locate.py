@@ -66,7 +66,6 @@ def choose(files: list[str], tag: str) -> list[str]:
 
 
 def _download(repository: str, tag: str, **options: Any) -> Found:
-
     try:
         if hub.is_offline_mode():
             files = cached_files(repository, **options)

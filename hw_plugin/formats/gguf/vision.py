@@ -13,9 +13,7 @@ from hw_plugin.formats.gguf.architecture import Tower
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-)
+from hw_plugin.formats.gguf.settings import Config, named
 
 # A mean and a deviation of one half for each colour.
 HALVES = [0.5] * 3, [0.5] * 3
@@ -53,7 +51,7 @@ def siglip(tower: File) -> Config:
 
 
 def whole(model_type: str, name: str, text: Config, vision: Config, **more: object) -> Config:
-    found = {"model_type": model_type, "architectures": [f"{name}ForConditionalGeneration"]}
+    found = named(model_type, f"{name}ForConditionalGeneration")
     text = {key: value for key, value in text.items() if key != "architectures"}
     tied = {"tie_word_embeddings": text["tie_word_embeddings"]}
     return found | tied | {"text_config": text, "vision_config": vision, **more}
