@@ -15,6 +15,12 @@ from hw_plugin.features.input_checks.body_budget import BadBody, Body, Budget
 
 from . import backlog
 
+# For aiohttp's server: a client that leaves cancels its request, and a body is passed on as it is.
+OPTIONS: dict[str, Any] = {
+    "handler_cancellation": True,
+    "auto_decompress": False,
+    "access_log": None,
+}
 _CONNECT_SECONDS = _HEALTH_SECONDS = 5
 # A client that takes no more of its reply for this long is disconnected.
 _STALLED_SECONDS = 600

@@ -47,8 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
     from aiohttp import web
 
     from hw_plugin.api.access import Keys, Origins
+    from hw_plugin.startup import mistakes
 
-    from ..gateway import Gate
+    from ..gateway import OPTIONS, Gate
     from .server import Proxy
 
     if arguments.max_body_mib < 1:
@@ -61,14 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     proxy = Proxy(arguments.encoder, arguments.backend, gate)
     try:
-        web.run_app(
-            proxy.application(),
-            host=arguments.host,
-            port=arguments.port,
-            handler_cancellation=True,
-            auto_decompress=False,
-            access_log=None,
-        )
+        web.run_app(proxy.application(), host=arguments.host, port=arguments.port, **OPTIONS)
     except (OSError, OverflowError) as error:
-        raise Refusal(f"Cannot listen on {arguments.host}:{arguments.port}: {error}") from error
+        raise mistakes.of_address(error, arguments.host, arguments.port) from error
     return 0

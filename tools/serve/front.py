@@ -11,13 +11,12 @@ import time
 from argparse import Namespace
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from typing import Any
 
 import aiohttp
 from aiohttp import web
 
 from hw_plugin.api import access
-from hw_plugin.features import index
+from hw_plugin.features import draining, index
 from hw_plugin.features.input_checks import body_limits
 from hw_plugin.features.stored_responses import response_store
 from hw_plugin.startup import command, mistakes
@@ -32,8 +31,6 @@ from .residency import Residency
 from .waiting import Stream
 
 logger = logging.getLogger(__name__)
-
-_DRAIN_SECONDS = 20  # As `vllm serve` has it.
 
 
 class Front:
@@ -92,7 +89,7 @@ class Front:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         if self._is_draining:
-            return error(503, "The server is shutting down.")
+            return error(503, draining.REFUSED)
         if request.headers.get("Upgrade", "").lower() == "websocket":
             return error(501, "WebSockets are not passed on. Serve that model with `vllm serve`.")
         try:
@@ -112,7 +109,7 @@ class Front:
         except Failure as failure:
             message = str(failure)
         except TimeoutError:
-            message = "The server shut down before this request had finished."
+            message = draining.CUT_SHORT
         finally:
             self._requests.discard(deadline)
         return await stream.fail(503, message)  # Draining does not wait for a client to read this.
@@ -121,12 +118,16 @@ class Front:
         self, request: web.Request, model: Model, stream: Stream, streams: bool
     ) -> web.StreamResponse:
         async with AsyncExitStack() as held:
-            async with stream.kept_alive(streams):
+            if streams:
+                stream.timer.start(stream.fill)
+            try:
                 server = await held.enter_async_context(self._residency.using(model))
                 try:
                     reply = await gateway.send_on(server.session, request, URL)
                 except (aiohttp.ClientError, RuntimeError) as cause:
                     raise Failure(await _cause_of_death(server)) from cause
+            finally:
+                stream.timer.stop()
             await held.enter_async_context(reply)
             if reply.status >= 500 and not server.is_sound():
                 raise Failure(await _cause_of_death(server))
@@ -146,7 +147,7 @@ class Front:
     async def drain(self) -> None:
         self._is_draining = True
         for deadline in self._requests:
-            deadline.reschedule(asyncio.get_running_loop().time() + _DRAIN_SECONDS)
+            deadline.reschedule(asyncio.get_running_loop().time() + draining.DRAIN_SECONDS)
         while self._requests:
             await asyncio.sleep(process.POLL_SECONDS)
 
@@ -193,12 +194,9 @@ async def serve(models: list[Model], arguments: Namespace) -> None:
         await process.check(models)
         residency, contexts = Residency(budget, arguments.idle_seconds), Contexts(models, budget)
         front, stopping = Front(models, residency, contexts), asyncio.Event()
-        options: dict[str, Any] = {
-            "handler_cancellation": True,
-            "auto_decompress": False,
-            "access_log": None,
-        }
-        runner = web.AppRunner(front.application(gate), shutdown_timeout=2, **options)
+        runner = web.AppRunner(
+            front.application(gate), shutdown_timeout=draining.CLOSING_SECONDS, **gateway.OPTIONS
+        )
         await runner.setup()
         await web.SockSite(runner, bound).start()
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from hw_plugin.features import draining
 from hw_plugin.host import Host, claims
 
 from .catalogue import Model
@@ -41,7 +42,7 @@ class Residency:
             await asyncio.wait([server.life])
         else:
             if self._is_closed:
-                raise Failure("The server is shutting down.")
+                raise Failure(draining.REFUSED)
             server = Server(model, self._budget, self._admit)
             self._servers[model.name] = server
         server.users += 1

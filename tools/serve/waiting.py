@@ -1,17 +1,13 @@
 """Keeps a client that streams from timing out while its model loads."""
 
-import asyncio
 import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 from aiohttp import web
 
-from hw_plugin.features.long_waits import keep_alive
+from hw_plugin.features.long_waits import KEEP_ALIVE_SECONDS, keep_alive
 
 from .. import gateway
-
-SECONDS = 10
 
 
 class Stream:
@@ -20,26 +16,14 @@ class Stream:
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self.response: web.StreamResponse | None = None
+        self.timer = keep_alive.Timer(request.path, KEEP_ALIVE_SECONDS)
 
-    async def _fill(self) -> None:
+    async def fill(self, filler: bytes) -> None:
         with suppress(ConnectionError):
-            while True:
-                await asyncio.sleep(SECONDS)
-                if self.response is None:
-                    self.response = web.StreamResponse(
-                        headers={"Content-Type": "text/event-stream"}
-                    )
-                    await self.response.prepare(self._request)
-                await self.response.write(keep_alive.filler_for(self._request.path))
-
-    @asynccontextmanager
-    async def kept_alive(self, streams: bool) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._fill()) if streams else None
-        try:
-            yield
-        finally:
-            if task:
-                task.cancel()
+            if self.response is None:
+                self.response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+                await self.response.prepare(self._request)
+            await self.response.write(filler)
 
     async def write_error(self, response: web.StreamResponse, status: int, message: str) -> None:
         """Writes an error to an event stream, which OpenAI's and Anthropic's clients raise."""

@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 from starlette.responses import JSONResponse
 from vllm.exceptions import GracefulHTTPError
 
+from hw_plugin.features.draining import CLOSING_SECONDS, CUT_SHORT, REFUSED
+
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -24,8 +26,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vllm.hw_plugin")
 
-# What a process and a client's connection are given to close, once they have nothing left to do.
-GRACE_SECONDS, CLOSING_SECONDS = 8, 2
+# What a process is given to close, once it has nothing left to do.
+GRACE_SECONDS = 8
 # Tells one of several API servers that the engines have failed, so that draining would be in vain.
 SKIP_DRAIN = signal.SIGUSR2
 
@@ -50,7 +52,7 @@ class RefuseWhileDraining:
         if scope["type"] != "http" or scope["path"].endswith("/metrics"):
             return await self._app(scope, receive, send)
         if _traffic.is_draining:
-            error = {"message": "The server is shutting down.", "type": "Unavailable", "code": 503}
+            error = {"message": REFUSED, "type": "Unavailable", "code": 503}
             reply = JSONResponse({"error": error}, 503, {"Connection": "close"})
             return await reply(scope, receive, send)
         _traffic.open_requests += 1
@@ -79,9 +81,7 @@ def _drain(engine: AsyncLLM, seconds: float) -> None:
     _traffic.is_draining = True
     if count := _wait_for_requests(engine, seconds):
         logger.warning("Ending %d requests that did not finish within --shutdown-timeout.", count)
-        error = GracefulHTTPError(
-            "The server shut down before this request had finished.", HTTPStatus(503)
-        )
+        error = GracefulHTTPError(CUT_SHORT, HTTPStatus(503))
         if engine.output_handler:  # It may start only with the engine's first request.
             loop = engine.output_handler.get_loop()
             loop.call_soon_threadsafe(engine.output_processor.propagate_error, error)

@@ -1,7 +1,8 @@
-"""Keeps a stream of events from falling silent while a long prompt is computed."""
+"""Keeps a stream of events from falling silent while a prompt is computed or a model loads."""
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,40 +12,50 @@ _COMMENT = b": keep-alive\n\n"
 _PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 
 
-def filler_for(path: str) -> bytes:
-    return _PING if path.endswith("/v1/messages") else _COMMENT
+class Timer:
+    """Writes the route's keep-alive after each silence of `seconds`, from `start` to `stop`."""
+
+    def __init__(self, path: str, seconds: float) -> None:
+        self._filler = _PING if path.endswith("/v1/messages") else _COMMENT
+        self._seconds, self.silent_since = seconds, 0.0
+        self._task: asyncio.Task[None] | None = None
+
+    async def _fill_silences(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+        while True:
+            await asyncio.sleep(self.silent_since + self._seconds - time.monotonic())
+            if time.monotonic() >= self.silent_since + self._seconds:
+                self.silent_since = time.monotonic()
+                await write(self._filler)
+
+    def start(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+        self.silent_since = time.monotonic()
+        self._task = asyncio.create_task(self._fill_silences(write))
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
 
 
 class _Stream:
-    def __init__(self, send: Send, filler: bytes, seconds: float) -> None:
-        self._send, self._filler, self._seconds = send, filler, seconds
-        self._last, self._is_between_events = 0.0, True
-        self._task: asyncio.Task[None] | None = None
+    def __init__(self, send: Send, path: str, seconds: float) -> None:
+        self._send, self._is_between_events = send, True
+        self.timer = Timer(path, seconds)
 
-    async def _fill_silences(self) -> None:
-        while True:
-            await asyncio.sleep(self._last + self._seconds - time.monotonic())
-            if time.monotonic() >= self._last + self._seconds:
-                self._last = time.monotonic()
-                if self._is_between_events:
-                    body = {"type": "http.response.body", "body": self._filler, "more_body": True}
-                    await self._send(body)
+    async def _fill(self, filler: bytes) -> None:
+        if self._is_between_events:
+            await self._send({"type": "http.response.body", "body": filler, "more_body": True})
 
     async def send(self, message: Message) -> None:
-        self._last = time.monotonic()
+        self.timer.silent_since = time.monotonic()
         if body := message.get("body"):
             self._is_between_events = body[-2:] == b"\n\n"
         if message["type"] == "http.response.body" and not message.get("more_body"):
-            self.end()
+            self.timer.stop()
         await self._send(message)
         if message["type"] == "http.response.start":
             kind = Headers(raw=message.get("headers", [])).get("content-type", "")
             if kind.startswith("text/event-stream"):
-                self._task = asyncio.create_task(self._fill_silences())
-
-    def end(self) -> None:
-        if self._task:
-            self._task.cancel()
+                self.timer.start(self._fill)
 
 
 class KeepAlive:
@@ -60,8 +71,8 @@ class KeepAlive:
             flags.sse_keep_alive_interval = 0
         if scope["type"] != "http" or not self._seconds:
             return await self._app(scope, receive, send)
-        stream = _Stream(send, filler_for(scope["path"]), self._seconds)
+        stream = _Stream(send, scope["path"], self._seconds)
         try:
             await self._app(scope, receive, stream.send)
         finally:
-            stream.end()
+            stream.timer.stop()
