@@ -75,7 +75,7 @@ def configure(model: str, flags: Sequence[str]) -> VllmConfig:
         raise Refusal(mistakes.explain(error, model) or str(error)) from error
 
 
-def _weights(model: ModelConfig) -> Iterator[Weight]:
+def weights_of(model: ModelConfig) -> Iterator[Weight]:
     from vllm.transformers_utils.config import get_safetensors_params_metadata
 
     if model.quantization == GGUF:
@@ -110,7 +110,7 @@ def _held(weight: Weight, model: ModelConfig) -> float:
 
 
 def weight_bytes(model: ModelConfig) -> int:
-    return int(sum(_held(weight, model) for weight in _weights(model)))
+    return int(sum(_held(weight, model) for weight in weights_of(model)))
 
 
 def _share_used(weight: Weight, model: ModelConfig, has_head: bool) -> float:
@@ -274,7 +274,7 @@ def of(config: VllmConfig) -> tuple[int, list[tuple[str, str]]]:
     """Returns the loaded weights' bytes and labelled lines, or raises Refusal if it won't fit."""
     model = config.model_config
     check_cache(config)
-    if not (weights := list(_weights(model))):
+    if not (weights := list(weights_of(model))):
         return 0, [("needs", "unknown: the model has no safetensors or GGUF files to measure")]
     has_head = any(weight.name in ("lm_head.weight", "output.weight") for weight in weights)
     used = [(weight, _share_used(weight, model, has_head)) for weight in weights]

@@ -6,14 +6,13 @@ No weight is read or written, so this takes little time and memory at any size.
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from hw_plugin import Refusal
@@ -24,6 +23,8 @@ from hw_plugin.startup import mistakes
 from hw_plugin.worker import unknown_layers
 from hw_plugin.worker.worker import HwWorker
 
+from .forecast import weights_of
+
 
 class _CopyingNothing(TorchFunctionMode):
     def __torch_function__(
@@ -32,14 +33,6 @@ class _CopyingNothing(TorchFunctionMode):
         if func is torch.Tensor.copy_ and args[1].is_meta:
             return args[0]
         return func(*args, **kwargs or {})
-
-
-def _shapes(model: ModelConfig) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, found in get_safetensors_params_metadata(
-        model.model, revision=model.revision
-    ).items():
-        if name != "__metadata__":
-            yield name, torch.empty(found["shape"], device="meta")
 
 
 def check(config: VllmConfig) -> None:
@@ -54,9 +47,10 @@ def check(config: VllmConfig) -> None:
             built: Any = initialize_model(config)
         check_loaded(built, config, worker.model_runner.supports_mm_inputs)
         saved_pooler.install(built, model)
+        empty = ((each.name, torch.empty(each.shape, device="meta")) for each in weights_of(model))
         try:
             with _CopyingNothing():
-                built.load_weights(_shapes(model))
+                built.load_weights(empty)
         except Exception as error:
             # Any other error may only mean that the model wanted a weight's values.
             if message := mistakes.explain(error):

@@ -49,12 +49,14 @@ def _cached_repository(name: str, caches: Iterable[str]) -> str | None:
     return found[1] if any(Path(cache, folder).is_dir() for cache in caches) else None
 
 
-def go_offline_if_unreachable(names: Iterable[str], download_dir: str | None) -> None:
-    """Goes offline if one of the models is cached and the hub is down, to avoid long retries.
-
-    `names` are the models as a user gives them.
-    """
-    caches = [constants.HF_HUB_CACHE, *filter(None, [download_dir])]
+def probe_for(arguments: EngineArgs) -> None:
+    """Goes offline if one of the models is cached and the hub is down, to avoid long retries."""
+    if vars(arguments).get("hw_hub_probed"):  # Both ways to an engine's configuration come here.
+        return
+    vars(arguments)["hw_hub_probed"] = True
+    draft = (arguments.speculative_config or {}).get("model")
+    names = map(str, filter(None, (arguments.model, arguments.tokenizer, draft)))
+    caches = [constants.HF_HUB_CACHE, *filter(None, [arguments.download_dir])]
     cached = next(filter(None, (_cached_repository(name, caches) for name in names)), None)
     if cached and not hub.is_offline_mode() and not _answers(cached):
         logging.getLogger("vllm.hw_plugin").warning(
@@ -66,7 +68,7 @@ def go_offline_if_unreachable(names: Iterable[str], download_dir: str | None) ->
 
 
 def forget_unreachable() -> None:
-    """Undoes `go_offline_if_unreachable`, so that the program's next engine tries the hub again."""
+    """Undoes `probe_for`, so that the program's next engine tries the hub again."""
     if os.environ.pop(_UNREACHABLE, None):
         constants.HF_HUB_OFFLINE = False
         os.environ.pop("HF_HUB_OFFLINE", None)
@@ -78,12 +80,3 @@ def cached_files(repository: str, **options: str | None) -> list[str]:
         hub.snapshot_download(repository, ignore_patterns="*", local_files_only=True, **options)  # type: ignore[call-overload]
     )
     return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-
-
-def probe_for(arguments: EngineArgs) -> None:
-    """Probes the hub once per engine, although both ways to its configuration call this."""
-    if not vars(arguments).get("hw_hub_probed"):
-        vars(arguments)["hw_hub_probed"] = True
-        draft = (arguments.speculative_config or {}).get("model")
-        names = filter(None, (arguments.model, arguments.tokenizer, draft))
-        go_offline_if_unreachable(map(str, names), arguments.download_dir)

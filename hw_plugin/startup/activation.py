@@ -32,29 +32,22 @@ def check_vllm_version(installed: str) -> None:
     releases.check_not_too_old(installed)
 
 
-def _selected_plugins() -> list[str] | None:
-    from vllm import envs
-
-    return envs.VLLM_PLUGINS
-
-
-def _rivals() -> Iterator[tuple[str, Callable[[], object]]]:
+def _rivals(selected: list[str] | None) -> Iterator[tuple[str, Callable[[], object]]]:
     from vllm.platforms import builtin_platform_plugins
 
     for name, probe in builtin_platform_plugins.items():
         if name != "cpu":
             yield f"vLLM has a working {name} accelerator", probe
-    selected = _selected_plugins()
     for entry in metadata.entry_points(group="vllm.platform_plugins"):
         if entry.name != "hw_plugin" and (selected is None or entry.name in selected):
             probe = functools.partial(lambda entry: entry.load()(), entry)
             yield f"the platform plugin {entry.name!r} claims this machine", probe
 
 
-def _rival() -> str | None:
+def _rival(selected: list[str] | None) -> str | None:
     token = _asking_others.set(True)
     try:
-        for claim, probe in _rivals():
+        for claim, probe in _rivals(selected):
             try:
                 if probe() is not None:
                     return claim
@@ -72,7 +65,9 @@ def decide() -> Decision:
     mode = settings.mode()
     if mode == "off":
         return Decision(False, "HW_PLUGIN is off")
-    selected = _selected_plugins()
+    from vllm import envs
+
+    selected = envs.VLLM_PLUGINS
     if selected is not None and "hw_plugin" not in selected:
         return Decision(False, "VLLM_PLUGINS is set and does not list hw_plugin")
     if os.environ.get("VLLM_TARGET_DEVICE", "").lower() == "cpu":
@@ -81,7 +76,7 @@ def decide() -> Decision:
             return Decision(False, cause)
         command.prepare()  # vLLM has not called claim_platform.
         raise Refusal(f"{cause}. Unset it to use vllm-hw-plugin, or set HW_PLUGIN=off.")
-    if mode == "auto" and (rival := _rival()):
+    if mode == "auto" and (rival := _rival(selected)):
         return Decision(False, f"{rival}; set HW_PLUGIN=on to use the CPU anyway")
     if not any_vllm_version.get():
         check_vllm_version(metadata.version("vllm"))

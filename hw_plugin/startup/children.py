@@ -16,11 +16,6 @@ from hw_plugin.startup import mistakes
 _REPORTS = "_HW_PLUGIN_START_UP_REPORTS"
 
 
-def _explained(error: Exception, model: str) -> str | None:
-    wants_traceback = os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG"
-    return None if wants_traceback else mistakes.explain(error, model)
-
-
 @contextmanager
 def collecting(model: str) -> Iterator[None]:
     """Raises Refusal in the first process for a start-up mistake that any process has met."""
@@ -29,7 +24,7 @@ def collecting(model: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            message = reports.read().partition("\0")[0] or _explained(error, model)
+            message = reports.read().partition("\0")[0] or mistakes.in_brief(error, model)
             if not message and str(error).startswith("Engine core initialization failed"):
                 message = "The engine could not start. Its error is above."
             if message:
@@ -44,7 +39,8 @@ def reporting(model: str) -> Iterator[None]:
         yield
     except Exception as error:
         reports = Path(os.environ.get(_REPORTS, ""))
-        if not (reports.is_file() and (message := reports.read_text() or _explained(error, model))):
+        message = reports.is_file() and (reports.read_text() or mistakes.in_brief(error, model))
+        if not message:
             raise
         with reports.open("a") as file:
             file.write(f"{message}\0")

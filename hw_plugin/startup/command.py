@@ -51,8 +51,7 @@ def _report(
 ) -> None:
     if isinstance(error, KeyboardInterrupt) and _is_serving():  # vLLM raises it for SIGTERM too.
         stop()
-    message = mistakes.explain(error)
-    if message and os.environ.get("VLLM_LOGGING_LEVEL", "").upper() != "DEBUG":
+    if message := mistakes.in_brief(error):
         sys.stdout.flush()
         print(message, file=sys.stderr, flush=True)
         if not multiprocessing.active_children():

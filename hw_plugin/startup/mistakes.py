@@ -124,6 +124,12 @@ def explain(error: BaseException, model: str = "") -> str | None:
     return next((_invalid(each) for each in chain if isinstance(each, ValidationError)), None)
 
 
+def in_brief(error: BaseException, model: str = "") -> str | None:
+    """Returns what `explain` does, or None if the user's log level asks for every traceback."""
+    wants_traceback = os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG"
+    return None if wants_traceback else explain(error, model)
+
+
 def check_exists(model: str) -> None:
     """Refuses a path that does not exist, which vLLM would call a malformed repository name."""
     from hw_plugin.formats.gguf import locate  # It has its own checks.

@@ -5,24 +5,22 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+from vllm.logger import init_logger
+
 from hw_plugin.config.model import has_eight_bits, is_recurrent
 from hw_plugin.connectors.feature import has_peers
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-
-def _logger() -> Any:
-    from vllm.logger import init_logger
-
-    return init_logger("vllm.hw_plugin")
+logger = init_logger("vllm.hw_plugin")
 
 
 def _keep_states_exact(config: VllmConfig) -> None:
     """Keeps recurrent states in float32, since rounding would make answers depend on chunking."""
     cache = config.cache_config
     if {cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype} - {"auto", "float32"}:
-        _logger().warning_once(
+        logger.warning_once(
             "A narrower type for the recurrent state is ignored: it is always kept in float32."
         )
     cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype = "auto", "float32"
@@ -83,7 +81,7 @@ def apply(config: VllmConfig) -> None:
         tuning = bool(model.hf_text_config.attn_temperature_tuning)
         model.override_generation_config.setdefault("attn_temperature_tuning", tuning)
     if has_eight_bits(config) and config.cache_config.cache_dtype.startswith("fp8"):
-        _logger().info_once(
+        logger.info_once(
             "On a CPU the 8-bit KV cache holds int8, with a scale for each token and head."
         )
     if is_recurrent(model):

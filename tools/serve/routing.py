@@ -3,7 +3,7 @@
 import asyncio
 import codecs
 import io
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -11,11 +11,6 @@ import python_multipart
 from aiohttp import web
 
 from .. import gateway
-
-
-class Wish(NamedTuple):
-    model: str | None
-    streams: bool
 
 
 class _Fields(msgspec.Struct):
@@ -35,7 +30,7 @@ def _of_upload(kind: str, body: bytes) -> dict[str, Any]:
     return found
 
 
-async def wish_of(request: web.Request) -> Wish:
+async def wish_of(request: web.Request) -> tuple[str | None, bool]:
     """Returns the request's model and whether it streams. Raises ValueError for a bad body."""
     body = gateway.body_of(request).removeprefix(codecs.BOM_UTF8)
     if gateway.is_upload(request):
@@ -50,4 +45,4 @@ async def wish_of(request: web.Request) -> Wish:
     else:
         fields = {}
     streams = str(fields.get("stream")).lower() in ("true", "1")
-    return Wish(fields.get("model") or request.query.get("model"), streams)
+    return fields.get("model") or request.query.get("model"), streams
