@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from hijacks.registry import Hijack, Proceed, SharedCut
 from hw_plugin.config.upstream import members
+from hw_plugin.engine import events
+from hw_plugin.features import draining, long_waits
 from hw_plugin.features.utilities import calls, engine_core_clients
-from hw_plugin.hooks.policy import policies_of
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser
@@ -56,8 +57,7 @@ def _policies(proceed: Proceed) -> type:
 @SharedCut.around(f"{CORE}.post_step", signature="(self, model_executed)")
 def _between_steps(proceed: Proceed, core: EngineCore) -> None:
     proceed()
-    if between_steps := getattr(core.scheduler, "between_steps", None):
-        between_steps(core.model_executor)
+    events.between_steps(core)
 
 
 @SharedCut.around(
@@ -67,14 +67,12 @@ def _between_steps(proceed: Proceed, core: EngineCore) -> None:
 )
 def _started(proceed: Proceed, core: EngineCore) -> None:
     proceed()
-    for policy in policies_of(core):
-        policy.started(core.model_executor)
+    events.started(core)
 
 
 @SharedCut.around(f"{CORE}.preprocess_add_request", signature="(self, request)")
 def _request_added(proceed: Proceed, core: EngineCore, *, request: EngineCoreRequest) -> object:
-    for policy in policies_of(core):
-        policy.request_added(request)
+    events.request_added(core, request)
     return proceed()
 
 
@@ -84,14 +82,7 @@ def _request_added(proceed: Proceed, core: EngineCore, *, request: EngineCoreReq
 def reloading(proceed: Proceed, core: EngineCore, *, method: object) -> object:
     if method != "reload_weights":
         return proceed()
-    if "weight_reload" in reloading.members:
-        # First, so that the weights stay as they are if some blocks cannot be freed. Running
-        # requests start again. The API server mirrors the processor cache, which must stay.
-        core._reset_caches(reset_connector=False, reset_mm_cache=False)
-    result = proceed()
-    for policy in policies_of(core):
-        policy.weights_changed(core.model_executor)
-    return result
+    return events.reload_weights(core, proceed, "weight_reload" in reloading.members)
 
 
 # A hijack joins these if its policy takes `started`, `request_added` or `weights_changed`.
@@ -147,8 +138,8 @@ def model_arguments(proceed: Proceed, arguments: EngineArgs) -> object:
 _FLAG_DEFAULTS: dict[str, dict[str, object]] = {
     "cached_tokens": {"enable_prompt_tokens_details": True},
     "fresh_seed": {"seed": secrets.randbits(31)},
-    "graceful_shutdown": {"shutdown_timeout": 20},  # Kubernetes allows 30 seconds in all.
-    "keep_alive": {"sse_keep_alive_interval": 10},
+    "graceful_shutdown": {"shutdown_timeout": draining.DRAIN_SECONDS},
+    "keep_alive": {"sse_keep_alive_interval": long_waits.KEEP_ALIVE_SECONDS},
     "parser_defaults": {"enable_auto_tool_choice": None, "reasoning_parser": None},
 }
 

@@ -16,7 +16,6 @@ from hw_plugin.hooks.policy import Limits, Policy, Step
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.engine import EngineCoreOutputs
-    from vllm.v1.executor import Executor
     from vllm.v1.outputs import ModelRunnerOutput
 
 POLICIES: tuple[type[Policy], ...] = tuple(
@@ -33,22 +32,13 @@ class PolicyScheduler(Scheduler):
         self.policies = [kind(self) for kind in kinds]
         self._steps_in_flight: dict[int, Step] = {}
 
-    def _limits(self) -> Limits:
-        config = self.scheduler_config
-        return Limits(
-            self.max_num_scheduled_tokens,
-            config.long_prefill_token_threshold,
-            self.max_num_active_reqs,
-            config.enable_chunked_prefill,
-        )
-
     def _set_limits(self, limits: Limits) -> None:
         self.max_num_scheduled_tokens, self.max_num_active_reqs = limits.tokens, limits.requests
         self.scheduler_config.long_prefill_token_threshold = limits.tokens_per_prompt
         self.scheduler_config.enable_chunked_prefill = limits.chunks_prompts
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        usual, step = self._limits(), Step(self._limits())
+        usual, step = Limits.of(self), Step(Limits.of(self))
         for policy in self.policies:
             policy.before_schedule(step)
         self._set_limits(step.limits)
@@ -77,11 +67,6 @@ class PolicyScheduler(Scheduler):
         for policy in self.policies:
             policy.after_update(step)
         return replies
-
-    def between_steps(self, executor: Executor) -> None:
-        # A sleeping engine still steps to finish its bookkeeping, and its weights are gone.
-        for policy in () if executor.is_sleeping else self.policies:
-            policy.between_steps(executor)
 
 
 def with_policies(chosen: type, hijacks: Collection[str]) -> type:

@@ -28,6 +28,16 @@ class Limits:
     requests: int
     chunks_prompts: bool
 
+    @classmethod
+    def of(cls, scheduler: Scheduler) -> Limits:
+        config = scheduler.scheduler_config
+        return cls(
+            scheduler.max_num_scheduled_tokens,
+            config.long_prefill_token_threshold,
+            scheduler.max_num_active_reqs,
+            config.enable_chunked_prefill,
+        )
+
 
 @dataclass(slots=True, eq=False)
 class Step:
@@ -40,6 +50,8 @@ class Step:
     output: SchedulerOutput = field(init=False)  # From `after_schedule` on.
     result: ModelRunnerOutput = field(init=False)  # From `before_update` on.
     passes: int = 1
+    # The lengths of the prompts that an encoder runs with no request in the scheduler.
+    unscheduled: Sequence[int] = ()
     # The requests that are to end with an error, once every `before_update` has run.
     errors: dict[str, StepError] = field(default_factory=dict)
 
@@ -79,9 +91,6 @@ class Policy:
 
     def after_update(self, step: Step) -> None:
         """Called after vLLM has taken the results. Requests that finished in this step are gone."""
-
-    def after_direct_step(self, lengths: list[int], start: float) -> None:
-        """Called after an encoder has run prompts of these lengths without the scheduler."""
 
     def between_steps(self, executor: Executor) -> None:
         """Called while the engine is awake, once the last step's tokens have gone to clients."""

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from hw_plugin.graph.runner import GraphRunner
     from hw_plugin.hooks.errors import StepErrors
-    from hw_plugin.layers.tower_blocks import TowerBlocks
 
 
 @dataclass(slots=True)
@@ -99,9 +98,6 @@ class WorkerHooks(ABC):
     def after_step(self) -> None:
         """Called just before this worker replies. An earlier pipeline stage may never call it."""
 
-    def after_direct_step(self) -> None:
-        """Called, in place of the step's events, after an encoder runs an unscheduled batch."""
-
     def sleep(self) -> None:
         """Called before the weights are unloaded. The feature must stop reading them."""
 
@@ -126,7 +122,6 @@ class Runner(StandaloneCPUModelRunner):
     encoder_failures: Mapping[str, str] = MappingProxyType({})
     report = StepReport()
     graphs: GraphRunner | None = None
-    tower_blocks: TowerBlocks | None = None
     # Whether this step has run its requests alone, which overwrites the batch's input buffers.
     has_retried = False
     steps_run = 0
@@ -146,6 +141,15 @@ class Runner(StandaloneCPUModelRunner):
     def networks(self) -> Networks:
         """Returns the model and any draft model, each with its configuration."""
         return self.wrapped("networks", lambda: [(self.model, self.model_config)])()
+
+    def begin_step(self, step: SchedulerOutput) -> None:
+        self.report = StepReport()
+        for hooks in self.hooks:
+            hooks.before_step(step)
+
+    def end_step(self) -> None:
+        for hooks in self.hooks:
+            hooks.after_step()
 
     def capture_model(self, prefill_tokens: int = 0) -> None:
         """Drops the graphs, and records them again."""

@@ -23,7 +23,6 @@ from hw_plugin.worker.sampler import HwSampler, HwStructuredOutputs
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.worker.cpu.input_batch import InputBatch
 
 # Imported with this module, so that a process that preloads the worker has them too.
@@ -138,21 +137,11 @@ class HwModelRunner(Runner):
             hooks.after_forward()
         return result
 
-    def begin_step(self, step: SchedulerOutput) -> None:
-        self.report = StepReport()
-        for hooks in self.hooks:
-            hooks.before_step(step)
-
     def prepare_attn(self, input_batch: InputBatch) -> Any:
         tables, slots = super().prepare_attn(input_batch)
         for hooks in self.hooks:
             hooks.inputs_ready(input_batch, tables, slots)
         return tables, slots
-
-    def end_step(self, output: Any) -> Any:
-        for hooks in self.hooks:
-            hooks.after_step()
-        return self.errors.attach(output)
 
     def shutdown(self) -> None:
         for hooks in reversed(self.hooks):

@@ -159,7 +159,10 @@ class HwWorker(Worker):
 
     def _answer(self, output: Any) -> Any:
         """Ends the step and returns its output, or returns None if sampling is still to come."""
-        return output and self.model_runner.end_step(output)
+        if not output:
+            return output
+        self.model_runner.end_step()
+        return self.model_runner.errors.attach(output)
 
     def shutdown(self) -> None:
         if self._watchdog:

@@ -51,8 +51,15 @@ def graph_steps(llm):
     return on_runner(llm, lambda runner: dict(runner.graphs.steps))
 
 
+def tower_blocks(runner):
+    from hw_plugin.features.core.worker import Towers
+
+    towers = runner.find(Towers)
+    return towers and towers.blocks
+
+
 def tower_calls(llm):
-    return on_runner(llm, lambda runner: runner.tower_blocks and dict(runner.tower_blocks.calls))
+    return on_runner(llm, lambda runner: (blocks := tower_blocks(runner)) and dict(blocks.calls))
 
 
 def graph_breaks(llm):

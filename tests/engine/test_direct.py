@@ -1,5 +1,6 @@
 """An encoder's direct path gives what the scheduler's does, and keeps its features."""
 
+import csv
 import os
 import re
 import signal
@@ -87,7 +88,8 @@ def spoil(runner, token, how):
     runner.spoiling = runner.model.register_forward_hook(hook, with_kwargs=True)
 
 
-def test_sleep_faults_and_the_utilities():
+def test_sleep_faults_and_the_utilities(monkeypatch, tmp_path):
+    monkeypatch.setenv("HW_PLUGIN_PROFILE_DIR", str(tmp_path))
     with engine(EMBEDDER, enable_sleep_mode=True) as llm:
         expected, core = embed(llm, TEXTS), llm.llm_engine.engine_core
         llm.sleep()
@@ -117,7 +119,12 @@ def test_sleep_faults_and_the_utilities():
         with pytest.raises(VLLMValidationError, match="index 600 "):
             embed(llm, ["a"] * 600 + TOO_LONG[-1:])
         scheduled(llm)
+        core.start_scheduler_profile()
         embed(llm, TEXTS[0])
+        with open(core.stop_scheduler_profile()["csv"]) as file:
+            (row,) = csv.DictReader(file)
+        assert [row[name] for name in ("admitted", "finished")] == ["1", "1"]
+        assert row["prefill_tokens"] == str(len(ids))
         steps = core.get_latency()
         assert steps["tokens"][-1] == len(ids)
         assert len(steps["forward_s"]) == len(steps["step_s"])

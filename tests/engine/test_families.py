@@ -22,6 +22,7 @@ from tests.engine.parity import (
     graph_steps,
     on_runner,
     scored,
+    tower_blocks,
     tower_calls,
 )
 
@@ -123,7 +124,7 @@ def check(llm, name, dequantized=None):
         assert [*map(bits, crowd)] == expected
     if FAMILIES[name].kind == "vision":
         assert tower_calls(llm)["replayed"]
-        breaks = on_runner(llm, lambda r: {b for g in r.tower_blocks.all() for b in g.slow_breaks})
+        breaks = on_runner(llm, lambda r: {b for g in tower_blocks(r).all() for b in g.slow_breaks})
         assert len(breaks) == (name == "gemma4")  # Its attention has a mask, and runs on torch.
     assert any(output.num_cached_tokens for output in crowd)
     assert counter(llm, "vllm:num_preemptions") > 0

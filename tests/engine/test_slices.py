@@ -14,7 +14,7 @@ import hijacks
 from hw_plugin.features.slicing import policy
 from hw_plugin.native import library
 from tests.engine import tiny_media
-from tests.engine.parity import assert_parity, bits, engine, on_runner, scored, tower_calls
+from tests.engine.parity import assert_parity, bits, engine, on_runner, scored, tower_blocks, tower_calls
 
 TEXT, FAMILY = "Some plain words.", "qwen2_5_vl"
 OPTIONS = tiny_media.OPTIONS | {"limit_mm_per_prompt": {"video": 0}, "enable_prefix_caching": False}
@@ -44,7 +44,7 @@ def watch(runner, seconds=0.005):
     for module in runner.model.visual.modules():
         if isinstance(module, LinearBase):
             module.register_forward_hook(note)
-    if blocks := runner.tower_blocks:
+    if blocks := tower_blocks(runner):
         pause = blocks._pause
         blocks._pause = lambda: pause() or note()
     runner.model.register_forward_pre_hook(

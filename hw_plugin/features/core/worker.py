@@ -78,21 +78,19 @@ class Towers(WorkerHooks):
         runner = self.runner
         tower.prepare_model(runner.model, runner.model_state.encoder_runner)
         replays = not runner.model_config.enforce_eager
-        self._blocks = TowerBlocks(runner.model, runner.towers(), replays, checkpoint)
-        runner.tower_blocks = self._blocks
+        self.blocks = TowerBlocks(runner.model, runner.towers(), replays, checkpoint)
 
     @staticmethod
     def applies(runner: Runner) -> object:
         return runner.supports_mm_inputs and runner.is_first_pp_rank
 
     def weights_changed(self, from_checkpoint: bool) -> None:
-        self._blocks.clear()
+        self.blocks.clear()
         self.runner.reset_encoder_cache()
         self.runner.reset_mm_cache()
 
     def close(self) -> None:
-        self._blocks.close()
-        self.runner.tower_blocks = None
+        self.blocks.close()
 
 
 class _WithTokenTypes(ModelState):

@@ -13,7 +13,7 @@ from vllm.forward_context import create_forward_context, override_forward_contex
 from vllm.v1.pool.metadata import PoolingCursor, PoolingMetadata, PoolingStates
 from vllm.v1.worker.cpu.model_states.encoder_only import EncoderOnlyModelState
 
-from hw_plugin.hooks.worker import Runner, StepReport
+from hw_plugin.hooks.worker import Runner
 from hw_plugin.layers.attention import HwAttentionMetadata
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class BatchRunner:
         firsts = np.array([0, *itertools.accumulate(counts)], np.int32)
         lengths, starts = torch.from_numpy(counts), torch.from_numpy(firsts)
         self._attention.query_start_loc, self._attention.seq_lens = starts, lengths
-        runner.report = StepReport()
+        runner.steps_run += 1
         with override_forward_context(self._context):
             # The model's own __call__ looks for the request at fault, among those of a step.
             hidden = nn.Module.__call__(model, **self._inputs(batch, firsts))
@@ -81,8 +81,3 @@ class BatchRunner:
         params, states = [each for _, each in batch], [PoolingStates() for _ in batch]
         pooler: Any = model.pooler
         return pooler(hidden, PoolingMetadata(lengths, None, None, params, states, cursor))
-
-    def count_step(self) -> None:
-        self._runner.steps_run += 1
-        for hooks in self._runner.hooks:
-            hooks.after_direct_step()

@@ -6,17 +6,25 @@ import os
 import queue
 import select
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Client, Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from vllm.logger import init_logger
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCoreProc, EngineShutdownState
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
 from hw_plugin.config import slow_paths
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.direct.batch import Batch, BatchRunner, can_run
 from hw_plugin.features.direct.results import Results
-from hw_plugin.hooks.policy import policies_of
+from hw_plugin.hooks.policy import Limits, Step, policies_of
+from hw_plugin.hooks.worker import Runner
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
 
 logger = init_logger("vllm.hw_plugin")
 
@@ -25,22 +33,38 @@ _DRAINED_SECONDS = 0.5
 
 
 class _Answerer:
-    def __init__(self, core: EngineCoreProc, runner: BatchRunner, client: Connection) -> None:
+    def __init__(self, core: EngineCoreProc, runner: Runner, client: Connection) -> None:
         self._core, self._runner, self.client = core, runner, client
+        self._batches = BatchRunner(runner)
+
+    @contextmanager
+    def _step(self, lengths: list[int]) -> Iterator[None]:
+        """Sends the policies and the worker's hooks the events of a step with these prompts."""
+        policies = policies_of(self._core)
+        step = Step(Limits.of(cast("Scheduler", self._core.scheduler)), unscheduled=lengths)
+        step.output, step.result = SchedulerOutput.make_empty(), EMPTY_MODEL_RUNNER_OUTPUT
+        step.output.total_num_scheduled_tokens = sum(lengths)
+        for policy in policies:
+            policy.before_schedule(step)
+        for policy in policies:
+            policy.after_schedule(step)
+        self._runner.begin_step(step.output)
+        yield
+        self._runner.end_step()
+        for policy in policies:
+            policy.before_update(step)
+        for policy in policies:
+            policy.after_update(step)
 
     def _results(self, batch: Batch) -> Results | None:
         if self._core.is_sleeping():
             return None
-        start = time.perf_counter()
-        try:
-            results = Results.of(self._runner.run(batch), self._core.get_weight_version())
-        except Exception:
-            logger.debug("A batch failed, and goes to the scheduler.", exc_info=True)
-            return None
-        self._runner.count_step()
-        for policy in policies_of(self._core):
-            policy.after_direct_step([len(ids) for ids, _ in batch], start)
-        return results
+        with self._step([len(ids) for ids, _ in batch]):
+            try:
+                return Results.of(self._batches.run(batch), self._core.get_weight_version())
+            except Exception:
+                logger.debug("A batch failed, and goes to the scheduler.", exc_info=True)
+                return None
 
     def answer(self) -> None:
         try:
@@ -95,7 +119,7 @@ def connect(core: EngineCoreProc, address: str) -> bool:
         )
         return False
     inputs: Any = core.input_queue
-    inputs.answerer = _Answerer(core, BatchRunner(runner), Client(address))
+    inputs.answerer = _Answerer(core, runner, Client(address))
     inputs.doorbell, inputs.poller = os.eventfd(0), select.poll()
     for readable in inputs.doorbell, inputs.answerer.client:
         inputs.poller.register(readable, select.POLLIN)

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import time
 import uuid
 from contextlib import suppress
@@ -10,32 +9,37 @@ from pathlib import Path
 
 from torch import Tensor
 
+from hw_plugin.connectors.lru_files import LruFiles
 from hw_plugin.features.encoder import entry
 
-# Nothing else in the folder is counted or touched.
-_ENTRY = re.compile(r"[0-9a-f]{64}\.safetensors")
-_PARTIAL = re.compile(r"[0-9a-f]{64}\.[0-9a-f]{32}\.partial")
 # A writer lists the folder again after writing this share of the limit.
 _SLACK = 0.01
 # A writer locks its file before the first byte, so a young empty one may be about to be locked.
 _EMPTY_SECONDS = 60
 
 
-def _remove_if_abandoned(path: str) -> None:
-    with suppress(OSError), open(path, "r+b") as file:
-        status = os.fstat(file.fileno())
-        if status.st_size or time.time() - status.st_mtime > _EMPTY_SECONDS:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A writer's lock dies with it.
-            os.unlink(path)
+class Store(LruFiles):
+    names = (r"[0-9a-f]{64}\.(safetensors|[0-9a-f]{32}\.partial)",)
 
-
-class Store:
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.folder, self.max_bytes = folder, max_bytes
+        super().__init__(folder)
+        self.max_bytes = max_bytes
         self._room = 0  # What may be written before the folder is listed again.
 
+    def limit(self, used: int, incoming: int) -> int:
+        return self.max_bytes - incoming
+
+    def sweep(self, file: Path, status: os.stat_result) -> bool:
+        if file.suffix != ".partial":
+            return True
+        if status.st_size or time.time() - status.st_mtime > _EMPTY_SECONDS:
+            with suppress(OSError), file.open("r+b") as opened:
+                fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A writer's lock dies with it.
+                file.unlink()
+        return False
+
     def path(self, key: str) -> Path:
-        return self.folder / f"{key}.safetensors"
+        return self.root / f"{key}.safetensors"
 
     def touch(self, key: str) -> bool:
         """Marks the entry for `key` as recently used, and returns whether it exists."""
@@ -61,10 +65,10 @@ class Store:
         data = entry.encode(key, tensor)
         if len(data) > self.max_bytes:
             raise ValueError(f"an entry of {len(data)} bytes exceeds max_bytes={self.max_bytes}")
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.root.mkdir(parents=True, exist_ok=True)
         evicted = self.tidy(len(data)) if len(data) > self._room else 0
         self._room -= len(data)
-        partial = self.folder / f"{key}.{uuid.uuid4().hex}.partial"
+        partial = self.root / f"{key}.{uuid.uuid4().hex}.partial"
         try:
             with partial.open("xb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
@@ -78,19 +82,5 @@ class Store:
 
     def tidy(self, incoming: int = 0) -> int:
         """Removes dead writers' files, and the least recently used entries until there is room."""
-        entries = []
-        for found in os.scandir(self.folder):
-            if _PARTIAL.fullmatch(found.name):
-                _remove_if_abandoned(found.path)
-            elif _ENTRY.fullmatch(found.name):
-                with suppress(FileNotFoundError):
-                    status = found.stat()
-                    entries.append((status.st_mtime_ns, status.st_size, found.path))
         self._room = max(incoming, int(self.max_bytes * _SLACK))
-        excess, evicted = sum(size for _, size, _ in entries) + self._room - self.max_bytes, 0
-        for _, size, path in sorted(entries):
-            if excess <= 0:
-                break
-            Path(path).unlink(missing_ok=True)
-            excess, evicted = excess - size, evicted + 1
-        return evicted
+        return len(self.make_room(self._room)[1])

@@ -60,7 +60,7 @@ class HwStoreConnector(ECConnectorBase):
         return entry.deployment(self._config)
 
     def _open(self) -> None:
-        folder = self.store.folder
+        folder = self.store.root
         try:
             folder.mkdir(parents=True, exist_ok=True)
             if not os.access(folder, os.X_OK | (os.W_OK if self.is_producer else 0)):

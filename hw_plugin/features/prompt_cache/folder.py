@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -19,13 +18,13 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from hw_plugin.connectors.lru_files import LruFiles
+
 MOST_BY_DEFAULT = 64 << 30
 # Making room lists every file, so it frees this share of the cap beyond what it needs.
 _HEADROOM = 0.1
 # By then a file that is still temporary has lost its server.
 _ABANDONED_SECONDS = 3600
-# Nothing else is ever counted or deleted, so the folder may hold a user's own files.
-_MODEL, _ENTRY = re.compile(r"[0-9a-f]{32}"), re.compile(r"[0-9a-f]+-\d+\.(kv|[0-9a-f]+\.tmp)")
 _COUNT = "hw-plugin-bytes"
 
 
@@ -51,44 +50,30 @@ def temporary(entry: Path, job: str) -> Path:
     return entry.with_suffix(f".{job}.tmp")
 
 
-class Folder:
+class Folder(LruFiles):
+    names = r"[0-9a-f]{32}", r"[0-9a-f]+-\d+\.(kv|[0-9a-f]+\.tmp)"
+
     def __init__(self, root: Path, cap: int | None) -> None:
-        self._root, self._cap = root, cap
+        super().__init__(root)
+        self._cap = cap
 
     def cap(self, used: int) -> int:
         """Returns the size limit: by default, half of `used` plus free space, up to 64 GiB."""
-        return self._cap or min(MOST_BY_DEFAULT, (used + shutil.disk_usage(self._root).free) // 2)
+        return self._cap or min(MOST_BY_DEFAULT, (used + shutil.disk_usage(self.root).free) // 2)
 
-    def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
-        for model in self._root.iterdir():
-            if _MODEL.fullmatch(model.name) and model.is_dir():
-                for file in model.iterdir():
-                    if _ENTRY.fullmatch(file.name):
-                        with suppress(FileNotFoundError):
-                            yield file, file.stat()
-
-    def _make_room(self, size: int) -> int:
-        """Deletes the least recently used entries. Returns the bytes that remain."""
-        files = sorted(self._files(), key=lambda file: file[1].st_mtime_ns)
-        used = sum(found.st_size for _, found in files)
+    def limit(self, used: int, incoming: int) -> float:
         cap = self.cap(used)
-        most = cap * (1 - _HEADROOM) - size if used + size > cap >= size else cap
-        for file, found in files:
-            is_abandoned = (
-                file.suffix == ".tmp" and time.time() - found.st_ctime > _ABANDONED_SECONDS
-            )
-            if used > most or is_abandoned:
-                file.unlink(missing_ok=True)
-                used -= found.st_size
-        for model in {file.parent for file, _ in files}:
-            with suppress(OSError):  # It is not empty.
-                model.rmdir()
-        return used
+        return cap * (1 - _HEADROOM) - incoming if used + incoming > cap >= incoming else cap
+
+    def sweep(self, file: Path, status: os.stat_result) -> bool:
+        if is_dead := file.suffix == ".tmp" and time.time() - status.st_ctime > _ABANDONED_SECONDS:
+            file.unlink()
+        return not is_dead
 
     @contextmanager
     def _count(self) -> Iterator[int]:
-        self._root.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor = os.open(self._root / _COUNT, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        self.root.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor = os.open(self.root / _COUNT, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield descriptor
@@ -101,7 +86,10 @@ class Folder:
             text = os.pread(count, 20, 0).strip()
             used = int(text) if text.isdigit() else None
             if used is None or used + size > self.cap(used):
-                used = self._make_room(size)
+                used, evicted = self.make_room(size)
+                for model in {file.parent for file in evicted}:
+                    with suppress(OSError):  # It is not empty.
+                        model.rmdir()
             if size > self.cap(used):
                 raise OSError(f"an entry of {size:,} bytes is more than the cache may hold")
             os.pwrite(count, f"{used + size:19}\n".encode(), 0)

@@ -66,14 +66,15 @@ class Profiler(Policy):
         tokens, preempted = output.total_num_scheduled_tokens, len(output.preempted_req_ids or ())
         if not (tokens or preempted):
             return  # An engine that is waiting for something takes a thousand of these a second.
-        work, (running, waiting) = LoggedStep.of(scheduler, output), scheduler.get_request_counts()
+        work, (running, waiting) = LoggedStep.of(scheduler, step), scheduler.get_request_counts()
+        running += len(step.unscheduled)
         row = self._in_flight[step] = Row(
             time_s=round(time.perf_counter() - self._start, 6),
             waiting=waiting,
             running=running,
-            admitted=len(output.scheduled_new_reqs),
+            admitted=len(output.scheduled_new_reqs) + len(step.unscheduled),
             preempted=preempted,
-            finished=0,
+            finished=len(step.unscheduled),
             scheduled_tokens=tokens,
             prefill_tokens=work.prefill_tokens,
             decode_tokens=work.decode_tokens,
@@ -89,7 +90,7 @@ class Profiler(Policy):
 
     def after_update(self, step: Step) -> None:
         if self.is_recording and (row := self._in_flight.pop(step, None)):
-            row.finished = len(self.scheduler.finished_req_ids) - self._finished_before
+            row.finished += len(self.scheduler.finished_req_ids) - self._finished_before
             row.step_s = round(time.perf_counter() - self._start - row.time_s, 6)
 
 

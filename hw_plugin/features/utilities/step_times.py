@@ -53,14 +53,8 @@ class StepTimes(WorkerHooks):
 
     def before_step(self, step: SchedulerOutput) -> None:
         if step.total_num_scheduled_tokens:
-            self._add()
-
-    def after_direct_step(self) -> None:
-        self._add()
-
-    def _add(self) -> None:
-        self._reports.append(self.runner.report)
-        self._count += 1
+            self._reports.append(self.runner.report)
+            self._count += 1
 
     def after_step(self) -> None:
         """Repeats the step's report for each later pass, as the engine logs one step a pass."""

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from hw_plugin.hooks.policy import Policy, Step
 
 if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
 
 HISTORY = 10_000
@@ -38,9 +37,11 @@ class LoggedStep:
     end: float = 0.0
 
     @classmethod
-    def of(cls, scheduler: Scheduler, output: SchedulerOutput) -> LoggedStep:
+    def of(cls, scheduler: Scheduler, scheduled: Step) -> LoggedStep:
         """Counts a step's work. Call it right after schedule(), which marks tokens computed."""
-        step, admitted = cls(), {request.req_id for request in output.scheduled_new_reqs}
+        output, prompts = scheduled.output, scheduled.unscheduled
+        step = cls(sum(prompts), prefill_keys=sum(keys_seen(0, length) for length in prompts))
+        admitted = {request.req_id for request in output.scheduled_new_reqs}
         for request_id, count in output.num_scheduled_tokens.items():
             request = scheduler.requests[request_id]
             end = request.num_computed_tokens
@@ -74,18 +75,13 @@ class StepLog(Policy):
 
     def after_schedule(self, step: Step) -> None:
         if step.output.total_num_scheduled_tokens:
-            logged = self._in_flight[step] = LoggedStep.of(self.scheduler, step.output)
+            logged = self._in_flight[step] = LoggedStep.of(self.scheduler, step)
             logged.number, logged.start = self._count, step.start
             self._count += 1
 
     def after_update(self, step: Step) -> None:
         if logged := self._in_flight.pop(step, None):
             self._add(logged, step.passes)
-
-    def after_direct_step(self, lengths: list[int], start: float) -> None:
-        keys = sum(keys_seen(0, length) for length in lengths)
-        self._add(LoggedStep(sum(lengths), prefill_keys=keys, number=self._count, start=start), 1)
-        self._count += 1
 
     def _add(self, step: LoggedStep, passes: int) -> None:
         """Logs a step once for each of its passes, with equal shares of its time."""
