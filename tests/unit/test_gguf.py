@@ -3,6 +3,7 @@
 import json
 import struct
 from pathlib import Path
+from pathlib import Path
 from unicodedata import is_normalized
 
 import gguf
@@ -45,7 +46,7 @@ def test_token_ids_are_the_original_tokenizers(tmp_path, name):
         assert [*map(built.decode, cases.values())] == [*cases]
 
 
-def write(path, architecture="llama", **keys):
+def write(path, architecture="llama", tensors=(), **keys):
     writer = gguf.GGUFWriter(path, architecture)
     sizes = {
         "block_count": 1,
@@ -61,7 +62,8 @@ def write(path, architecture="llama", **keys):
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(["a", "b", "ab"])
     writer.add_token_merges(["a b"])
-    writer.add_tensor("token_embd.weight", np.ones((3, 32), np.float16))
+    for name in "token_embd.weight", *tensors:
+        writer.add_tensor(name, np.ones((3, 32), np.float16))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -106,12 +108,21 @@ def test_an_absurd_number_anywhere_in_the_header_opens_or_is_refused(tmp_path):
         ({"attention.sliding_window": 4}, "llama.attention.sliding_window = 4 is not"),
         ({"rope.scaling.type": "spiral"}, "llama.rope.scaling.type = 'spiral' is not"),
         ({"attention.causal": 0}, "llama.attention.causal = 0 is not"),
+        ({"tensors": ["blk.1.attn_q.weight"]}, "more layers than its header says"),
+        ({"block_count": 2, "nextn_predict_layers": 1}, "nextn_predict_layers = 1 is not"),
         ({"block_count": "one"}, "its header makes no sense"),
     ],
 )
 def test_refusals(tmp_path, changes, message):
     with pytest.raises(Refusal, match=message):
         model_files.folder_for(str(write(tmp_path / "model.gguf", **changes)))
+
+
+def test_a_familys_draft_layers_are_not_counted(tmp_path):
+    tensors = ["blk.0.attn_q.weight", "blk.1.nextn.eh_proj.weight"]
+    file = write(tmp_path / "model.gguf", "glm4", tensors, block_count=2, nextn_predict_layers=1)
+    config = json.loads(Path(model_files.folder_for(str(file)), "config.json").read_text())
+    assert config["num_hidden_layers"] == 1
 
 
 def test_names_as_people_give_them(tmp_path, monkeypatch):

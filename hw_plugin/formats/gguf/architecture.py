@@ -38,16 +38,6 @@ class Ollama(NamedTuple):
     pixels: tuple[list[float], list[float]] | None = None
 
 
-class Drafts(NamedTuple):
-    """Where a file keeps its layers for multi-token prediction, which are left out."""
-
-    count_key: str  # Says how many of the last blocks are such layers.
-    prefixes: tuple[str, ...]  # How the names begin of those that Ollama keeps outside the blocks.
-
-
-NEXTN = Drafts(".nextn_predict_layers", ("mtp.",))
-
-
 @dataclass(frozen=True)
 class Architecture:
     # Returns what it adds to the settings that all architectures have.
@@ -64,8 +54,8 @@ class Architecture:
     more_weights: Callable[[File, Config], Mapping[str, Tensor]] = lambda file, config: {}
     # Returns what goes before each of the names.
     prefix: Callable[[Config], str] = lambda config: ""
-    # A family that has draft layers says so. Any other's file may still follow this convention.
-    drafts: Drafts = NEXTN
+    # Whether its last blocks may be layers for multi-token prediction, which are left out.
+    has_drafts: bool = False
     is_encoder: bool = False
     tower: Tower | None = None
     ollama: Ollama = field(default_factory=Ollama)

@@ -112,7 +112,6 @@ class File:
         if len(self.tensors) != self.get("split.tensors.count", len(self.tensors)):
             refuse_file(path, "its parts do not belong together", "Download them again")
         self.architecture: str = self.get("general.architecture")
-        self.draft_layers = 0  # Among its blocks. `text_model.configuration` counts them.
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
         """Returns a key's value. A leading dot stands for the architecture's prefix."""

@@ -41,8 +41,8 @@ SHARED_EXPERTS = table(
 ATTENTION = {name: path for name, path in USUAL.items() if path.startswith("self_attn.")}
 MLP = {name: path for name, path in (USUAL | SHARED_EXPERTS).items() if path.startswith("mlp.")}
 FEED_FORWARD = under("feed_forward", MLP)
-# How the names begin of the towers' tensors, which Ollama keeps beside the text model's.
-NOT_TEXT = "v.", "mm.", "a.", "model.vision_tower."
+# How the names begin of the tensors that Ollama keeps beside the text model's.
+NOT_TEXT = "v.", "mm.", "a.", "mtp.", "model.vision_tower."
 
 
 def renamed(file: File, name: str, names: Mapping[str, str]) -> str:

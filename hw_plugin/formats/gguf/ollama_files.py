@@ -89,8 +89,7 @@ def translate(file: File) -> File | None:
     architecture.ollama.mend(file, written_as)
     has_tower = any(name.startswith("v.") for name in file.tensors)
     tower = _tower(file, architecture) if has_tower else None
-    left_out = NOT_TEXT + architecture.drafts.prefixes
-    file.tensors = {n: x for n, x in file.tensors.items() if not n.startswith(left_out)}
+    file.tensors = {n: x for n, x in file.tensors.items() if not n.startswith(NOT_TEXT)}
     file.rename_tensors(_TENSORS)
     _assume_splitting(file, architecture.ollama)
     return tower

@@ -14,7 +14,7 @@ _SCORING = {1: "softmax", 2: "sigmoid"}
 
 def layer_count(file: File) -> int:
     """Returns the number of layers, without the multi-token prediction layers at the end."""
-    count = file.get(".block_count") - file.draft_layers
+    count = file.get(".block_count") - file.get(".nextn_predict_layers", 0)
     if not 0 < count <= min(_MOST_LAYERS, len(file.tensors)):
         refuse_file(file.path, f"its header claims {count:,} layers", "Download it again")
     return count

@@ -15,7 +15,7 @@ from hw_plugin.formats.gguf import (
     names,
     pooling,
 )
-from hw_plugin.formats.gguf.container import File
+from hw_plugin.formats.gguf.container import File, refuse_file
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.settings import (
     Config,
@@ -41,9 +41,11 @@ def _direction(file: File, own: Config) -> Config:
 
 def configuration(file: File) -> Config:
     """Returns the config.json that the file was converted from."""
-    architecture = families.of(file)
-    file.draft_layers = file.get(architecture.drafts.count_key, 0)
-    config = common_settings(file)
+    architecture, config = families.of(file), common_settings(file)
+    if not architecture.has_drafts:
+        keys.expect(file, ".nextn_predict_layers", 0)
+        if any(name.startswith(f"blk.{config['num_hidden_layers']}.") for name in file.tensors):
+            refuse_file(file.path, "it has more layers than its header says", "Download it again")
     own = architecture.describe(file, config)
     config |= own | _direction(file, own)
     keys.refuse_unread(file, config)
@@ -71,7 +73,7 @@ def weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[str, T
         elif not name.startswith("rope_"):  # Those are in the configuration.
             rows = tensor.view(-1, config["hidden_size"]) if "token_types" in name else tensor
             yield from _unstacked(prefix + names.renamed(file, name, known), rows)
-    for number in range(config["num_hidden_layers"]):  # Any draft layers come after these.
+    for number in range(config["num_hidden_layers"]):
         layer = layers.pop(number, {})
         for step in (layout.split_gates, *architecture.rearrange):
             step(layer, config, file)

@@ -8,7 +8,7 @@ from hw_plugin.formats.gguf import (
     names,
     tokenizer,
 )
-from hw_plugin.formats.gguf.architecture import NEXTN, Architecture, Ollama
+from hw_plugin.formats.gguf.architecture import Architecture, Ollama
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
@@ -62,6 +62,6 @@ _NAMES = names.SHARED_EXPERTS | table(
 )
 ARCHITECTURES = {
     "deepseek2": Architecture(
-        _deepseek2, _NAMES, [_join_latent], drafts=NEXTN, ollama=Ollama("glm4moelite", mend=_mend)
+        _deepseek2, _NAMES, [_join_latent], has_drafts=True, ollama=Ollama("glm4moelite", mend=_mend)
     )
 }

@@ -14,7 +14,7 @@ from hw_plugin.formats.gguf import (
     tokenizer,
     vision,
 )
-from hw_plugin.formats.gguf.architecture import NEXTN, Architecture, Ollama, Tower
+from hw_plugin.formats.gguf.architecture import Architecture, Ollama, Tower
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
@@ -149,7 +149,7 @@ def _mend_gemma3(file: File, written_as: str) -> None:
     signs += ["tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"]
     if (
         any(file.whole_key(key) in file.keys for key in signs)
-        or any(name.startswith(names.NOT_TEXT + NEXTN.prefixes) for name in file.tensors)
+        or any(name.startswith(names.NOT_TEXT) for name in file.tensors)
         or "gemma3.attention.layer_norm_rms_epsilon" not in file.keys
     ):
         file.assume({".attention.layer_norm_rms_epsilon": 1e-6, ".rope.freq_base": 1e6})

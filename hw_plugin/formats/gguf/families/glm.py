@@ -12,7 +12,7 @@ from hw_plugin.formats.gguf import (
     layout,
     names,
 )
-from hw_plugin.formats.gguf.architecture import NEXTN, Architecture
+from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
@@ -57,6 +57,6 @@ _GLM4 = table(
 )
 
 ARCHITECTURES = {
-    "glm4": Architecture(_glm4, _GLM4, (layout.split_qkv, _unpair_rotary), drafts=NEXTN),
-    "glm4moe": Architecture(_glm4_moe, names.SHARED_EXPERTS, drafts=NEXTN),
+    "glm4": Architecture(_glm4, _GLM4, (layout.split_qkv, _unpair_rotary), has_drafts=True),
+    "glm4moe": Architecture(_glm4_moe, names.SHARED_EXPERTS, has_drafts=True),
 }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from hw_plugin.formats.gguf import (
     layout,
     state_spaces,
@@ -54,7 +56,8 @@ _NAMES = state_spaces.BACKBONE | table(
     "ffn_latent_down=mixer.fc1_latent_proj ffn_latent_up=mixer.fc2_latent_proj"
 )
 _STEPS = layout.split_qkv, layout.unpair_halves, state_spaces.restore
+_NEMOTRON_H = Architecture(_nemotron_h, _NAMES, _STEPS, has_drafts=True)
 ARCHITECTURES = {
-    "nemotron_h": Architecture(_nemotron_h, _NAMES, _STEPS, ollama=Ollama("nemotron_h_omni")),
-    "nemotron_h_moe": Architecture(_nemotron_h, _NAMES, _STEPS),
+    "nemotron_h": replace(_NEMOTRON_H, ollama=Ollama("nemotron_h_omni")),
+    "nemotron_h_moe": _NEMOTRON_H,
 }

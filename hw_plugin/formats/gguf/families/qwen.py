@@ -17,7 +17,7 @@ from hw_plugin.formats.gguf import (
     tokenizer,
     vision,
 )
-from hw_plugin.formats.gguf.architecture import NEXTN, Architecture, Ollama, Tower
+from hw_plugin.formats.gguf.architecture import Architecture, Ollama, Tower
 from hw_plugin.formats.gguf.container import File, refuse_file
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
@@ -248,11 +248,7 @@ def _plain(model_type: str, name: str, **more: Any) -> Architecture:
     return Architecture(_qwen(model_type, f"{name}ForCausalLM"), _QWEN, **own | more)
 
 
-_HYBRID = {
-    "rearrange": (_restore_hybrid, _restore_gate),
-    "adds_one_to_norms": True,
-    "drafts": NEXTN,
-}
+_HYBRID = {"rearrange": (_restore_hybrid, _restore_gate), "adds_one_to_norms": True, "has_drafts": True}
 _VL3 = {"tower": _VISION3, "ollama": Ollama("", "qwen2", _assume_sections, vision.HALVES)}
 _QWEN35 = _HYBRID | {"tower": _VISION3, "ollama": Ollama(splitting="qwen35", pixels=vision.HALVES)}
 ARCHITECTURES = {
