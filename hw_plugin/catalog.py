@@ -1,10 +1,7 @@
 """The one ordered list of features. No other module of this package may import a feature."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hw_plugin.config.features import Feature
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.connectors.feature import KV_CONNECTORS
 from hw_plugin.features import (
     containment,
@@ -35,9 +32,6 @@ from hw_plugin.features import (
 from hw_plugin.layers.feature import EXPERTS, LATENT_ATTENTION, LORA, MODELS, RECURRENT
 from hw_plugin.parallel.feature import RANKS
 from hw_plugin.weights.feature import QUANTIZATION
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 PLATFORM = core.PLATFORM
 

@@ -1,9 +1,7 @@
 """What vLLM asks of a platform."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import torch
@@ -12,19 +10,19 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from hw_plugin import catalog
 from hw_plugin.config import releases
 from hw_plugin.config.features import refuse
+from hw_plugin.config.vllm_types import (
+    AttentionBackendEnum,
+    AttentionSelectorConfig,
+    EngineInput,
+    MLAPrefillBackend,
+    PoolingParams,
+    SamplingParams,
+    VllmConfig,
+)
 from hw_plugin.host import Host, placement
 from hw_plugin.layers.feature import check_attention, dtype_rule
 from hw_plugin.native import library, runner_ops
 from hw_plugin.startup import checks, command, gpu_flags, model_defaults
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.inputs import EngineInput
-    from vllm.pooling_params import PoolingParams
-    from vllm.sampling_params import SamplingParams
-    from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum
-    from vllm.v1.attention.selector import AttentionSelectorConfig
 
 
 class HwPlatform(Platform):

@@ -3,15 +3,13 @@
 It reads the model's configuration and the headers of its files, and loads no weight.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from hw_plugin import Refusal
 from hw_plugin.config import settings
@@ -23,15 +21,13 @@ from hw_plugin.config.model import (
     is_recurrent,
 )
 from hw_plugin.config.units import size
+from hw_plugin.config.vllm_types import ModelConfig, VllmConfig
 from hw_plugin.connectors.feature import offloaded_bytes
 from hw_plugin.formats import GGUF
 from hw_plugin.host import Host, Memory, claims, layout
 from hw_plugin.native import library, machine, threads
 from hw_plugin.startup import adapters, mistakes
 from hw_plugin.worker import kv_cache
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
 
 # What Python, torch and vLLM hold in the API server, and add in each worker.
 _SERVER_BYTES, _WORKER_BYTES = 1000 << 20, 400 << 20

@@ -3,8 +3,6 @@
 No weight is read or written, so this takes little time and memory at any size.
 """
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable
 from typing import Any

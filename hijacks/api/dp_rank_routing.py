@@ -1,17 +1,16 @@
-from __future__ import annotations
-
 import asyncio
-from typing import TYPE_CHECKING
 
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
 from hijacks.registry.binding import Arguments
+from hw_plugin.config.vllm_types import (
+    AsyncMPClient,
+    DPAsyncMPClient,
+    EngineCoreRequest,
+    EngineCoreRequestType,
+    VllmConfig,
+)
 from hw_plugin.features.routing import rank_routing
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.engine import EngineCoreRequest, EngineCoreRequestType
-    from vllm.v1.engine.core_client import AsyncMPClient, DPAsyncMPClient
 
 hijack = Hijack(
     "dp_rank_routing",

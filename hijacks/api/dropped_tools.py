@@ -1,13 +1,8 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
-    from vllm.renderers.online_renderer import OnlineRenderer
+from hw_plugin.config.vllm_types import ModelConfig, OnlineRenderer
 
 hijack = Hijack(
     "dropped_tools",

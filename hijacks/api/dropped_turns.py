@@ -1,13 +1,9 @@
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.renderers import TokenizeParams
+from hw_plugin.config.vllm_types import TokenizeParams
 
 hijack = Hijack(
     "dropped_turns",

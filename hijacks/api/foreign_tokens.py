@@ -1,13 +1,7 @@
-from __future__ import annotations
-
 import asyncio
-from typing import TYPE_CHECKING
 
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.entrypoints.pooling.embed.serving import ServingEmbedding
-    from vllm.entrypoints.pooling.types import PoolingServeContext
+from hw_plugin.config.vllm_types import PoolingServeContext, ServingEmbedding
 
 hijack = Hijack(
     "foreign_tokens",

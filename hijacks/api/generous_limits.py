@@ -1,11 +1,5 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.renderers import TokenizeParams
+from hw_plugin.config.vllm_types import TokenizeParams
 
 hijack = Hijack(
     "generous_limits",

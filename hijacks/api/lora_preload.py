@@ -1,14 +1,9 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hijacks.registry import Hijack, Proceed
 from hw_plugin import Refusal
+from hw_plugin.config.vllm_types import LLMEngine, LoRARequest
 from hw_plugin.startup import adapters
-
-if TYPE_CHECKING:
-    from vllm.lora.request import LoRARequest
-    from vllm.v1.engine.llm_engine import LLMEngine
 
 hijack = Hijack(
     "lora_preload",

@@ -1,12 +1,5 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.inputs import TokensPrompt
-    from vllm.multimodal.processing.inputs import ProcessorInputs
+from hw_plugin.config.vllm_types import ProcessorInputs, TokensPrompt
 
 hijack = Hijack(
     "media_uuids",

@@ -1,12 +1,6 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks.registry import Hijack, Proceed
 from hw_plugin.config.subclassing import extend
-
-if TYPE_CHECKING:
-    from vllm.parser.engine.parser_engine_config import ParserEngineConfig
+from hw_plugin.config.vllm_types import ParserEngineConfig
 
 hijack = Hijack(
     "misread_calls",

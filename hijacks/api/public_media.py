@@ -1,13 +1,9 @@
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hijacks.registry import Hijack
-
-if TYPE_CHECKING:
-    from vllm.multimodal.media import MediaConnector
+from hw_plugin.config.vllm_types import MediaConnector
 
 hijack = Hijack(
     "public_media",

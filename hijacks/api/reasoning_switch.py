@@ -1,12 +1,8 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.entrypoints.generate.base.serving import GenerateBaseServing
+from hw_plugin.config.vllm_types import GenerateBaseServing
 
 hijack = Hijack(
     "reasoning_switch",

@@ -1,11 +1,5 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.v1.engine.async_llm import AsyncLLM
+from hw_plugin.config.vllm_types import AsyncLLM
 
 hijack = Hijack(
     "stops_in_reasoning",

@@ -1,18 +1,11 @@
-from __future__ import annotations
-
 import contextlib
 import os
 import resource
 import weakref
 from importlib import metadata
-from typing import TYPE_CHECKING
 
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.model_executor.models.registry import _LazyRegisteredModel
-    from vllm.v1.engine.core_client import MPClient
+from hw_plugin.config.vllm_types import MPClient, VllmConfig, _LazyRegisteredModel
 
 hijack = Hijack(
     "false_alarms",

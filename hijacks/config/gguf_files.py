@@ -1,12 +1,6 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.engine.arg_utils import EngineArgs
+from hw_plugin.config.vllm_types import EngineArgs
 
 hijack = Hijack(
     "gguf_files",

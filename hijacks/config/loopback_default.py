@@ -1,11 +1,6 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from argparse import Namespace
 
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from argparse import Namespace
 
 hijack = Hijack(
     "loopback_default",

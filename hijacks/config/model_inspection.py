@@ -1,11 +1,6 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 hijack = Hijack(
     "model_inspection",

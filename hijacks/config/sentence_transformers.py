@@ -1,15 +1,9 @@
-from __future__ import annotations
-
 import copy
-from typing import TYPE_CHECKING
 
 from hijacks.registry import Hijack, Proceed
 from hw_plugin.config.upstream import members
+from hw_plugin.config.vllm_types import ModelConfig, PoolingIOProcessor
 from hw_plugin.features.sentence_transformers import settings
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
-    from vllm.entrypoints.pooling.base.io_processor import PoolingIOProcessor
 
 hijack = Hijack(
     settings.HIJACK,

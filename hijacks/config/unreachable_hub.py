@@ -1,13 +1,8 @@
-from __future__ import annotations
-
 import contextlib
 import os
-from typing import TYPE_CHECKING
 
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.engine.arg_utils import EngineArgs
+from hw_plugin.config.vllm_types import EngineArgs
 
 hijack = Hijack(
     "unreachable_hub",

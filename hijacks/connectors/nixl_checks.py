@@ -1,17 +1,9 @@
-from __future__ import annotations
-
 import hashlib
-import logging
-from typing import TYPE_CHECKING
 
 from hijacks.registry import Hijack, Proceed
+from hw_plugin import logger
+from hw_plugin.config.vllm_types import NixlPullConnectorWorker, VllmConfig
 from hw_plugin.features.nixl import PACKAGE
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import (
-        NixlPullConnectorWorker,
-    )
 
 hijack = Hijack(
     "nixl_checks",
@@ -46,5 +38,5 @@ def read_blocks(proceed: Proceed, worker: NixlPullConnectorWorker, *, req_id: st
     try:
         proceed()
     except Exception:
-        logging.getLogger("vllm.hw_plugin").exception("The KV of %s cannot be read.", req_id)
+        logger.exception("The KV of %s cannot be read.", req_id)
         worker._failed_recv_reqs.put(req_id)

@@ -1,12 +1,5 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.v1.engine import EngineCoreOutput
-    from vllm.v1.engine.output_processor import OutputProcessor
+from hw_plugin.config.vllm_types import EngineCoreOutput, OutputProcessor
 
 hijack = Hijack(
     "aborted_pooling",

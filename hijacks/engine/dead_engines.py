@@ -1,13 +1,7 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
 from hw_plugin.config.upstream import members
-
-if TYPE_CHECKING:
-    from vllm.v1.engine.core_client import AsyncMPClient, SyncMPClient
+from hw_plugin.config.vllm_types import AsyncMPClient, SyncMPClient
 
 hijack = Hijack(
     "dead_engines",

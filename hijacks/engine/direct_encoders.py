@@ -1,14 +1,10 @@
-from __future__ import annotations
-
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
 from hw_plugin.config.upstream import members
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from hw_plugin.config.vllm_types import VllmConfig
 
 hijack = Hijack(
     "direct_encoders",

@@ -1,14 +1,9 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import hijacks
 from hijacks import shared
 from hijacks.registry import Hijack
-
-if TYPE_CHECKING:
-    from vllm.v1.engine.core import EngineCore
-    from vllm.v1.worker.gpu_worker import Worker
+from hw_plugin.config.vllm_types import EngineCore, Worker
 
 hijack = Hijack(
     "live_patches",

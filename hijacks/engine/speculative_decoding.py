@@ -1,13 +1,6 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.outputs import DraftTokenIds
+from hw_plugin.config.vllm_types import DraftTokenIds, Scheduler
 
 hijack = Hijack(
     "speculative_decoding",

@@ -1,12 +1,6 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks.registry import Hijack, Proceed
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.startup import admission
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 hijack = Hijack(
     "model_admission",

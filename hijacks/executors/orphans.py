@@ -1,14 +1,9 @@
-from __future__ import annotations
-
 import functools
-from typing import TYPE_CHECKING
 
 from hijacks import shared
 from hijacks.registry import Hijack, Proceed
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.features.orphans import end_with_parent
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 hijack = Hijack(
     "orphans",

@@ -1,12 +1,6 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks.registry import Hijack, Proceed
+from hw_plugin.config.vllm_types import MessageQueue
 from hw_plugin.parallel import replies
-
-if TYPE_CHECKING:
-    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
 hijack = Hijack(
     "remote_replies",

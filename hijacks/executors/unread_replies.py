@@ -1,13 +1,7 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hijacks.registry import Hijack, Proceed
 from hw_plugin.config import releases
+from hw_plugin.config.vllm_types import MultiprocExecutor
 from hw_plugin.parallel import replies
-
-if TYPE_CHECKING:
-    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 hijack = Hijack(
     "unread_replies",

@@ -5,7 +5,6 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
-import logging
 import re
 import sys
 import weakref
@@ -17,9 +16,8 @@ from typing import Any, ClassVar, TypeVar
 import wrapt
 
 from hijacks.registry.targets import Addition, Drift, Membership, SharedCut, Target, Wrap
+from hw_plugin import logger
 from hw_plugin.config import settings, upstream
-
-logger = logging.getLogger("vllm.hw_plugin")
 
 Declared = TypeVar("Declared", bound=Callable[..., Any])
 

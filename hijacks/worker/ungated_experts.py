@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from hijacks.registry import Hijack, Proceed
 
 hijack = Hijack(

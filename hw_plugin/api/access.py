@@ -3,17 +3,15 @@
 `vllm serve`, `hw-plugin serve` and `hw-plugin proxy` all take their rules from here.
 """
 
-from __future__ import annotations
-
 import ipaddress
 import json
-import logging
 import os
 import secrets
 import socket
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from starlette._utils import get_route_path
@@ -21,10 +19,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hw_plugin import Refusal
-
-if TYPE_CHECKING:
-    from argparse import Namespace
+from hw_plugin import Refusal, logger
 
 # A load balancer's probes carry no key, and any Host.
 OPEN_PATHS = ("/health", "/ping")
@@ -161,7 +156,7 @@ def choose_host(args: Namespace) -> None:
     is_guarded = has_key and not getattr(args, "grpc", False)  # gRPC checks no key.
     if args.host is None and not (is_guarded or args.uds or getattr(args, "headless", False)):
         args.host = "127.0.0.1"
-        logging.getLogger("vllm.hw_plugin").info(
+        logger.info(
             "Only this machine can reach the server. To open it to others, pass --api-key KEY, "
             "or --host 0.0.0.0 for no key."
         )

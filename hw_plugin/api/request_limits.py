@@ -3,17 +3,12 @@
 The runner itself meets them in the middle of a step, where an exception ends the engine.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.cpu import logits_processors as runner
 
-if TYPE_CHECKING:
-    from vllm.pooling_params import PoolingParams
+from hw_plugin.config.vllm_types import PoolingParams
 
 # The model's own end-of-sequence tokens join the request's stop tokens after this check.
 MAX_STOP_TOKENS = runner.MAX_NUM_STOP_TOKEN_IDS - 16

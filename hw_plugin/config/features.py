@@ -4,19 +4,14 @@ Each feature declares itself in its package's `__init__.py`, and catalog.py list
 Code that only a hijack reaches needs none: that hijack declares it, with `Hijack.relies_on`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from hw_plugin import Refusal
 from hw_plugin.config import settings, upstream
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from hw_plugin.config.vllm_types import VllmConfig
 
 # Whether the user has asked for something, what that is called, and the remedy.
 Rule = tuple[object, str, str]

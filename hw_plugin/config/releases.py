@@ -1,14 +1,13 @@
 """The releases of vLLM that the plugin runs on, and all the code that differs between them."""
 
 import functools
-import logging
 import os
 from importlib import metadata
 from typing import Any
 
 from packaging.version import Version
 
-from hw_plugin import Refusal
+from hw_plugin import Refusal, logger
 
 # As (major, minor), oldest first. `make test-upstream` runs the engine tests on any of them.
 TESTED = ((0, 35), (0, 36))
@@ -33,7 +32,7 @@ def warn_of_untested() -> None:
     installed = metadata.version("vllm")
     if os.environ.get(_WARNED) != installed:
         os.environ[_WARNED] = installed
-        logging.getLogger("vllm.hw_plugin").warning(
+        logger.warning(
             "vllm-hw-plugin has not been tested on vLLM %s. Everything that this configuration "
             "relies on is still there, so it goes on. `hw-plugin patches --check` checks the rest.",
             installed,

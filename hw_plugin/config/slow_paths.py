@@ -1,15 +1,13 @@
 """Slow paths in use: logged once, and left where `hw-plugin doctor` finds them."""
 
 import atexit
-import logging
 import os
 from collections import defaultdict
 from pathlib import Path
 
 import psutil
 
-# vLLM's handler and level apply to loggers under its name.
-logger = logging.getLogger("vllm.hw_plugin")
+from hw_plugin import logger
 
 
 def _folder() -> Path:

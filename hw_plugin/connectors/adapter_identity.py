@@ -1,18 +1,13 @@
 """Which LoRA adapter a request has, for the keys of KV that outlives this engine."""
 
-from __future__ import annotations
-
 import functools
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from hw_plugin.config.vllm_types import LoRARequest
 from hw_plugin.connectors import weights_identity
-
-if TYPE_CHECKING:
-    from vllm.lora.request import LoRARequest
 
 
 @functools.lru_cache(4096)

@@ -1,15 +1,10 @@
 """Which KV connectors can run: those that need no hook between layers, as a graph has none."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule
 from hw_plugin.config.upstream import members
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from hw_plugin.config.vllm_types import VllmConfig
 
 NIXL_CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 LMCACHE_CONNECTOR = "LMCacheConnectorV1"

@@ -10,7 +10,6 @@ import copy
 import dataclasses
 import hashlib
 import json
-import logging
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -20,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic.fields import FieldInfo
 
+from hw_plugin import logger
 from hw_plugin.config.model import TRAILER_BYTES, halves_weights, has_eight_bits
 from hw_plugin.connectors import weights_identity
 from hw_plugin.connectors.identity_fields import SECTIONS, Reach, reach_of
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
     from hw_plugin.hooks.worker import Runner
 
-logger = logging.getLogger("vllm.hw_plugin")
 
 Setting = tuple[str, Reach, object]
 

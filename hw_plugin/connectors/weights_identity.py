@@ -6,18 +6,15 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from blake3 import blake3
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.utils import filter_repo_objects
 
+from hw_plugin.config.vllm_types import LoadConfig, ModelConfig
 from hw_plugin.formats import GGUF
 from hw_plugin.formats.checkpoints import readers
 from hw_plugin.host import Host
-
-if TYPE_CHECKING:
-    from vllm.config import LoadConfig, ModelConfig
 
 # The weights, and the configuration and code that say what they mean.
 _SUFFIXES = {".safetensors", ".bin", ".pt", ".json", ".py"}

@@ -1,15 +1,9 @@
 """The events that policies get from the engine core. The scheduler sends those of a step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from hw_plugin.config.vllm_types import EngineCore, EngineCoreRequest
 from hw_plugin.hooks.policy import policies_of
-
-if TYPE_CHECKING:
-    from vllm.v1.engine import EngineCoreRequest
-    from vllm.v1.engine.core import EngineCore
 
 
 def started(core: EngineCore) -> None:

@@ -1,20 +1,14 @@
 """Ends, with an error, the requests that a worker could not run in a step."""
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING
 
 import torch
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason, RequestError
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 from hw_plugin.config import releases
 from hw_plugin.hooks.errors import StepError
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.request import Request
 
 
 def _spoilt_blocks(scheduler: Scheduler, request: Request) -> set[int]:

@@ -1,22 +1,18 @@
 """The owner of the engine's step: vLLM's scheduler, with each feature's policy around it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
 
 from hw_plugin.catalog import FEATURES
 from hw_plugin.config import slow_paths
 from hw_plugin.engine import failures
 from hw_plugin.hooks.policy import Limits, Policy, Step
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.engine import EngineCoreOutputs
-    from vllm.v1.outputs import ModelRunnerOutput
 
 POLICIES: tuple[type[Policy], ...] = tuple(
     resolve_name(path) for feature in FEATURES for path in feature.policies

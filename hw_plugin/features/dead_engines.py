@@ -1,16 +1,12 @@
 """Ends the calls that wait for an engine which has died. vLLM's reader of replies just stops."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from vllm.v1.engine.exceptions import EngineDeadError
 
-if TYPE_CHECKING:
-    from vllm.v1.engine.core_client import AnyFuture, AsyncMPClient, SyncMPClient
+from hw_plugin.config.vllm_types import AnyFuture, AsyncMPClient, SyncMPClient
 
 
 def _fail(calls: dict[int, AnyFuture]) -> None:

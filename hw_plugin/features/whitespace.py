@@ -1,7 +1,5 @@
 """Bounds the whitespace in JSON that a grammar allows, so that a model cannot write it for ever."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -10,16 +10,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from hw_plugin.formats.sources import Floats, Source
-
-if TYPE_CHECKING:
-    from torch._ops import OpOverload
 
 aten = torch.ops.aten
 # A row's id is its source's place in `sources` times this, plus its number in that source.

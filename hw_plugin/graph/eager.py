@@ -4,19 +4,15 @@ An eager step therefore has the bits of a replayed one, and a row's result does 
 many rows there are.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hw_plugin.graph import lowering
-
-if TYPE_CHECKING:
-    from torch._ops import OpOverload
 
 # torch's element-wise loops take two vectors at a time: at most this many 16-bit elements.
 _LOOP_WIDTH = 64

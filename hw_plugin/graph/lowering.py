@@ -5,15 +5,14 @@ the general rules of elementwise.py, reductions.py and assembly.py. Each rule re
 for arguments that it does not take.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Sequence
 from functools import cache, partial
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hw_plugin.graph import assembly, elementwise, reductions
@@ -21,9 +20,6 @@ from hw_plugin.graph.leaves import leaves
 from hw_plugin.native import ops
 from hw_plugin.native.described import Activation, Arithmetic
 from hw_plugin.native.library import FLOAT_TYPES, MAX_DIMS, TYPE_CODES, call
-
-if TYPE_CHECKING:
-    from torch._ops import OpOverload
 
 aten = torch.ops.aten
 

@@ -9,13 +9,12 @@ dispatch mode it sees each torch operator, which it lowers to kernels or else re
 Memory that is allocated during the pass is a temporary, and any other is taken to outlive it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,9 +26,6 @@ from hw_plugin.graph.lowering import has_storage
 from hw_plugin.graph.trace import Break, Fixed, Kernel, Opaque, Trace, Uncapturable, View, rebuild
 from hw_plugin.native import library
 from hw_plugin.native.library import MAX_DIMS, TYPE_CODES, Input
-
-if TYPE_CHECKING:
-    from torch._ops import OpOverload
 
 aten = torch.ops.aten
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
-from vllm.logger import init_logger
 
+from hw_plugin import logger
 from hw_plugin.config import slow_paths
 from hw_plugin.config.subclassing import extend
 from hw_plugin.graph.eager import Lowered
@@ -17,8 +17,6 @@ from hw_plugin.graph.module_graphs import Call, ModuleGraphs
 from hw_plugin.graph.replay import Graph
 from hw_plugin.graph.signature import flatten
 from hw_plugin.graph.trace import Uncapturable
-
-logger = init_logger("vllm.hw_plugin")
 
 # Runs the model on a made-up batch of so many tokens.
 DummyRun = Callable[[int], object]

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
 from vllm.distributed import get_pp_group
-from vllm.logger import init_logger
 from vllm.v1.outputs import ModelRunnerOutput
 
-logger = init_logger("vllm.hw_plugin")
+from hw_plugin import logger
 
 # The `extra_args` of a failed request's stand-in. Compare with `is`, which no client can satisfy.
 STAND_IN: dict[str, Any] = {}

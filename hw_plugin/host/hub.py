@@ -1,22 +1,18 @@
 """Starts a model from the cache when the hub cannot be reached."""
 
-from __future__ import annotations
-
-import logging
 import os
 import re
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import httpx
 
-if TYPE_CHECKING:
-    from vllm.engine.arg_utils import EngineArgs
+from hw_plugin import logger
+from hw_plugin.config.vllm_types import EngineArgs
 
 _PROBE_SECONDS = 5
 # Child processes inherit it with HF_HUB_OFFLINE, and so know that the user did not set that.
@@ -59,7 +55,7 @@ def probe_for(arguments: EngineArgs) -> None:
     caches = [constants.HF_HUB_CACHE, *filter(None, [arguments.download_dir])]
     cached = next(filter(None, (_cached_repository(name, caches) for name in names)), None)
     if cached and not hub.is_offline_mode() and not _answers(cached):
-        logging.getLogger("vllm.hw_plugin").warning(
+        logger.warning(
             "%s cannot be reached, so models come from the cache until a restart.",
             constants.ENDPOINT,
         )

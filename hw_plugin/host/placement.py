@@ -1,13 +1,10 @@
 """Shares a host's cores out among the ranks that run on it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TypeVar, cast
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from hw_plugin.config.vllm_types import VllmConfig
 
 Item = TypeVar("Item")
 

@@ -1,19 +1,14 @@
 """vLLM's activation layers, as out-of-tree subclasses."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.model_executor.layers import activation as layers
 
 from hw_plugin.native import ops
 from hw_plugin.native.described import Activation
-
-if TYPE_CHECKING:
-    from torch import nn
 
 Forward = Callable[[Any, Tensor], Tensor]
 

@@ -1,12 +1,10 @@
 """The attention backend: over a paged cache that is stored as declared, or with no cache."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -23,13 +21,9 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from hw_plugin.config.features import refuse
 from hw_plugin.config.model import TRAILER_BYTES
+from hw_plugin.config.vllm_types import AttentionSpec, CommonAttentionMetadata, VllmConfig
 from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.attention.backend import CommonAttentionMetadata
-    from vllm.v1.kv_cache_interface import AttentionSpec
 
 
 @dataclass

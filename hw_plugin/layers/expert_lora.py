@@ -1,20 +1,16 @@
 """LoRA on experts. vLLM's layers load and shard the adapters, and our kernel applies them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from vllm.lora.layers import BaseLayerWithLoRA, FusedMoE3DWithLoRA, FusedMoEWithLoRA
+from vllm.model_executor.layers.fused_moe import MoERunner
 
 from hw_plugin.layers.experts import HwExpertsMethod, alternates_rows
 from hw_plugin.native.ops import ExpertAdapters
-
-if TYPE_CHECKING:
-    from vllm.model_executor.layers.fused_moe import MoERunner
 
 
 def check_names(adapted: Iterable[str], layers: Mapping[str, object]) -> None:

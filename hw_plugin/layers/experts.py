@@ -1,16 +1,15 @@
 """Mixture-of-experts layers on packed weights."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
@@ -25,9 +24,6 @@ from hw_plugin.layers.linear import PackedWeight, pack_stack
 from hw_plugin.native import ops, pages
 from hw_plugin.native.described import Activation
 from hw_plugin.native.ops import Gating
-
-if TYPE_CHECKING:
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 # Runs the experts of the layer with this name, whichever data-parallel ranks hold them.
 AcrossRanks = Callable[[Tensor, Tensor, Tensor, str], Tensor]

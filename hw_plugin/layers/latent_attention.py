@@ -8,8 +8,6 @@ Prompts go the same way. Expanding the keys would take less arithmetic on a long
 round differently from decoding, and an answer would then depend on chunking and preemption.
 """
 
-from __future__ import annotations
-
 from typing import Any, NoReturn, cast
 
 import torch

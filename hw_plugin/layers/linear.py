@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -19,9 +20,6 @@ from hw_plugin.config import slow_paths
 from hw_plugin.config.subclassing import extend
 from hw_plugin.native import compression, formats, isas, library, ops, pages, quantized
 from hw_plugin.native.formats import Format, Packed, Part
-
-if TYPE_CHECKING:
-    from torch._ops import OpOverload
 
 
 class PackedWeight(Tensor):

@@ -1,21 +1,16 @@
 """LoRA's products on our kernel. None branches on the batch, so one graph serves any mix."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
+from vllm.lora.layers import LoRAMapping, VocabParallelEmbeddingWithLoRA
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 from hw_plugin.config import releases
 from hw_plugin.config.subclassing import extend
 from hw_plugin.native import ops
-
-if TYPE_CHECKING:
-    from vllm.lora.layers import LoRAMapping
 
 
 def _multiply(out: Tensor, x: Tensor, stack: Tensor, indices: Tensor, **options: Any) -> None:

@@ -1,11 +1,10 @@
 """The Mamba-1 mixer, as Jamba has it. Its channels are divided among tensor-parallel ranks."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
@@ -21,9 +20,6 @@ from hw_plugin.config.model import dtype_of
 from hw_plugin.layers.recurrent import RecurrentLayer
 from hw_plugin.native import ops, recurrent
 from hw_plugin.native.described import Activation, Rule
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 def state_shapes(config: VllmConfig) -> tuple[tuple[int, ...], ...]:

@@ -1,15 +1,9 @@
 """How much memory a worker's weights and KV cache hold."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
+from vllm.v1.worker.gpu_worker import Worker
 
 from hw_plugin.layers import linear
-
-if TYPE_CHECKING:
-    from vllm.v1.worker.gpu_worker import Worker
 
 
 def bytes_of(weight: torch.Tensor) -> int:

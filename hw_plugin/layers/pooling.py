@@ -5,10 +5,8 @@ picking or averaging tokens, and an ordinary embedder's head, are not lowered: t
 call kernels directly.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.pooler import DispatchPooler
@@ -20,15 +18,12 @@ from vllm.model_executor.layers.pooler.seqwise import (
     MeanPool,
     SequencePooler,
 )
+from vllm.v1.pool.metadata import PoolingMetadata
 
 from hw_plugin.config.subclassing import extend
 from hw_plugin.graph.eager import LoweredForward
 from hw_plugin.native import ops
-
-if TYPE_CHECKING:
-    from vllm.v1.pool.metadata import PoolingMetadata
-
-    from hw_plugin.native.formats import Packed
+from hw_plugin.native.formats import Packed
 
 
 class _Mean(MeanPool):

@@ -6,9 +6,7 @@ boundary, and keeps the old one for later requests. So a step only ever needs it
 and the spare ones after it that speculation/rollback.py describes.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from hw_plugin.layers.attention import (
     HwAttentionBackend,
@@ -24,9 +23,6 @@ from hw_plugin.layers.attention import (
 )
 from hw_plugin.native import recurrent
 from hw_plugin.native.recurrent import Sequences
-
-if TYPE_CHECKING:
-    from vllm.v1.attention.backend import CommonAttentionMetadata
 
 
 class HwStateMetadataBuilder(HwAttentionMetadataBuilder):

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hw_plugin.config.features import refuse
+from hw_plugin.config.vllm_types import FusedMoERouter, RoutedExperts
 from hw_plugin.layers.feature import OTHER_MODEL
 from hw_plugin.native import ops
-
-if TYPE_CHECKING:
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
-    from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 
 # From the tokens and their logits to the float32 weights and the int32 ids of their experts.
 Route = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -3,15 +3,15 @@
 Each operator is lowered as it comes. tower_blocks.py replays the blocks, where the time goes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import vllm.v1.attention.ops.vit_attn_wrappers  # noqa: F401  (defines the operator below)
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.multimodal.inputs import MultiModalKwargsItem
 from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
 
 from hw_plugin.config import slow_paths
@@ -19,10 +19,6 @@ from hw_plugin.config.subclassing import extend
 from hw_plugin.graph import lowering
 from hw_plugin.native import ops
 from hw_plugin.native.library import FLOAT_TYPES
-
-if TYPE_CHECKING:
-    from torch._ops import OpOverload
-    from vllm.multimodal.inputs import MultiModalKwargsItem
 
 aten = torch.ops.aten
 _ENCODER_ATTENTION = torch.ops.vllm.torch_sdpa_wrapper

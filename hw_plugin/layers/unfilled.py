@@ -4,23 +4,19 @@ vLLM leaves the parameters of its matrix layers uninitialised, and checks only t
 loading. So each row is marked beforehand with a NaN that no arithmetic produces.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from hw_plugin.config.features import refuse
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 # By the size of a float. The short one is a NaN in bfloat16 and in float16.
 _MARKS = {4: (torch.int32, 0x7FC1A5A5), 2: (torch.int16, 0x7FD5)}

@@ -8,11 +8,12 @@ are projected once, when the weights load.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.activation import get_act_fn
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
@@ -21,9 +22,6 @@ from hw_plugin.layers.linear import pack_stack
 from hw_plugin.models import encoder
 from hw_plugin.native import ops
 from hw_plugin.native.formats import Packed
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 class _Convolution(nn.Module):

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.activation import get_act_fn
 from vllm.model_executor.layers.pooler import DispatchPooler
 from vllm.model_executor.layers.pooler.tokwise import pooler_for_token_classify
@@ -18,9 +19,6 @@ from vllm.model_executor.models.bert import BertModel
 from vllm.model_executor.models.interfaces import SupportsCrossEncoding, SupportsQuant
 from vllm.model_executor.models.interfaces_base import attn_type, default_pooling_type
 from vllm.model_executor.models.utils import AutoWeightsLoader, maybe_prefix
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 Weights = Iterable[tuple[str, Tensor]]
 

@@ -1,13 +1,13 @@
 """Jamba: Llama's blocks without rotary embedding, in most of which Mamba-1 replaces attention."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import JambaConfig
 from vllm.compilation.decorators import support_torch_compile
+from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.layernorm import RMSNorm
@@ -24,10 +24,6 @@ from vllm.model_executor.models.llama import LlamaAttention, LlamaMLP
 from vllm.sequence import IntermediateTensors
 
 from hw_plugin.layers import mamba1
-
-if TYPE_CHECKING:
-    from transformers import JambaConfig
-    from vllm.config import VllmConfig
 
 _CARRIED = ["hidden_states", "residual"]  # From one pipeline stage to the next.
 

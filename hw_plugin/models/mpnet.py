@@ -1,19 +1,15 @@
 """MPNet: BERT with a learned bias on attention, for each head and each range of distances."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
+from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 
 from hw_plugin.models import encoder
 from hw_plugin.native.ops import RelativeBias
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 _REACH = 128  # All greater distances share a bucket.
 

@@ -1,13 +1,10 @@
 """Qwen3-Reranker, which is published as a generator that answers "yes" or "no" to one prompt."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from vllm.engine.arg_utils import EngineArgs
+from hw_plugin.config.vllm_types import EngineArgs
 
 # The model's answer follows this, so a prompt that lacks it gets a score that means nothing.
 _ENDING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"

@@ -5,13 +5,11 @@ from typing import Any
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
-from vllm.logger import init_logger
 
+from hw_plugin import logger
 from hw_plugin.native.library import FLOAT_TYPES
 from hw_plugin.parallel import shared_buffer
 from hw_plugin.parallel.collectives import Collectives
-
-logger = init_logger("vllm.hw_plugin")
 
 
 class HwCommunicator(DeviceCommunicatorBase):

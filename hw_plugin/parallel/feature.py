@@ -1,14 +1,9 @@
 """Which layouts of ranks can run, and what they rely on in vLLM."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule, needs_hijack, uses_hijack
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from hw_plugin.config.vllm_types import VllmConfig
 
 
 def _rank_rules(config: VllmConfig) -> Iterator[Rule]:

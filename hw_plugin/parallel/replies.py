@@ -1,17 +1,13 @@
 """How the engine reads its ranks' replies when one of them has failed."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import wrapt
 
-if TYPE_CHECKING:
-    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
-    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+from hw_plugin.config.vllm_types import MessageQueue, MultiprocExecutor
 
 _CHECK_SECONDS = 1
 # Only a rank that waits in a collective for the failed one would take so long.

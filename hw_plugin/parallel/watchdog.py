@@ -11,9 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from vllm.distributed import get_world_group
-from vllm.logger import init_logger
 
-logger = init_logger("vllm.hw_plugin")
+from hw_plugin import logger
 
 # Seconds: between heartbeats, for which one may be late, and for an orderly shutdown to arrive.
 _BEAT, SILENCE, _GRACE = 2, 20, 5

@@ -1,17 +1,12 @@
 """Refuses a LoRA adapter that cannot load, before an engine meets it."""
 
-from __future__ import annotations
-
 import os
+from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hw_plugin import Refusal
 from hw_plugin.config.features import refuse
 from hw_plugin.startup import mistakes
-
-if TYPE_CHECKING:
-    from argparse import Namespace
 
 _CONFIG = "adapter_config.json"
 _FILES = f"Name a folder in PEFT's format, with {_CONFIG} and adapter_model.safetensors"

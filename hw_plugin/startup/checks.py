@@ -1,16 +1,11 @@
 """Checks a configuration against the features that it uses, and changes nothing in it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from hw_plugin import catalog
 from hw_plugin.config import releases
 from hw_plugin.config.features import check_essential_hijacks, refuse
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from hw_plugin.config.vllm_types import VllmConfig
 
 
 def check_config(config: VllmConfig) -> None:

@@ -1,7 +1,5 @@
 """Makes a server's other processes leave the last word on a failed start to the first one."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

@@ -5,21 +5,16 @@ trained to avoid. Weights are known in advance and are what a step spends its ti
 are held in float16.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
+from transformers import PretrainedConfig
+from vllm.config import ModelConfig
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
 from hw_plugin.config.model import FLOAT16_WEIGHTS, halves_weights
 from hw_plugin.formats import GGUF
 from hw_plugin.native import isas, library
-
-if TYPE_CHECKING:
-    from transformers import PretrainedConfig
-    from vllm.config import ModelConfig
 
 
 def is_float32(config: PretrainedConfig, model: str, revision: str | None, format: str) -> bool:

@@ -1,15 +1,9 @@
 """Flags from guides for GPUs that change no answer, and have nothing to act on here."""
 
-from __future__ import annotations
-
-import logging
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
-logger = logging.getLogger("vllm.hw_plugin")
+from hw_plugin import logger
+from hw_plugin.config.vllm_types import VllmConfig
 
 _OWN_KERNELS = "the plugin has its own kernels"
 _IN_MEMORY = "the weights are in the host's memory already"

@@ -1,7 +1,5 @@
 """Turns the errors that a user's mistake causes at start-up into their cause and its remedy."""
 
-from __future__ import annotations
-
 import difflib
 import errno
 import os

@@ -1,17 +1,13 @@
 """Settings that a kind of model needs here, in place of those that vLLM chose for a GPU."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.logger import init_logger
 
 from hw_plugin.config.model import has_eight_bits, is_recurrent
+from hw_plugin.config.vllm_types import ModelConfig, VllmConfig
 from hw_plugin.connectors.feature import has_peers
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
 
 logger = init_logger("vllm.hw_plugin")
 

@@ -1,16 +1,11 @@
 """Which ways of loading quantized weights are refused."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.formats import AWQ, GPTQ, ONLINE
 from hw_plugin.formats.checkpoints.readers import stored_scheme
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 def _method(config: VllmConfig) -> str | None:

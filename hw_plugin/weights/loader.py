@@ -1,23 +1,17 @@
 """Makes whichever of vLLM's loaders is in use keep quantized weights quantized, and miss none."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from vllm.config import LoadConfig
+from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import (
-    LinearBase,
-    ReplicatedLinear,
-    UnquantizedLinearMethod,
-)
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import (
     BaseModelLoader,
@@ -40,9 +34,6 @@ from hw_plugin.weights import methods, online
 from hw_plugin.weights.assembly import Observer, assemble
 from hw_plugin.weights.copies import CopyRecorder, Target
 from hw_plugin.weights.methods import QuantConfig
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 # `hw-plugin quantize` sets this, to save what is rounded.
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)

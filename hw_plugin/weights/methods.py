@@ -6,17 +6,15 @@ They have vLLM build every layer unquantized. loader.py does the rest.
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from hw_plugin.formats import AWQ, GGUF, GPTQ, ONLINE
 from hw_plugin.formats.checkpoints import readers
 from hw_plugin.native.library import FLOAT_TYPES
-
-if TYPE_CHECKING:
-    from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 
 class QuantConfig(QuantizationConfig):

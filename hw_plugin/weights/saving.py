@@ -4,8 +4,6 @@ vLLM loads the model once, and each layer's codes are written as they are made. 
 checkpoint has exactly the codes that quantizing at load gives on one rank.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

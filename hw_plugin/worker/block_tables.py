@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from array import array
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
+from vllm.v1.worker.cpu.block_table import CPUBlockTables
+from vllm.v1.worker.cpu.input_batch import InputBatch
 
 from hw_plugin.native import library
 from hw_plugin.native.library import Input
-
-if TYPE_CHECKING:
-    from vllm.v1.worker.cpu.block_table import CPUBlockTables
-    from vllm.v1.worker.cpu.input_batch import InputBatch
 
 
 def _program(tables: CPUBlockTables) -> array[int]:

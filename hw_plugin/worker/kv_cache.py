@@ -1,10 +1,8 @@
 """How big the KV cache is, and where it lives."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import torch
@@ -13,13 +11,11 @@ from vllm import envs
 
 from hw_plugin import Refusal
 from hw_plugin.config.model import dtype_of
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.connectors.feature import offloaded_bytes
 from hw_plugin.host import Memory
 from hw_plugin.native import pages
 from hw_plugin.worker import prompt_logprobs
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 GIB = 1 << 30
 # Leaves room for a second default server, even one that starts at the same moment.

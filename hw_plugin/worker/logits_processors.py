@@ -1,21 +1,19 @@
 """Users' own logits processors, which are written against the state of vLLM's GPU runner."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.cpu import logits_processors as cpu
-from vllm.v1.worker.gpu.sample.logits_processor import build_custom_logits_processors
-
-if TYPE_CHECKING:
-    import numpy as np
-    from torch import Tensor
-    from vllm.config import VllmConfig
-    from vllm.sampling_params import SamplingParams
-    from vllm.v1.worker.cpu.states import CPURequestState
-    from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
+from vllm.v1.worker.cpu.states import CPURequestState
+from vllm.v1.worker.gpu.sample.logits_processor import (
+    LogitsProcessor,
+    build_custom_logits_processors,
+)
 
 _BUFFERS = "all_token_ids", "prompt_len", "prefill_len", "total_len"
 _BY_ROW = "expanded_idx_mapping", "expanded_local_pos", "input_ids", "pos"

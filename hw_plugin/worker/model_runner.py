@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.v1.worker.cpu.input_batch import InputBatch
 
 from hw_plugin import catalog
 from hw_plugin.config.subclassing import extend
@@ -20,10 +22,6 @@ from hw_plugin.weights import loader
 from hw_plugin.worker import reloading, unknown_layers
 from hw_plugin.worker.prompt_logprobs import PiecewisePromptLogprobs
 from hw_plugin.worker.sampler import HwSampler, HwStructuredOutputs
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.worker.cpu.input_batch import InputBatch
 
 # Imported with this module, so that a process that preloads the worker has them too.
 _PARTS = {

@@ -5,15 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.worker.cpu.input_batch import InputBatch
 
-if TYPE_CHECKING:
-    from vllm.v1.worker.cpu.logprob import CPUPromptLogprobsWorker
+from hw_plugin.config.vllm_types import CPUPromptLogprobsWorker
 
 # Rows of logits that exist at once. vLLM takes 1,024, of every request in the batch, which is
 # 2 GB for a large vocabulary. At this many the LM head is already bound by arithmetic.

@@ -1,14 +1,13 @@
 """Gives a running model new weights: all of them, or none."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
@@ -20,9 +19,6 @@ from hw_plugin.layers import linear
 from hw_plugin.layers.linear import PackedWeight
 from hw_plugin.parallel.consensus import first_of_any_rank
 from hw_plugin.weights import loader
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 def check(config: VllmConfig) -> None:

@@ -1,25 +1,21 @@
 """vLLM's CPU sampler, with the passes over the vocabulary done by our kernels."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm.sampling_params import SamplingParams
+from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
+from vllm.v1.worker.cpu.states import CPURequestState
 
 from hw_plugin.formats.checkpoints.readers import stored_scheme
 from hw_plugin.hooks.errors import STAND_IN, StepError
 from hw_plugin.native import library, ops
 from hw_plugin.worker import logits_processors
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.sampling_params import SamplingParams
-    from vllm.v1.worker.cpu.input_batch import InputBatch
-    from vllm.v1.worker.cpu.states import CPURequestState
 
 _ALL_BANNED = StepError(
     "No token is left to sample: allowed_token_ids, bad_words, logit_bias, min_tokens and the "

@@ -1,22 +1,16 @@
 """The block of the log that says what a worker has chosen."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from vllm.config import VllmConfig
+from vllm.v1.worker.gpu_worker import Worker
 
 from hw_plugin.config import features, settings
 from hw_plugin.config.model import dtype_of, halves_weights
 from hw_plugin.config.units import size
+from hw_plugin.hooks.worker import Runner
+from hw_plugin.host.layout import Layout
 from hw_plugin.layers import memory
 from hw_plugin.native import library, threads
 from hw_plugin.worker import kv_cache
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.worker.gpu_worker import Worker
-
-    from hw_plugin.hooks.worker import Runner
-    from hw_plugin.host.layout import Layout
 
 
 def _cache(worker: Worker, held: int) -> str:

@@ -4,19 +4,14 @@ vLLM has hundreds of architectures, and many call CUDA or Triton from layers of 
 of those could stay complete. So start-up builds the model and runs it once, under this guard.
 """
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from torch import nn
 
 from hw_plugin import Refusal
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from hw_plugin.config.vllm_types import VllmConfig
 
 
 def _failed_layer(error: Exception) -> str | None:

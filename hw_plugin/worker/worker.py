@@ -1,25 +1,23 @@
 """The process that holds the model."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's stand-ins for streams and events)
 from vllm.distributed import get_world_group
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from hw_plugin import catalog
+from hw_plugin import catalog, logger
 from hw_plugin.config import slow_paths
 from hw_plugin.config.features import refuse
 from hw_plugin.config.model import is_recurrent
@@ -30,11 +28,6 @@ from hw_plugin.native import isas, library, machine, pages, threads
 from hw_plugin.parallel.watchdog import Watchdog
 from hw_plugin.worker import kv_cache, summary
 from hw_plugin.worker.model_runner import HwModelRunner, runner_class
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-
-logger = init_logger("vllm.hw_plugin")
 
 
 class HwWorker(Worker):

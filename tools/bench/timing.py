@@ -4,8 +4,6 @@ It imports nothing of ours, so that another install of vLLM can run it as a prog
 arguments of `LLM` as JSON, reads a workload from each line, and answers with its rates.
 """
 
-from __future__ import annotations
-
 import json
 import random
 import sys

@@ -1,7 +1,5 @@
 """The models that may be asked for: those on the command line, and those in the YAML file."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """What runs in a process that the fork server has made: a real `vllm serve`, on a Unix socket."""
 
-from __future__ import annotations
-
 import atexit
 import gc
 import logging
@@ -15,17 +13,14 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hw_plugin import Refusal
 from hw_plugin.config.features import check_essential_hijacks, needs_hijack, refuse
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.startup import activation, admission, command, mistakes
 
 from . import sockets
 from .catalogue import Model
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 def check(models: list[Model], front: Connection) -> None:

@@ -1,7 +1,5 @@
 """Turns a model's entry into the flags of `vllm serve`, with vLLM's own parser."""
 
-from __future__ import annotations
-
 import functools
 import tempfile
 from argparse import Namespace

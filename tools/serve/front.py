@@ -1,7 +1,5 @@
 """The one address: its own routes, and all others passed to the model that a request names."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os

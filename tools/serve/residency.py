@@ -1,7 +1,5 @@
 """Decides which models are loaded: starts one for its first request, and unloads others."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

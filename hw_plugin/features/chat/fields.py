@@ -3,8 +3,6 @@
 A field that we do not know may have been meant to change the answer, so it is refused too.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 

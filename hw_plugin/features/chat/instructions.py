@@ -4,22 +4,17 @@ A template may drop such a message, reject it, or move it to the front, where it
 prompt's prefix at every turn. It then becomes part of the message beside it.
 """
 
-from __future__ import annotations
-
 import functools
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from vllm.renderers import ChatParams
+from vllm.renderers import BaseRenderer, ChatParams
 from vllm.renderers.inputs.preprocess import extract_prompt_components, parse_dec_only_prompt
 
 from hw_plugin.features.chat import messages
 from hw_plugin.features.chat.messages import INSTRUCTING, Message
 from hw_plugin.features.tool_use import sample
 from hw_plugin.features.tool_use.choice import quietly
-
-if TYPE_CHECKING:
-    from vllm.renderers import BaseRenderer
 
 # By the role that comes before an instruction: the roles that lead up to it in a trial, and each
 # way in which the conversation may go on.

@@ -1,7 +1,5 @@
 """Reads and joins chat messages as a client sends them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,21 +1,17 @@
 """Applies a chat's `stop` strings to its answer, and not to the reasoning that comes first."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
+from vllm.config import VllmConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.parser import Parser
 from vllm.parser.harmony import HarmonyParser
 from vllm.parser.parser_manager import ParserManager
+from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from hw_plugin.config.subclassing import extend
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.parser import Parser
-    from vllm.v1.engine import EngineCoreRequest
 
 _REQUEST = ChatCompletionRequest.model_validate({"messages": []})
 

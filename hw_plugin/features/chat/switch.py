@@ -1,7 +1,5 @@
 """Tells a reasoning parser whether the prompt, and not only the request, switches reasoning off."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from vllm.renderers.hf import HfRenderer

@@ -11,15 +11,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.entrypoints.openai.parser.harmony_utils import get_user_message
 from vllm.exceptions import VLLMValidationError
+from vllm.renderers import TokenizeParams
 
 from hw_plugin.features.chat import messages
-
-if TYPE_CHECKING:
-    from vllm.renderers import TokenizeParams
 
 # The answer gets this share of the context, unless the request allows it fewer tokens.
 _ANSWER_SHARE = 0.25

@@ -1,21 +1,14 @@
 """Lets a step run without the LoRA adapters that can no longer be read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from vllm.logger import init_logger
+from vllm.lora.worker_manager import WorkerLoRAManager
 
+from hw_plugin import logger
 from hw_plugin.hooks.errors import StepError
+from hw_plugin.hooks.worker import Runner
 from hw_plugin.parallel.consensus import on_any_rank
-
-if TYPE_CHECKING:
-    from vllm.lora.worker_manager import WorkerLoRAManager
-
-    from hw_plugin.hooks.worker import Runner
-
-logger = init_logger("vllm.hw_plugin")
 
 
 def _unreadable(manager: WorkerLoRAManager, adapters: set[Any]) -> set[int]:

@@ -13,19 +13,20 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from vllm.logger import init_logger
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.sequence import IntermediateTensors
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.worker.cpu.ec_connector import NO_OP_EC_CONNECTOR
 from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.kv_connector import NO_OP_KV_CONNECTOR
 from vllm.v1.worker.cpu.model_states.interface import ModelState
 from vllm.v1.worker.cpu.pooling_runner import PoolingRunner
+from vllm.v1.worker.cpu.states import CPURequestState
 
 from hw_plugin.config import features
 from hw_plugin.config.model import dtype_of, is_recurrent
@@ -35,13 +36,6 @@ from hw_plugin.graph.signature import flatten, unflatten
 from hw_plugin.hooks.errors import STAND_IN, StepError
 from hw_plugin.hooks.worker import Proceed, WorkerHooks
 from hw_plugin.parallel.consensus import raise_unless_on_every_rank
-
-if TYPE_CHECKING:
-    from vllm.sequence import IntermediateTensors
-    from vllm.v1.core.sched.output import NewRequestData
-    from vllm.v1.worker.cpu.states import CPURequestState
-
-logger = init_logger("vllm.hw_plugin")
 
 _LOST_STATE = StepError(
     "The model raised in a step that had begun to change this request's recurrent state. The "

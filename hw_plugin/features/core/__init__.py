@@ -1,16 +1,11 @@
 """What every engine has: its ties to vLLM, and the preparation of a loaded model."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule
 from hw_plugin.config.upstream import members
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from hw_plugin.config.vllm_types import VllmConfig
 
 
 def _unimplemented(config: VllmConfig) -> Iterator[Rule]:

@@ -1,14 +1,14 @@
 """What the runner derives from a loaded model: packed layers, towers and graphs."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.model_states.interface import ModelState
+from vllm.v1.worker.cpu.states import CPURequestState
 
 from hw_plugin.config.model import halves_weights
 from hw_plugin.config.subclassing import extend
@@ -31,10 +31,6 @@ from hw_plugin.layers import (
 )
 from hw_plugin.layers.tower_blocks import TowerBlocks
 from hw_plugin.parallel import expert_parallel
-
-if TYPE_CHECKING:
-    from vllm.v1.worker.cpu.input_batch import InputBatch
-    from vllm.v1.worker.cpu.states import CPURequestState
 
 
 class PackedLayers(WorkerHooks):

@@ -1,23 +1,19 @@
 """The worker's half: from token ids to pooled outputs."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.forward_context import create_forward_context, override_forward_context
+from vllm.pooling_params import PoolingParams
 from vllm.v1.pool.metadata import PoolingCursor, PoolingMetadata, PoolingStates
 from vllm.v1.worker.cpu.model_states.encoder_only import EncoderOnlyModelState
 
 from hw_plugin.hooks.worker import Runner
 from hw_plugin.layers.attention import HwAttentionMetadata
-
-if TYPE_CHECKING:
-    from vllm.pooling_params import PoolingParams
 
 Batch = Sequence[tuple[list[int], "PoolingParams"]]
 

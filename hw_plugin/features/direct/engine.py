@@ -1,7 +1,5 @@
 """The engine core's half: it answers batches while its main thread waits for other input."""
 
-from __future__ import annotations
-
 import os
 import queue
 import select
@@ -9,24 +7,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Client, Connection
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
-from vllm.logger import init_logger
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCoreProc, EngineShutdownState
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
+from hw_plugin import logger
 from hw_plugin.config import slow_paths
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.direct.batch import Batch, BatchRunner, can_run
 from hw_plugin.features.direct.results import Results
 from hw_plugin.hooks.policy import Limits, Step, policies_of
 from hw_plugin.hooks.worker import Runner
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.scheduler import Scheduler
-
-logger = init_logger("vllm.hw_plugin")
 
 # A client that has more to send does so sooner than this after its last answer.
 _DRAINED_SECONDS = 0.5

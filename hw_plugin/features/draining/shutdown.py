@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import logging
 import os
 import signal
 import threading
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from starlette.responses import JSONResponse
 from vllm.exceptions import GracefulHTTPError
 
+from hw_plugin import logger
 from hw_plugin.features.draining import CLOSING_SECONDS, CUT_SHORT, REFUSED
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.utils import APIServerProcessManager
 
-logger = logging.getLogger("vllm.hw_plugin")
 
 # What a process is given to close, once it has nothing left to do.
 GRACE_SECONDS = 8

@@ -1,16 +1,11 @@
 """Gives an error to a pooling request that the engine has ended without a result."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import torch
 from vllm.v1.engine import FinishReason, RequestError
 
-if TYPE_CHECKING:
-    from vllm.v1.engine import EngineCoreOutput
-    from vllm.v1.engine.output_processor import OutputProcessor
+from hw_plugin.config.vllm_types import EngineCoreOutput, OutputProcessor
 
 _ABORTED = RequestError(
     code="engine_paused",

@@ -1,13 +1,8 @@
 """Refuses to embed token ids that the model's own tokenizer cannot have made."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from vllm.exceptions import VLLMValidationError
 
-if TYPE_CHECKING:
-    from vllm.tokenizers import TokenizerLike
+from hw_plugin.config.vllm_types import TokenizerLike
 
 # Of a long input, only so many ids are tokenized again. The last few of those are not compared,
 # since the cut may fall within a word or a character.

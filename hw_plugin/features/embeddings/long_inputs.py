@@ -1,7 +1,5 @@
 """The error for one input of a batch that is longer than the model can take."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 from collections.abc import Awaitable

@@ -1,14 +1,11 @@
 """A token classifier's rows of numbers, as each token's label and place in the text."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.renderers.inputs.preprocess import prompt_to_seq
 
-if TYPE_CHECKING:
-    from vllm.outputs import PoolingRequestOutput
+from hw_plugin.config.vllm_types import PoolingRequestOutput
 
 Span = tuple[int, int] | tuple[None, None]
 _NOWHERE = None, None

@@ -1,17 +1,12 @@
 """The multimodal encoder on instances of its own, and the hand-over of its outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule, uses_hijack
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.connectors.feature import IDENTITY_RELIES_ON
 from hw_plugin.features.encoder import options
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 def _connector_rules(config: VllmConfig) -> Iterator[Rule]:

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 import wrapt
 from torch import Tensor
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
 from vllm.logger import init_logger
 from vllm.multimodal.utils import get_mm_features_in_window
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu.ec_connector import ActiveECConnector
 
 from hw_plugin.config.features import hijack_works
@@ -24,10 +26,6 @@ from hw_plugin.config.subclassing import extend
 from hw_plugin.features.encoder.failures import Failures
 from hw_plugin.hooks.worker import Runner, WorkerHooks
 from hw_plugin.parallel.consensus import on_any_rank
-
-if TYPE_CHECKING:
-    from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
-    from vllm.v1.core.sched.output import SchedulerOutput
 
 logger = init_logger("vllm.hw_plugin")
 

@@ -1,19 +1,15 @@
 """The runner of an instance that encodes and publishes, and has no language model."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.v1 import outputs
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 
 class ZeroKVGroupGuards(StandaloneCPUModelRunner):

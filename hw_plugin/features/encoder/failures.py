@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorWorkerMetadata
 
 from hw_plugin.hooks.errors import StepError
 from hw_plugin.hooks.policy import Policy, Step
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 @dataclass

@@ -1,33 +1,26 @@
 """The store, behind vLLM's interface for encoder-cache connectors."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.ec_transfer.ec_connector.base import (
     ECConnectorBase,
     ECConnectorMetadata,
     ECConnectorRole,
 )
-from vllm.logger import init_logger
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
 
-from hw_plugin import Refusal
+from hw_plugin import Refusal, logger
 from hw_plugin.features.encoder import entry, options
 from hw_plugin.features.encoder.stats import StoreMetrics, StoreStats
 from hw_plugin.features.encoder.store import Store
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.request import Request
-
-logger = init_logger("vllm.hw_plugin")
 
 
 @dataclass

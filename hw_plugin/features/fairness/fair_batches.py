@@ -1,16 +1,11 @@
 """Lets the texts of several API requests take turns, so that a large batch holds up no other."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.hooks.policy import Policy, Step
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 def batch_of(request_id: str) -> str:

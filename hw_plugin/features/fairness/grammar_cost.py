@@ -4,17 +4,14 @@ A compilation cannot be stopped once it has begun. The rates are xgrammar's, on 
 vocabulary of 49,000 tokens.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from re import _parser  # type: ignore[attr-defined]
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from vllm.sampling_params import StructuredOutputsParams
+from hw_plugin.config.vllm_types import StructuredOutputsParams
 
 MOST_SECONDS = 4.0
 

@@ -1,7 +1,5 @@
 """Bounds the decoded images that a server's requests hold. A small file can hold a large one."""
 
-from __future__ import annotations
-
 import gc
 import weakref
 from collections.abc import Callable

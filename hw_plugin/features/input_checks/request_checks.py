@@ -1,24 +1,20 @@
 """Checks of a request that need the engine's configuration, which vLLM's platform hook lacks."""
 
-from __future__ import annotations
-
 import functools
 import json
 import threading
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from hw_plugin.features.fairness import grammar_cost
-
-if TYPE_CHECKING:
-    from vllm.pooling_params import PoolingParams
 
 # Tokenizing takes about 200 bytes of memory for each character, before anything is truncated.
 MAX_PROMPT_CHARACTERS = 1 << 21

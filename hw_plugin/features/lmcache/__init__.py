@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-import logging
 import os
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from hw_plugin import logger
 from hw_plugin.config.features import Feature, Rule, needs_hijack
 from hw_plugin.config.model import has_eight_bits, is_recurrent
 from hw_plugin.connectors.feature import LMCACHE_CONNECTOR, kv_connector
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from lmcache.inprocess.v1.config import LMCacheEngineConfig
     from vllm.config import VllmConfig
 
-logger = logging.getLogger("vllm.hw_plugin")
 
 LAYOUTS = ("HND", "NHD")
 # LMCache's option, and what to do instead.

@@ -4,16 +4,12 @@ The scheduler tags a request with its `cache_salt` and its LoRA adapter. Keys ar
 workers, which add the tag of the weights that they hold.
 """
 
-from __future__ import annotations
-
 import hashlib
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hw_plugin.config.vllm_types import Request
 from hw_plugin.connectors import adapter_identity
-
-if TYPE_CHECKING:
-    from vllm.v1.request import Request
 
 _SALT, _ADAPTER, _WEIGHTS = _TAGS = [f"lmcache.tag.hw_{tag}" for tag in ("salt", "lora", "weights")]
 

@@ -4,29 +4,23 @@ LMCache checks nothing that it reads back. So each row of a buffer is a little w
 keys or values, and the spare bytes of the last row hold a checksum of all before them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from blake3 import blake3
+from lmcache.inprocess.v1.config import LMCacheEngineConfig
 from lmcache.inprocess.v1.gpu_connector.gpu_connectors import (
     GPUConnectorInterface,
     VLLMPagedMemLayerwiseGPUConnector,
 )
-from lmcache.v1.memory_management import MemoryFormat
+from lmcache.inprocess.v1.metadata import LMCacheMetadata
+from lmcache.v1.memory_management import MemoryFormat, MemoryObj
 from torch import Tensor
 
 from hw_plugin.config.model import TRAILER_BYTES
 from hw_plugin.features.lmcache import check
 from hw_plugin.native import ops
-
-if TYPE_CHECKING:
-    from lmcache.inprocess.v1.config import LMCacheEngineConfig
-    from lmcache.inprocess.v1.metadata import LMCacheMetadata
-    from lmcache.v1.memory_management import MemoryObj
-
 
 _CHECKSUM_BYTES = 8
 

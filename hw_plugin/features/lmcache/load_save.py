@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
-from vllm.logger import init_logger
 
-from hw_plugin import Refusal
+from hw_plugin import Refusal, logger
 from hw_plugin.features.lmcache import keys
 from hw_plugin.parallel.consensus import on_any_rank
 
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from lmcache.inprocess.integration.vllm.vllm_v1_adapter import LMCacheConnectorV1Impl, ReqMeta
     from vllm.v1.core.sched.output import SchedulerOutput
 
-logger = init_logger("vllm.hw_plugin")
 
 # The adapter's save_kv_layer does its work only while this is set.
 saving: ContextVar[bool] = ContextVar("saving", default=False)

@@ -1,11 +1,9 @@
 """LMCache's part in the worker: the weights' tag, and which blocks a request keeps."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from hw_plugin.config.subclassing import extend
 from hw_plugin.connectors import identity
@@ -13,9 +11,6 @@ from hw_plugin.connectors.identity_fields import Reach
 from hw_plugin.features.lmcache import load_save
 from hw_plugin.features.lmcache.keys import TaggedKeys
 from hw_plugin.hooks.worker import Proceed, WorkerHooks
-
-if TYPE_CHECKING:
-    from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 
 class LMCacheWorker(WorkerHooks):

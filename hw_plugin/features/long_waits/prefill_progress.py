@@ -1,19 +1,11 @@
 """Logs the progress of a prompt that takes long."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from vllm.logger import init_logger
-
+from hw_plugin import logger
+from hw_plugin.config.vllm_types import Scheduler
 from hw_plugin.hooks.policy import Policy, Step
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.scheduler import Scheduler
-
-logger = init_logger("vllm.hw_plugin")
 
 _EVERY_SECONDS = 10
 

@@ -9,12 +9,11 @@ import hashlib
 import json
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cachetools import LRUCache
 
-if TYPE_CHECKING:
-    from vllm.multimodal.processing.inputs import ProcessorInputs
+from hw_plugin.config.vllm_types import ProcessorInputs
 
 Hashes = dict[str, list[str]]
 # vLLM makes uuids of its own too, which never start so.

@@ -1,7 +1,5 @@
 """Fetches a client's media URL from public addresses only, unless its host is allowed by name."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import socket

@@ -1,21 +1,17 @@
 """What an engine reports for /metrics. It runs on the engine core, between steps."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 
 from hw_plugin.config import slow_paths
+from hw_plugin.config.vllm_types import EngineCore
 from hw_plugin.features.utilities import cost
 from hw_plugin.features.utilities.steps import StepLog
 from hw_plugin.hooks.policy import Policy, policies_of, running_policy
-
-if TYPE_CHECKING:
-    from vllm.v1.engine.core import EngineCore
 
 # Utilisation is that of the steps in so many seconds before the question.
 WINDOW_SECONDS = 60

@@ -5,27 +5,21 @@ lengths and cache slots that are one higher. So the first pass's inputs are kept
 place, and vLLM's preparation of them is not repeated.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context, override_forward_context
 from vllm.v1.attention.backend import AttentionType
-from vllm.v1.outputs import LogprobsLists
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.kv_connector import NO_OP_KV_CONNECTOR
 
 from hw_plugin.features.multi_step.policy import PlannedStep
 from hw_plugin.hooks.worker import Proceed, WorkerHooks
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.outputs import ModelRunnerOutput
-    from vllm.v1.worker.cpu.input_batch import InputBatch
-
-    from hw_plugin.layers.attention import HwAttentionMetadata
+from hw_plugin.layers.attention import HwAttentionMetadata
 
 
 def _joined(outputs: list[ModelRunnerOutput]) -> ModelRunnerOutput:

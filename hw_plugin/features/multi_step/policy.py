@@ -6,23 +6,18 @@ model runner decodes several tokens for each request before it answers. They all
 that the step's own token is in, so nothing more is allocated.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING
 
 from vllm import envs
+from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
 
 from hw_plugin.connectors.feature import has_peers
 from hw_plugin.hooks.policy import Policy, Step
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.request import Request
 
 # How long a step of several passes should take at most. A token, an abort or a new request may
 # wait this long.

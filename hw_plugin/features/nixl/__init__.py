@@ -1,17 +1,12 @@
 """Prefill and decode on separate instances, through vLLM's NIXL connectors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from hw_plugin.config import settings
 from hw_plugin.config.features import Feature, Rule, uses_hijack
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.connectors.feature import NIXL_CONNECTORS, has_peers, kv_connector
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 PUSH_WORKER = f"{PACKAGE}.push_worker:NixlPushConnectorWorker"

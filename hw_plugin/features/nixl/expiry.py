@@ -4,22 +4,16 @@ The decoder asks every rank of the prefiller now and then. A rank answers only o
 the request's blocks, so when all have answered, nothing can still be written.
 """
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import PUSH_REG_NOTIF_PREFIX
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import NixlPushConnectorWorker
 from vllm.utils.cache import LRUCache
 
 from hw_plugin.config import releases
 from hw_plugin.features.nixl import withdrawal
-
-if TYPE_CHECKING:
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import (
-        NixlPushConnectorWorker,
-    )
 
 _REMEMBERED = 1 << 16
 

@@ -1,14 +1,7 @@
 """Pairs the two halves of a push by their request id, if the proxy gives no `transfer_id`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from hw_plugin.config.vllm_types import EngineCoreRequest, VllmConfig
 from hw_plugin.connectors.feature import kv_connector
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.engine import EngineCoreRequest
 
 
 def with_transfer_id(

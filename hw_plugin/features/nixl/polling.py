@@ -1,20 +1,16 @@
 """Lets KV transfers progress between steps, which vLLM's CPU runner does not."""
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
 
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.nixl.push_watch import PushWatch
 from hw_plugin.hooks.worker import WorkerHooks
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.worker.cpu.input_batch import InputBatch
 
 # A worker with a process of its own polls this often, for this long after a step, and then
 # sleeps. An engine with transfers outstanding keeps taking steps, so none is left waiting.

@@ -5,20 +5,14 @@ and sends that notice with no write. So nothing is ever written into blocks that
 Asking twice is harmless, and the decoder asks until the notice comes.
 """
 
-from __future__ import annotations
-
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import PUSH_REG_NOTIF_PREFIX
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import NixlPushConnectorWorker
 
 from hw_plugin.config import releases
-
-if TYPE_CHECKING:
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import (
-        NixlPushConnectorWorker,
-    )
 
 _SLEEP_SECONDS = 1.0
 

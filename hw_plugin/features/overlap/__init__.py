@@ -1,14 +1,9 @@
 """Two-batch overlap: one half of a batch computes while the other waits for its all-reduce."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from hw_plugin.config.vllm_types import VllmConfig
 
 
 def _rules(config: VllmConfig) -> Iterator[Rule]:

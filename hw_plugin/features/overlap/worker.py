@@ -1,17 +1,16 @@
 """Stands in for a model's forward pass, and runs it as two halves that take turns."""
 
-from __future__ import annotations
-
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.v1.worker import ubatch_utils
+from vllm.v1.worker.cpu.input_batch import InputBatch
 
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.overlap import microbatches
@@ -20,9 +19,6 @@ from hw_plugin.hooks.worker import WorkerHooks
 from hw_plugin.layers import attention
 from hw_plugin.layers.attention import HwAttentionMetadata
 from hw_plugin.parallel import interleave
-
-if TYPE_CHECKING:
-    from vllm.v1.worker.cpu.input_batch import InputBatch
 
 # Steps for which it is remembered whether they were split: as many as a scheduler profile holds.
 HISTORY = 100_000

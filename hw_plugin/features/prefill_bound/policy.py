@@ -6,17 +6,11 @@ anew for each step, from the rate of the last step that had a prefill. A decodin
 its own prefill, so there always is one.
 """
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING
 
 from hw_plugin.config import settings
+from hw_plugin.config.vllm_types import Scheduler, VllmConfig
 from hw_plugin.hooks.policy import Limits, Policy, Step
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.core.sched.scheduler import Scheduler
 
 
 class PrefillBound(Policy):

@@ -3,19 +3,15 @@
 Our variables turn it on, and so do vLLM's flags for offloading.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hw_plugin.config import settings
 from hw_plugin.config.features import Feature, Rule, refuse
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.connectors.feature import OFFLOADED_BYTES, OFFLOADING_CONNECTOR, kv_connector
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 SPEC = "PromptCacheSpec"
 _SPECS = "CPUOffloadingSpec", "FSOffloadingSpec", "TieringOffloadingSpec"

@@ -1,7 +1,5 @@
 """One file of the prompt cache: a header, and one block of each layer of a group."""
 
-from __future__ import annotations
-
 import errno
 import functools
 import os

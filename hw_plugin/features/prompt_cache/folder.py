@@ -4,8 +4,6 @@ Every server that shares the folder counts its bytes in one file, under a lock o
 count can only be too high, and is put right whenever it would pass the cap.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import shutil

@@ -5,8 +5,6 @@ hears from every rank whether the step that computed it went wrong. A thread doe
 since a slow disk must not hold up a step.
 """
 
-from __future__ import annotations
-
 import logging
 import secrets
 import time
@@ -17,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from vllm.v1.kv_offload.base import (
     LoadStoreSpec,
@@ -29,10 +27,8 @@ from vllm.v1.kv_offload.base import (
 )
 from vllm.v1.kv_offload.fs.manager import FSOffloadingManager
 
+from hw_plugin.config.vllm_types import ScheduleEndContext, StepEndContext, StepResult
 from hw_plugin.features.prompt_cache.folder import Names, temporary
-
-if TYPE_CHECKING:
-    from vllm.v1.kv_offload.base import ScheduleEndContext, StepEndContext, StepResult
 
 # By logger, what vLLM adds to the worker's line about a failed load, which has the cause.
 _ECHOES = {

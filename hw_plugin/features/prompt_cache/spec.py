@@ -1,7 +1,5 @@
 """What vLLM's OffloadingConnector builds, in the scheduler and in each worker."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from vllm.v1.kv_offload.base import CanonicalKVCaches, OffloadingSpec

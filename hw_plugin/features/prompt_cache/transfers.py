@@ -1,7 +1,5 @@
 """The worker's side: moves blocks between the KV cache and files, on threads of its own."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import threading
@@ -13,15 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from vllm.logger import init_logger
 from vllm.v1.kv_offload.base import DevicePointers, LoadStoreSpec, OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 
+from hw_plugin import logger
 from hw_plugin.features.prompt_cache import entry
 from hw_plugin.features.prompt_cache.folder import Folder, temporary
 from hw_plugin.features.prompt_cache.manager import Entries
-
-logger = init_logger("vllm.hw_plugin")
 
 # Enough reads at once to keep a disk busy while others are being checked.
 _READERS = 8

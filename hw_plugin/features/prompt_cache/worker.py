@@ -3,8 +3,6 @@
 What depends on the request is covered by vLLM's hash of a block.
 """
 
-from __future__ import annotations
-
 import json
 from importlib import metadata
 from pathlib import Path

@@ -1,15 +1,10 @@
 """Prompts that come as embeddings, in place of some or all of their tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule
+from hw_plugin.config.vllm_types import VllmConfig
 from hw_plugin.connectors.feature import LMCACHE_CONNECTOR, kv_connector
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 def _rules(config: VllmConfig) -> Iterator[Rule]:

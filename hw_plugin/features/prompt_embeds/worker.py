@@ -1,22 +1,18 @@
 """The worker's side: puts a request's own embeddings among those of its tokens."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
+from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.model_states.interface import ModelState
+from vllm.v1.worker.cpu.states import CPURequestState
 
 from hw_plugin.config.model import dtype_of
 from hw_plugin.config.subclassing import extend
 from hw_plugin.hooks.worker import Runner, WorkerHooks
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import NewRequestData
-    from vllm.v1.worker.cpu.input_batch import InputBatch
-    from vllm.v1.worker.cpu.states import CPURequestState
 
 
 class _Given(NamedTuple):

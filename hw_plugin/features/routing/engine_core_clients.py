@@ -1,9 +1,6 @@
 """What the engine-core clients do to serve a request on the rank that a proxy has chosen."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.logger import init_logger
 from vllm.v1.engine import EngineCoreRequest, EngineCoreRequestType
@@ -12,9 +9,6 @@ from vllm.v1.engine.core_client import AsyncMPClient, DPAsyncMPClient, DPLBAsync
 from hw_plugin.config.subclassing import extend
 from hw_plugin.connectors.feature import has_peers
 from hw_plugin.features.routing import rank_routing
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 logger = init_logger("vllm.hw_plugin")
 

@@ -5,14 +5,8 @@ reads the saved files, pooler.py builds what follows the last layer, and embedde
 reranker_inputs.py prepare the texts. A model that needs none of this keeps vLLM's own objects.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from hw_plugin.config.features import Feature
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from hw_plugin.config.vllm_types import VllmConfig
 
 
 def _defaults(config: VllmConfig) -> None:

@@ -1,7 +1,5 @@
 """Gives an embedder's texts their saved prompt and chat template, and scores as it was saved to."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.pooler.activations import PoolerNormalize
 from vllm.transformers_utils.config import get_sentence_transformers_module_file
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
@@ -16,9 +16,6 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 from hw_plugin.config.features import refuse
 from hw_plugin.features.sentence_transformers import settings
 from hw_plugin.features.sentence_transformers.settings import Module
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 
 def activation(path: str | None) -> nn.Module:

@@ -1,11 +1,10 @@
 """Gives a model's pooler the modules that were saved after its last layer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from torch import nn
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.pooler import DispatchPooler
 from vllm.model_executor.layers.pooler.activations import LambdaPoolerActivation
 from vllm.model_executor.layers.pooler.seqwise import (
@@ -17,9 +16,6 @@ from vllm.model_executor.layers.pooler.seqwise import (
 from hw_plugin.features.sentence_transformers import layers, settings
 from hw_plugin.features.sentence_transformers.pooling import Pooling
 from hw_plugin.features.sentence_transformers.settings import Saved
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 _TOKENS, _SENTENCE = "token_embeddings", "sentence_embedding"
 

@@ -1,18 +1,13 @@
 """The pooling modes of sentence-transformers, on texts that lie end to end."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.pooler.seqwise import SequencePoolingMethod
+from vllm.v1.pool.metadata import PoolingMetadata
 
 from hw_plugin.native import ops
-
-if TYPE_CHECKING:
-    from vllm.v1.pool.metadata import PoolingMetadata
 
 # In a request's `extra_kwargs`: how many of its first tokens to leave out.
 SKIPPED = "prompt_length"

@@ -1,7 +1,5 @@
 """Makes a reranker's pairs as sentence-transformers' CrossEncoder does."""
 
-from __future__ import annotations
-
 import copy
 import json
 from typing import Any, cast

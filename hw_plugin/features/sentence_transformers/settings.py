@@ -1,18 +1,14 @@
 """Reads the files that sentence-transformers saves beside a model."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from hw_plugin.config.features import refuse
 from hw_plugin.config.settings import HIJACK_PREFIX, hijack_is_on
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
+from hw_plugin.config.vllm_types import ModelConfig
 
 HIJACK = "sentence_transformers"
 Json = dict[str, Any]

@@ -4,8 +4,6 @@ The graphs hold those addresses, so they stay valid. The weights wait in a file 
 which no crash can leave behind, and come back without being loaded or packed again.
 """
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Iterable, Iterator

@@ -4,27 +4,21 @@ If an item has no output by then, because its encoding raised or was cancelled, 
 as vLLM would, and contains any error.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
-from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.multimodal.inputs import MultiModalKwargsItem
 from vllm.v1.worker.cpu.encoder_runner import EncoderRunner
 
+from hw_plugin import logger
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.slicing.pausable import Pausable, checkpoint
 from hw_plugin.hooks.worker import Proceed, Runner, WorkerHooks
 from hw_plugin.native import library
 from hw_plugin.parallel.consensus import on_any_rank, raise_unless_on_every_rank
-
-if TYPE_CHECKING:
-    from vllm.multimodal.inputs import MultiModalKwargsItem
-
-logger = init_logger("vllm.hw_plugin")
 
 
 def _pause_unless_tracing(*_: object) -> None:

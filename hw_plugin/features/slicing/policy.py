@@ -7,19 +7,17 @@ answer that there is none, and give the workers a slice of time for the item aft
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vllm.config import VllmConfig
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.executor import Executor
+from vllm.v1.request import Request
 
 from hw_plugin.config.subclassing import extend
 from hw_plugin.hooks.policy import Limits, Policy, Step
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.multimodal.inputs import MultiModalFeatureSpec
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.executor import Executor
-    from vllm.v1.request import Request
 
 # A slice is so many times as long as the step before it, so that an image takes little longer
 # than it would alone, but within these bounds, in seconds.

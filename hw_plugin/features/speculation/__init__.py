@@ -1,16 +1,11 @@
 """Speculative decoding: guess the next tokens cheaply, and check them all in one pass."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from hw_plugin.config.features import Feature, Rule
 from hw_plugin.config.model import is_recurrent
+from hw_plugin.config.vllm_types import SpeculativeConfig, VllmConfig
 from hw_plugin.connectors.feature import has_peers
-
-if TYPE_CHECKING:
-    from vllm.config import SpeculativeConfig, VllmConfig
 
 METHODS = "ngram", "draft_model", "mtp", "eagle3"
 # Options that would change the answers, or that only a GPU's speculators have.

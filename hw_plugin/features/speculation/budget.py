@@ -6,8 +6,6 @@ chances are learnt as requests run. Nothing here reads a clock afterwards, so ev
 rank makes the same decisions.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

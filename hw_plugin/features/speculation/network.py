@@ -1,8 +1,6 @@
 """A draft model or head: loading it, and running it on its own layers of the paged KV cache."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +9,8 @@ from vllm.config import VllmConfig, replace
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.cpu.block_table import CPUBlockTables
 
 from hw_plugin.config.model import dtype_of
 from hw_plugin.config.subclassing import extend
@@ -19,10 +19,6 @@ from hw_plugin.graph.eager import LoweredForward
 from hw_plugin.graph.runner import GraphRunner
 from hw_plugin.layers.attention import HwAttentionMetadata
 from hw_plugin.weights import loader
-
-if TYPE_CHECKING:
-    from vllm.v1.kv_cache_interface import KVCacheConfig
-    from vllm.v1.worker.cpu.block_table import CPUBlockTables
 
 
 def _load(target: nn.Module, config: VllmConfig) -> nn.Module:

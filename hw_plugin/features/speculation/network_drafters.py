@@ -4,26 +4,20 @@ A draft is drawn with its request's own seed, position and options. So it is the
 target will draw wherever their two distributions are close, at any temperature.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.v1.worker.cpu.input_batch import InputBatch
+from vllm.v1.worker.cpu.sampler import CPUSamplingStates
+from vllm.v1.worker.cpu.states import CPURequestState
 
+from hw_plugin.features.speculation.budget import Budget, Proposal
 from hw_plugin.features.speculation.drafter import Drafter
 from hw_plugin.features.speculation.network import DraftNetwork, positions_of
 from hw_plugin.graph.eager import Lowered
 from hw_plugin.native import ops
-
-if TYPE_CHECKING:
-    from vllm.v1.worker.cpu.input_batch import InputBatch
-    from vllm.v1.worker.cpu.sampler import CPUSamplingStates
-    from vllm.v1.worker.cpu.states import CPURequestState
-
-    from hw_plugin.features.speculation.budget import Budget, Proposal
 
 # A draft's grade is its probability in this many bands, for greedy requests and then for the rest.
 _BANDS = 8

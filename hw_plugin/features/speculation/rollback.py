@@ -4,15 +4,12 @@ vLLM gives each request a spare block of state for each draft, after the one tha
 In a short step the kernels leave the state after its first token in the first of those, and so on.
 """
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.cpu.block_table import CPUBlockTables
 
 from hw_plugin.layers.recurrent import RecurrentLayer
-
-if TYPE_CHECKING:
-    from vllm.v1.kv_cache_interface import KVCacheConfig
-    from vllm.v1.worker.cpu.block_table import CPUBlockTables
 
 
 class StateRollback:

@@ -4,21 +4,16 @@ Each position is drawn exactly as plain decoding would draw it, and a draft stan
 draw. So the output is the same with any drafts, and there is no rejection sampling.
 """
 
-from __future__ import annotations
-
 import copy
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.cpu.input_batch import InputBatch
+from vllm.v1.worker.cpu.sampler import SamplerOutput
+from vllm.v1.worker.cpu.states import CPURequestState
 
 from hw_plugin.features.speculation.network import positions_of
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.worker.cpu.input_batch import InputBatch
-    from vllm.v1.worker.cpu.sampler import SamplerOutput
-    from vllm.v1.worker.cpu.states import CPURequestState
 
 Drafts = dict[str, list[int]]
 

@@ -4,20 +4,20 @@ After each step the drafter proposes tokens, vLLM's scheduler takes them, and it
 their requests in the next step.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
-from vllm.logger import init_logger
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.worker.cpu.input_batch import InputBatch
 
+from hw_plugin import logger
 from hw_plugin.config import slow_paths
 from hw_plugin.features.speculation import verification
 from hw_plugin.features.speculation.budget import Budget, Cost, Proposal
@@ -27,12 +27,6 @@ from hw_plugin.features.speculation.network_drafters import HeadDrafter, ModelDr
 from hw_plugin.features.speculation.ngram import NgramDrafter
 from hw_plugin.features.speculation.rollback import StateRollback
 from hw_plugin.hooks.worker import Networks, Proceed, WorkerHooks
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-    from vllm.v1.worker.cpu.input_batch import InputBatch
-
-logger = init_logger("vllm.hw_plugin")
 
 _TIMED_ROWS = 1, 2, 3, 4, 6, 8, 16, 32, 64
 # What a row costs beyond a dummy run, in attention and sampling, as a share of a one-row step.

@@ -4,8 +4,6 @@ Speech rises and falls several times a second. So silence is whatever stays leve
 is: hiss, hum, or nothing at all. Speech that is merely quiet is never taken for it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,28 +1,26 @@
 """Transcribes one chunk of a request's audio."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from fastapi import Request
 from vllm import CompletionOutput, SamplingParams
+from vllm.entrypoints.serve.engine.types import SpeechToTextRequest
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
-from vllm.entrypoints.speech_to_text.base.serving import asr_inter_chunk_separator
+from vllm.entrypoints.speech_to_text.base.serving import (
+    SpeechToTextBaseServing,
+    asr_inter_chunk_separator,
+)
 from vllm.sampling_params import BeamSearchParams
 
 from hw_plugin.config import releases
 from hw_plugin.features.speech import no_speech, options
 from hw_plugin.features.speech.engine import Engine
 from hw_plugin.features.speech.prompts import Prompts
-
-if TYPE_CHECKING:
-    from fastapi import Request
-    from vllm.entrypoints.serve.engine.types import SpeechToTextRequest
-    from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextBaseServing
 
 # Whisper's own, for a greedy transcript that loops or is unlikely.
 _RETRY_TEMPERATURES = 0.2, 0.4, 0.6, 0.8, 1.0

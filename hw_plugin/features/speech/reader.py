@@ -1,7 +1,5 @@
 """Decodes and cuts a recording off the event loop, in steps too short to hold anyone up."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Executor, Future

@@ -1,15 +1,17 @@
 """A whole recording's transcript, from those of its chunks."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
+from fastapi import Request
+from pydantic import BaseModel
 from vllm.entrypoints.generate.base.protocol import RequestResponseMetadata
+from vllm.entrypoints.serve.engine.types import SpeechToTextRequest
+from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextBaseServing
 
 from hw_plugin.features.speech import seams, streams, words
 from hw_plugin.features.speech.chunks import Chunk, halves
@@ -17,12 +19,6 @@ from hw_plugin.features.speech.listener import Listener
 from hw_plugin.features.speech.no_speech import without_notes
 from hw_plugin.features.speech.options import wants_words
 from hw_plugin.features.speech.reader import Reader
-
-if TYPE_CHECKING:
-    from fastapi import Request
-    from pydantic import BaseModel
-    from vllm.entrypoints.serve.engine.types import SpeechToTextRequest
-    from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextBaseServing
 
 # The most chunks of one recording that are in memory. The engine decodes them side by side.
 _AT_ONCE = 16

@@ -5,16 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vllm.entrypoints.generate.base.protocol import RequestResponseMetadata
 from vllm.entrypoints.serve.engine.protocol import UsageInfo
 
 from hw_plugin.features.speech.events import DONE, line
 from hw_plugin.features.speech.listener import Listener
 from hw_plugin.features.speech.reader import Reader
-
-if TYPE_CHECKING:
-    from vllm.entrypoints.generate.base.protocol import RequestResponseMetadata
 
 
 async def _pieces(listener: Listener, reader: Reader) -> AsyncGenerator[str, None]:

@@ -4,20 +4,16 @@ vLLM's attention keeps no weights. So this takes the text through the decoder's 
 with no cache, and works out those of the few heads that are known to follow the speech.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.distributed import get_tensor_model_parallel_rank
 
+from hw_plugin.config.vllm_types import ModelConfig
 from hw_plugin.graph.eager import Lowered
 from hw_plugin.native import ops
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 _SMOOTHED_FRAMES = 7
 

@@ -1,7 +1,5 @@
 """Each word's time, from where Whisper's decoder looks in the audio as it writes that word."""
 
-from __future__ import annotations
-
 import asyncio
 import unicodedata
 from collections.abc import Iterator

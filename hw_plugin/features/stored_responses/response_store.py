@@ -1,7 +1,5 @@
 """Responses that a later request may continue, in memory that all of a server's processes share."""
 
-from __future__ import annotations
-
 import functools
 import os
 import secrets

@@ -4,8 +4,6 @@ That is how clients without a store talk to vLLM, and unlike vLLM's own store it
 and reasoning.
 """
 
-from __future__ import annotations
-
 import copy
 import json
 import pickle

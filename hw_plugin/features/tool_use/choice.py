@@ -1,7 +1,5 @@
 """Chooses the parsers that read back what a model's chat template writes."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,11 +1,11 @@
 """Fills in the flags for tools and reasoning that a server was not given."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vllm.config import ModelConfig, VllmConfig
+from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.common.cli_args import resolve_default_chat_template_kwargs
 from vllm.reasoning import ReasoningParserManager
 from vllm.renderers import hf
@@ -18,10 +18,6 @@ from hw_plugin.config.features import PARSERS
 from hw_plugin.features.tool_use import choice, sample
 from hw_plugin.features.tool_use.choice import Parsers
 from hw_plugin.features.tool_use.template import ChatTemplate
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
-    from vllm.engine.arg_utils import EngineArgs
 
 _CHOSE = "hw_plugin_chose_reasoning_parser"
 

@@ -1,7 +1,5 @@
 """Gives a streaming parser one token at a time, and joins what it makes of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 

@@ -1,11 +1,9 @@
 """Corrects vLLM's parsers where they misread what Llama 3, Cohere and Mistral write."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.entrypoints.generate.base.protocol import (
     DeltaFunctionCall,
@@ -13,13 +11,11 @@ from vllm.entrypoints.generate.base.protocol import (
     DeltaToolCall,
     ExtractedToolCallInformation,
 )
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser.cohere_command import CohereCommandParser
 from vllm.parser.engine.parser_engine_config import ParserEngineConfig, ParserState, Transition
 from vllm.tool_parsers.llama_json_engine_tool_parser import LlamaJsonEngineToolParser
 from vllm.tool_parsers.utils import find_tool_name
-
-if TYPE_CHECKING:
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
 _FIRST_MEMBER = re.compile(r'\{\s*"([^"]*)"\s*:\s*(?:"([^"]*)")?')
 _KEYS_OF_A_CALL = "name", "type", "parameters", "arguments"

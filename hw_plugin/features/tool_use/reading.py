@@ -1,7 +1,5 @@
 """Has vLLM's parsers read a reply as the chat route would have them, whole and streamed."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Iterator

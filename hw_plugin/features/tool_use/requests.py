@@ -1,9 +1,7 @@
 """Sees that all of a conversation reaches the model through its template, or else refuses it."""
 
-from __future__ import annotations
-
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 from vllm.logger import init_logger
@@ -11,12 +9,10 @@ from vllm.renderers import hf
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from hw_plugin.config import releases
+from hw_plugin.config.vllm_types import OnlineRenderer
 from hw_plugin.features.tool_use import sample
 from hw_plugin.features.tool_use.sample import Message
 from hw_plugin.features.tool_use.template import ChatTemplate, resolve
-
-if TYPE_CHECKING:
-    from vllm.renderers.online_renderer import OnlineRenderer
 
 logger = init_logger("vllm.hw_plugin")
 

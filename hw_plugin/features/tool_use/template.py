@@ -8,18 +8,16 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from vllm.config import ModelConfig
 from vllm.renderers import hf
 from vllm.renderers.chat_utils import parse_chat_messages
 
 from hw_plugin.features.tool_use import call_formats, sample
 from hw_plugin.features.tool_use.sample import Message, Reply
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 Options = dict[str, Any]
 # What templates call their switch for reasoning.

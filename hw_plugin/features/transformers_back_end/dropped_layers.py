@@ -1,17 +1,13 @@
 """Refuses a model with a layer that vLLM's transformers back end would change or leave out."""
 
-from __future__ import annotations
-
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
+from hw_plugin.config.vllm_types import ModelConfig
 from hw_plugin.features.transformers_back_end.token_mixing import refuse_on_back_end
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 
 def _is_swiglu(experts: Any) -> bool:

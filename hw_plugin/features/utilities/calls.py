@@ -1,16 +1,13 @@
 """Each utility's arguments, and how a call and its errors cross to the engine and back."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import numpy as np
 from pydantic import BeforeValidator, Field, StrictBool, TypeAdapter, ValidationError
 
-if TYPE_CHECKING:
-    from vllm.v1.engine.core import EngineCore
+from hw_plugin.config.vllm_types import EngineCore
 
 
 def _from_numpy(value: object) -> object:

@@ -1,9 +1,8 @@
 """The utilities, on the engine core. They run between steps."""
 
-from __future__ import annotations
+from typing import cast
 
-from typing import TYPE_CHECKING, cast
-
+from hw_plugin.config.vllm_types import EngineCore, Scheduler
 from hw_plugin.connectors.feature import has_peers
 from hw_plugin.features.utilities import cost
 from hw_plugin.features.utilities.calls import at_most
@@ -18,10 +17,6 @@ from hw_plugin.utilities.results import (
     Scheduling,
     Transfers,
 )
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.engine.core import EngineCore
 
 
 def get_latency(core: EngineCore) -> Latency:
@@ -40,7 +35,7 @@ def get_latency(core: EngineCore) -> Latency:
 
 def get_memory_usage(core: EngineCore) -> MemoryUsage:
     weights, cache, peak = map(sum, zip(*core.collective_rpc("get_memory_usage"), strict=True))
-    pool = cast("Scheduler", core.scheduler).kv_cache_manager.block_pool
+    pool = cast(Scheduler, core.scheduler).kv_cache_manager.block_pool
     return {
         "weights_bytes": weights,
         "kv_cache_bytes": cache,

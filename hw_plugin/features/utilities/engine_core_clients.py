@@ -1,17 +1,12 @@
 """A utility as a method of the engine core, and of each of vLLM's three clients of it."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hw_plugin.config.vllm_types import AsyncMPClient, EngineCore, InprocClient, SyncMPClient
 from hw_plugin.features.utilities import calls
-
-if TYPE_CHECKING:
-    from vllm.v1.engine.core import EngineCore
-    from vllm.v1.engine.core_client import AsyncMPClient, InprocClient, SyncMPClient
 
 Method = Callable[..., Any]
 

@@ -1,7 +1,5 @@
 """The scheduler profile: one row for each step, written as a CSV file and a chart."""
 
-from __future__ import annotations
-
 import csv
 import secrets
 import time
@@ -9,15 +7,12 @@ from collections import deque
 from dataclasses import astuple, dataclass, fields
 from importlib.util import find_spec
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from hw_plugin.config import settings
+from hw_plugin.config.vllm_types import EngineCore
 from hw_plugin.features.utilities.steps import LoggedStep
 from hw_plugin.hooks.policy import Policy, Step, running_policy
 from hw_plugin.utilities.results import Profile, ProfileStarted
-
-if TYPE_CHECKING:
-    from vllm.v1.engine.core import EngineCore
 
 MAX_ROWS = 100_000
 

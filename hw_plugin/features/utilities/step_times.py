@@ -1,21 +1,16 @@
 """The worker's record of how long each step's forward pass and encoding took."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections import deque
-from typing import TYPE_CHECKING
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu.model_states.interface import ModelState
 
 from hw_plugin.config import settings
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.utilities.steps import HISTORY
 from hw_plugin.hooks.worker import Runner, StepReport, WorkerHooks
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import SchedulerOutput
 
 
 class _TimedEncoder(ModelState):

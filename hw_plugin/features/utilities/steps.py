@@ -5,12 +5,9 @@ from __future__ import annotations
 import time
 from collections import deque
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from hw_plugin.config.vllm_types import Scheduler
 from hw_plugin.hooks.policy import Policy, Step
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.scheduler import Scheduler
 
 HISTORY = 10_000
 

@@ -5,16 +5,10 @@ other kind ineligible for one step, stops admissions in a decode step, and turns
 the next prompt is longer than a whole step.
 """
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING
 
+from hw_plugin.config.vllm_types import Request, Scheduler
 from hw_plugin.hooks.policy import Policy, Step
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.request import Request
 
 # The longest that a prompt waits for others to make up min_prefill_batch, in seconds.
 PATIENCE = 0.5

@@ -1,7 +1,5 @@
 """What the readers of published checkpoints share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch

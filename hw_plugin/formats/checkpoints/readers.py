@@ -1,12 +1,11 @@
 """Which module reads each format of checkpoint, and which schemes it refuses."""
 
-from __future__ import annotations
-
 import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hw_plugin.config.features import refuse
+from hw_plugin.config.vllm_types import ModelConfig
 from hw_plugin.formats import (
     AUTO_ROUND,
     AWQ,
@@ -18,9 +17,6 @@ from hw_plugin.formats import (
     MXFP4,
     ONLINE,
 )
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 # The module that reads each format of checkpoint, and vLLM's names for it. Such a module has
 # `unsupported(scheme)` and `weights(stored, scheme, dtype)`, where a scheme is the checkpoint's

@@ -4,8 +4,6 @@ A weight is stored as pieces, each of some of its rows. A tensor of a piece is n
 WEIGHT:PIECE:FIELD. Everything else is as it was in the original checkpoint.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

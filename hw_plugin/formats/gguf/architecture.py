@@ -1,7 +1,5 @@
 """What a module in `families/` declares about each of llama.cpp's architectures."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

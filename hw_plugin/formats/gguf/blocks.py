@@ -2,8 +2,6 @@
 format in kernels/simd/formats/ that holds the same values.
 """
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Callable

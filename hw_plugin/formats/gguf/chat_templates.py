@@ -1,7 +1,5 @@
 """A GGUF file's chat templates, or its family's if it has none, as many of Ollama's do not."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 kernels/simd/formats/codebooks.h and ternary.h describe the formats.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple

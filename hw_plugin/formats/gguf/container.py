@@ -1,7 +1,5 @@
 """Opens a GGUF file, or all the parts of a split one, and checks that it is whole."""
 
-from __future__ import annotations
-
 import math
 import mmap
 import re

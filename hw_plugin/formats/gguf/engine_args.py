@@ -1,14 +1,8 @@
 """Points vLLM's arguments at the folder that stands for a GGUF file."""
 
-from __future__ import annotations
-
-import logging
-from typing import TYPE_CHECKING
-
+from hw_plugin import logger
+from hw_plugin.config.vllm_types import EngineArgs
 from hw_plugin.formats.gguf import locate
-
-if TYPE_CHECKING:
-    from vllm.engine.arg_utils import EngineArgs
 
 
 def use_folders(arguments: EngineArgs) -> None:
@@ -33,7 +27,7 @@ def use_folders(arguments: EngineArgs) -> None:
     if arguments.tokenizer == name:
         arguments.tokenizer = None
     if arguments.hf_config_path:
-        logging.getLogger("vllm.hw_plugin").warning("--hf-config-path is ignored for a GGUF file.")
+        logger.warning("--hf-config-path is ignored for a GGUF file.")
         arguments.hf_config_path = None
     # Guides to vLLM's own support for GGUF give these.
     if arguments.quantization == "gguf":

@@ -1,7 +1,5 @@
 """Refuses a file that has a key which we do not act on, unless it cannot change the result."""
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
 from hw_plugin.formats.gguf.container import File, refuse_file

@@ -3,17 +3,13 @@
 Quantized tensors are LazyWeights, so moving their rows about costs nothing and changes no value.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from hw_plugin.formats.gguf.container import File
-from hw_plugin.formats.gguf.settings import (
-    Config,
-)
+from hw_plugin.formats.gguf.settings import Config
 
 # One layer's tensors, by their names within it.
 Layer = dict[str, Tensor]

@@ -1,7 +1,5 @@
 """Tells which GGUF file a model's name means, and fetches it from the hub if it is there."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path, PurePosixPath

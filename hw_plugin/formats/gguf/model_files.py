@@ -1,10 +1,7 @@
 """Presents a GGUF file to vLLM: as a folder like any model's, and as the weights for that."""
 
-from __future__ import annotations
-
 import hashlib
 import json
-import logging
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -14,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from vllm import envs
 
-from hw_plugin import Refusal
+from hw_plugin import Refusal, logger
 from hw_plugin.config import settings
 from hw_plugin.formats import GGUF
 from hw_plugin.formats.gguf import (
@@ -32,8 +29,6 @@ from hw_plugin.formats.gguf import (
 )
 from hw_plugin.formats.gguf.container import File, refuse_file
 from hw_plugin.formats.gguf.layout import Layer
-
-logger = logging.getLogger("vllm.hw_plugin")
 
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     name: name for name in ("top_k", "top_p", "min_p")

@@ -4,8 +4,6 @@ A key is a whole name, or all of it but `.weight` or `.bias`. A star in a value 
 number of each matrix in a stack.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from hw_plugin.formats.gguf.container import File, refuse_file

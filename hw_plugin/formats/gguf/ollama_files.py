@@ -4,8 +4,6 @@ Ollama has its own names for some architectures, keys and tensors, leaves out wh
 assumed, and keeps a vision tower in the model's file. Any other file passes through unchanged.
 """
 
-from __future__ import annotations
-
 import copy
 
 from hw_plugin.formats.gguf import families

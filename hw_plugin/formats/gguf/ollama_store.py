@@ -1,7 +1,5 @@
 """Finds a model among those that Ollama has pulled. Nothing is downloaded."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

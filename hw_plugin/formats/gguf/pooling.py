@@ -1,7 +1,5 @@
 """What follows an embedder's or a reranker's last layer."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The settings that all architectures have, and those that several share."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from hw_plugin.formats.gguf import rope

@@ -1,7 +1,5 @@
 """The tokens that llama.cpp treats specially. It knows many by their text, whatever their type."""
 
-from __future__ import annotations
-
 import re
 
 from hw_plugin.formats.gguf.container import File

@@ -1,14 +1,10 @@
 """The keys and tensors of a Mamba layer, which several families have."""
 
-from __future__ import annotations
-
 from hw_plugin.formats.gguf import layout, names
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-)
+from hw_plugin.formats.gguf.settings import Config
 
 NAMES = table(
     "ssm_in=mamba.in_proj ssm_conv1d=mamba.conv1d ssm_dt.bias=mamba.dt_bias ssm_a=mamba.A_log "

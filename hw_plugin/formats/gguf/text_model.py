@@ -1,27 +1,15 @@
 """Reads a file's text model through its architecture: the configuration, and the weights."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from torch import Tensor
 
-from hw_plugin.formats.gguf import (
-    families,
-    keys,
-    layout,
-    names,
-    pooling,
-)
+from hw_plugin.formats.gguf import families, keys, layout, names, pooling
 from hw_plugin.formats.gguf.container import File, refuse_file
 from hw_plugin.formats.gguf.layout import Layer
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    common_settings,
-    is_classifier,
-)
+from hw_plugin.formats.gguf.settings import Config, common_settings, is_classifier
 
 _RANK = 4  # llama.cpp's number for a reranker's pooling.
 # The decoders that vLLM can run with every token seeing every other.

@@ -1,7 +1,5 @@
 """Builds the tokenizer that a GGUF file describes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from gguf import TokenType

@@ -1,7 +1,5 @@
 """What the vision encoders in mmproj files have in common."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

@@ -1,18 +1,12 @@
 """Apertus."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
 from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    named,
-    per_layer,
-)
+from hw_plugin.formats.gguf.settings import Config, named, per_layer
 
 TITLE = "Apertus"
 

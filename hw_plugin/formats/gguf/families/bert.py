@@ -1,20 +1,12 @@
 """Embedders and rerankers of the BERT kind."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
-from hw_plugin.formats.gguf import (
-    pooling,
-)
+from hw_plugin.formats.gguf import pooling
 from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File, refuse_file
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    is_classifier,
-    named,
-)
+from hw_plugin.formats.gguf.settings import Config, is_classifier, named
 
 TITLE = "BERT, XLM-RoBERTa, Nomic"
 

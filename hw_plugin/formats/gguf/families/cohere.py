@@ -1,14 +1,8 @@
 """Cohere's Command models."""
 
-from __future__ import annotations
-
 from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    named,
-    sliding_layers,
-)
+from hw_plugin.formats.gguf.settings import Config, named, sliding_layers
 
 TITLE = "Cohere"
 

@@ -1,22 +1,13 @@
 """DeepSeek's architecture, with latent attention, which other families share."""
 
-from __future__ import annotations
-
 import torch
 
-from hw_plugin.formats.gguf import (
-    names,
-    tokenizer,
-)
+from hw_plugin.formats.gguf import names, tokenizer
 from hw_plugin.formats.gguf.architecture import Architecture, Ollama
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    named,
-    routing,
-)
+from hw_plugin.formats.gguf.settings import Config, named, routing
 
 TITLE = "DeepSeek V2 and V3, Kimi K2, GLM-4.7-Flash"
 
@@ -62,6 +53,10 @@ _NAMES = names.SHARED_EXPERTS | table(
 )
 ARCHITECTURES = {
     "deepseek2": Architecture(
-        _deepseek2, _NAMES, [_join_latent], has_drafts=True, ollama=Ollama("glm4moelite", mend=_mend)
+        _deepseek2,
+        _NAMES,
+        [_join_latent],
+        has_drafts=True,
+        ollama=Ollama("glm4moelite", mend=_mend),
     )
 }

@@ -1,19 +1,10 @@
 """ERNIE 4.5."""
 
-from __future__ import annotations
-
-from hw_plugin.formats.gguf import (
-    names,
-)
+from hw_plugin.formats.gguf import names
 from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    expert_sizes,
-    layer_count,
-    named,
-)
+from hw_plugin.formats.gguf.settings import Config, expert_sizes, layer_count, named
 
 TITLE = "ERNIE 4.5"
 

@@ -1,19 +1,11 @@
 """Every generation of Gemma."""
 
-from __future__ import annotations
-
 from statistics import NormalDist
 from typing import Any
 
 import transformers as hf
 
-from hw_plugin.formats.gguf import (
-    layout,
-    names,
-    pooling,
-    tokenizer,
-    vision,
-)
+from hw_plugin.formats.gguf import layout, names, pooling, tokenizer, vision
 from hw_plugin.formats.gguf.architecture import Architecture, Ollama, Tower
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer

@@ -1,27 +1,16 @@
 """GLM 4 and 4.5."""
 
-from __future__ import annotations
-
 import functools
 
 import torch
 from torch import Tensor
 
-from hw_plugin.formats.gguf import (
-    keys,
-    layout,
-    names,
-)
+from hw_plugin.formats.gguf import keys, layout, names
 from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    named,
-    partly_rotary,
-    routing,
-)
+from hw_plugin.formats.gguf.settings import Config, named, partly_rotary, routing
 
 TITLE = "GLM 4 and 4.5"
 

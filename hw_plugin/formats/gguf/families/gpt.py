@@ -1,19 +1,11 @@
 """GPT-2, GPT-NeoX, BLOOM."""
 
-from __future__ import annotations
-
-from hw_plugin.formats.gguf import (
-    layout,
-)
+from hw_plugin.formats.gguf import layout
 from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    named,
-    partly_rotary,
-)
+from hw_plugin.formats.gguf.settings import Config, named, partly_rotary
 
 TITLE = "GPT-2, GPT-NeoX, BLOOM"
 

@@ -1,22 +1,12 @@
 """OpenAI's gpt-oss."""
 
-from __future__ import annotations
-
 import functools
 
-from hw_plugin.formats.gguf import (
-    layout,
-    tokenizer,
-)
+from hw_plugin.formats.gguf import layout, tokenizer
 from hw_plugin.formats.gguf.architecture import Architecture, Ollama
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    expert_sizes,
-    named,
-    sliding_layers,
-)
+from hw_plugin.formats.gguf.settings import Config, expert_sizes, named, sliding_layers
 
 TITLE = "gpt-oss"
 

@@ -1,22 +1,11 @@
 """IBM's Granite: dense, with experts, and with Mamba-2 layers."""
 
-from __future__ import annotations
-
-from hw_plugin.formats.gguf import (
-    keys,
-    layout,
-    state_spaces,
-)
+from hw_plugin.formats.gguf import keys, layout, state_spaces
 from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    expert_sizes,
-    layers_with,
-    named,
-)
+from hw_plugin.formats.gguf.settings import Config, expert_sizes, layers_with, named
 
 TITLE = "Granite"
 

@@ -1,23 +1,11 @@
 """LFM2."""
 
-from __future__ import annotations
-
-from hw_plugin.formats.gguf import (
-    keys,
-    layout,
-    names,
-    tokenizer,
-)
+from hw_plugin.formats.gguf import keys, layout, names, tokenizer
 from hw_plugin.formats.gguf.architecture import Architecture, Ollama
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    expert_sizes,
-    layers_with,
-    named,
-)
+from hw_plugin.formats.gguf.settings import Config, expert_sizes, layers_with, named
 
 TITLE = "LFM2"
 

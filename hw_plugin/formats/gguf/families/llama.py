@@ -1,27 +1,14 @@
 """Llama 1 to 3, Mistral, Mixtral, SmolLM."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import transformers as hf
 
-from hw_plugin.formats.gguf import (
-    layout,
-    names,
-    rope,
-    tokenizer,
-    vision,
-)
+from hw_plugin.formats.gguf import layout, names, rope, tokenizer, vision
 from hw_plugin.formats.gguf.architecture import Architecture, Ollama, Tower
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    expert_sizes,
-    layer_count,
-    named,
-)
+from hw_plugin.formats.gguf.settings import Config, expert_sizes, layer_count, named
 
 TITLE = "Llama 1 to 3, Mistral, Mixtral, SmolLM"
 

@@ -1,20 +1,10 @@
 """Llama 4."""
 
-from __future__ import annotations
-
-from hw_plugin.formats.gguf import (
-    layout,
-    names,
-)
+from hw_plugin.formats.gguf import layout, names
 from hw_plugin.formats.gguf.architecture import Architecture, Ollama
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    expert_sizes,
-    layer_count,
-    named,
-)
+from hw_plugin.formats.gguf.settings import Config, expert_sizes, layer_count, named
 
 TITLE = "Llama 4"
 

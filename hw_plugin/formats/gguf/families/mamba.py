@@ -1,23 +1,11 @@
 """Mamba-2, Jamba, Falcon-H1."""
 
-from __future__ import annotations
-
-from hw_plugin.formats.gguf import (
-    layout,
-    names,
-    state_spaces,
-)
+from hw_plugin.formats.gguf import layout, names, state_spaces
 from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    expert_sizes,
-    layer_count,
-    layers_with,
-    named,
-)
+from hw_plugin.formats.gguf.settings import Config, expert_sizes, layer_count, layers_with, named
 
 TITLE = "Mamba-2, Jamba, Falcon-H1"
 

@@ -1,20 +1,10 @@
 """MiniMax-M2."""
 
-from __future__ import annotations
-
-from hw_plugin.formats.gguf import (
-    keys,
-    names,
-)
+from hw_plugin.formats.gguf import keys, names
 from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    expert_sizes,
-    named,
-    partly_rotary,
-)
+from hw_plugin.formats.gguf.settings import Config, expert_sizes, named, partly_rotary
 
 TITLE = "MiniMax-M2"
 

@@ -1,22 +1,12 @@
 """Nemotron-H."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
-from hw_plugin.formats.gguf import (
-    layout,
-    state_spaces,
-)
+from hw_plugin.formats.gguf import layout, state_spaces
 from hw_plugin.formats.gguf.architecture import Architecture, Ollama
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    layer_count,
-    named,
-    routing,
-)
+from hw_plugin.formats.gguf.settings import Config, layer_count, named, routing
 
 TITLE = "Nemotron-H"
 

@@ -1,20 +1,10 @@
 """OLMo 1 to 3, OLMoE."""
 
-from __future__ import annotations
-
-from hw_plugin.formats.gguf import (
-    layout,
-)
+from hw_plugin.formats.gguf import layout
 from hw_plugin.formats.gguf.architecture import Architecture, Ollama
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    expert_sizes,
-    named,
-    sliding_layers,
-    two_ropes,
-)
+from hw_plugin.formats.gguf.settings import Config, expert_sizes, named, sliding_layers, two_ropes
 
 TITLE = "OLMo 1 to 3, OLMoE"
 

@@ -1,20 +1,10 @@
 """Phi."""
 
-from __future__ import annotations
-
-from hw_plugin.formats.gguf import (
-    names,
-)
+from hw_plugin.formats.gguf import names
 from hw_plugin.formats.gguf.architecture import Architecture
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.names import table
-from hw_plugin.formats.gguf.settings import (
-    Config,
-    expert_sizes,
-    named,
-    partly_rotary,
-    present,
-)
+from hw_plugin.formats.gguf.settings import Config, expert_sizes, named, partly_rotary, present
 
 TITLE = "Phi"
 

@@ -1,7 +1,5 @@
 """Every generation of Qwen: dense, with experts, with a gated delta net, and with images."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +7,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from hw_plugin.formats.gguf import (
-    keys,
-    layout,
-    pooling,
-    state_spaces,
-    tokenizer,
-    vision,
-)
+from hw_plugin.formats.gguf import keys, layout, pooling, state_spaces, tokenizer, vision
 from hw_plugin.formats.gguf.architecture import Architecture, Ollama, Tower
 from hw_plugin.formats.gguf.container import File, refuse_file
 from hw_plugin.formats.gguf.layout import Layer
@@ -248,7 +239,11 @@ def _plain(model_type: str, name: str, **more: Any) -> Architecture:
     return Architecture(_qwen(model_type, f"{name}ForCausalLM"), _QWEN, **own | more)
 
 
-_HYBRID = {"rearrange": (_restore_hybrid, _restore_gate), "adds_one_to_norms": True, "has_drafts": True}
+_HYBRID = {
+    "rearrange": (_restore_hybrid, _restore_gate),
+    "adds_one_to_norms": True,
+    "has_drafts": True,
+}
 _VL3 = {"tower": _VISION3, "ollama": Ollama("", "qwen2", _assume_sections, vision.HALVES)}
 _QWEN35 = _HYBRID | {"tower": _VISION3, "ollama": Ollama(splitting="qwen35", pixels=vision.HALVES)}
 ARCHITECTURES = {
