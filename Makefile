@@ -19,7 +19,7 @@ ifndef WITHOUT_$(TORCH)
 $(error TORCH is "$(TORCH)". Set it to pypi, cpu or installed)
 endif
 
-.PHONY: install setup serve test test-threads test-emulated test-full test-upstream lint format docs support lock wheel
+.PHONY: install setup serve test test-threads test-emulated test-full test-vllm test-upstream lint format docs support lock wheel
 
 # What serving needs, and no more.
 install: .venv/serve-$(TORCH).stamp $(LIBRARY)
@@ -31,6 +31,7 @@ serve: install
 	$(BIN)/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: setup
+	$(BIN)/python -m tests.models test
 	$(PYTEST) -m "not emulated and not full" $(ARGS)
 
 # Needs qemu-user, and the cross compiler for whichever of x86-64 and AArch64 this is not.
@@ -47,7 +48,13 @@ test-threads: setup
 # One part of eight: make test-full PART=2/8
 PART ?= 1/1
 test-full: setup
+	$(BIN)/python -m tests.models test full
 	$(PYTEST) --part $(PART) --resume $(ARGS)
+
+# vLLM's own tests, as tests/vllm_suite/chosen.toml lists them. Only they need these two packages.
+test-vllm: setup
+	$(INSTALL) --quiet --no-deps --target build/vllm-suite-packages pytest-asyncio==1.5.0 tblib==3.2.2
+	$(BIN)/python -m tests.vllm_suite $(ARGS)
 
 # The engine tests on another release of vLLM: make test-upstream VLLM=0.35.0
 # That release, and whatever else it needs that .venv lacks, goes in a folder ahead of .venv's.

@@ -2,12 +2,15 @@
 
 import argparse
 import hashlib
+import json
 import subprocess
-import zlib
+from pathlib import Path
 
 import pytest
 
 CACHE_KEY = "hw_plugin/passed"
+# Roughly how long the `full` tests of each file or build take. It only balances the parts.
+SECONDS = Path(__file__).with_name("seconds.json")
 
 
 def _part(text):
@@ -62,7 +65,19 @@ def _keep(config, items, is_kept):
     config.hook.pytest_deselected(items=dropped)
 
 
+def unit_of(item):
+    """Returns the name of the tests that must share a part, since they share engines or a build."""
+    build = getattr(item, "callspec", None) and item.callspec.params.get("remote")
+    return build.partition("-")[0] if build else f"{item.path.parent.name}/{item.path.stem}"
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Keeps the files of one part. A file is never divided, since its tests share engines."""
+    """Keeps one part. The longest units are dealt first, each to the part that has least so far."""
     index, count = config.getoption("part")
-    _keep(config, items, lambda item: zlib.crc32(item.path.name.encode()) % count == index - 1)
+    seconds = dict.fromkeys(map(unit_of, items), 1) | json.loads(SECONDS.read_text())
+    totals, parts = [0] * count, {}
+    for unit in sorted(seconds, key=lambda unit: (-seconds[unit], unit)):
+        parts[unit] = totals.index(min(totals))
+        totals[parts[unit]] += seconds[unit]
+    _keep(config, items, lambda item: parts[unit_of(item)] == index - 1)

@@ -8,12 +8,15 @@ import contextlib
 import json
 import logging
 import os
+import platform
 import re
 import shutil
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
+
+import pytest
 
 RELEASE = "llama_cpp_python-0.3.38"
 BUILD = Path(__file__).parents[2] / "build"
@@ -39,6 +42,8 @@ def convert(*jobs):
 
 
 def _program(name):
+    if platform.machine() != "x86_64" and not shutil.which(name):
+        pytest.skip("conda-forge builds llama.cpp for x86-64 alone.")
     assert shutil.which(name), f"This needs {name} on the PATH. conda-forge's llama.cpp has it."
     return name
 

@@ -123,7 +123,6 @@ def test_an_image_that_the_tower_cannot_encode(tmp_path):
         assert [*map(bits, others)] == [*map(bits, llm.generate(healthy, scored(4)))]
 
 
-@full
 def test_faults_in_pooling(tmp_path):
     torch.manual_seed(0)
     model = hf.BertModel(hf.BertConfig(**tiny_media.TEXT))
@@ -164,7 +163,6 @@ def test_the_default_type_does_not_overflow(tmp_path):
         assert halves == [True]
 
 
-@full
 def test_an_overflow_of_float16_names_the_flag(tmp_path, capfd):
     with tiny.start(overflowing(tmp_path), dtype="float16") as llm:
         (output,) = llm.generate(random_prompts([20]), scored())

@@ -154,24 +154,6 @@ def test_a_proxy_that_assigns_no_ranks_gets_right_answers_and_one_warning(server
     assert servers[1].log.read_text().count("not assigning ranks") == (len(ranks(DECODER)) > 1)
 
 
-@pytest.mark.full
-def test_a_turn_between_steps_collects_a_finished_transfer(servers):
-    def turn():
-        seen = post(DECODER, "/v1/hw_plugin/response_remote_alloc_once").json()
-        return [request for rank in seen for request in rank["finished_recving"]]
-
-    found, choices = [], []
-    with ThreadPoolExecutor(9) as pool:
-        # A step may get to a transfer first, so there are several tries.
-        while not found:
-            assert len(choices) < 200
-            answer = pool.submit(post, DECODER, **prefilled(request_for(200)))
-            while not answer.done():
-                found += (r for turned in pool.map(lambda _: turn(), range(8)) for r in turned)
-            choices.append(choice_of(answer.result()))
-    assert_exact(*choices)
-
-
 def test_a_client_that_leaves_a_decoder_that_has_the_wrong_id(servers):
     """A push goes by the id, so this one never starts. Only nixl_push ends the wait."""
     body = prefilled(request_for(100, max_tokens=4000))

@@ -23,7 +23,7 @@ COMMANDS = re.findall(r"```bash\n(.*?)```", PAGE, re.DOTALL)
 ENCODER, LANGUAGE, PROXY = URLS = [f"http://127.0.0.1:{port}" for port in (8210, 8220, 8200)]
 MAX_BYTES = int(7.5 * ENTRY_BYTES)
 
-pytestmark = pytest.mark.full
+full = pytest.mark.full
 
 
 class Deployment:
@@ -89,6 +89,7 @@ def test_the_split_answers_as_one_instance_which_has_parity(split):
     assert "Slow path: The multimodal" not in split.alone.log.read_text()
 
 
+@full
 def test_streams_errors_and_the_rank_pass_through(split):
     image, encoded = new_image(), count(LANGUAGE, "encoded")
     reply = ask(PROXY, image, stream=True, rank=0)
@@ -100,6 +101,7 @@ def test_streams_errors_and_the_rank_pass_through(split):
         assert not through.ok
 
 
+@full
 def test_an_encoder_finishes_text_too(split):
     assert ask(ENCODER, logprobs=False).json()["usage"]["completion_tokens"] == 0
 
@@ -131,6 +133,7 @@ def test_a_clients_id_is_no_path(split):
     assert set(split.folder.iterdir()) == split.entries()
 
 
+@full
 def test_a_full_disk(split):
     mount = ["mount", "-t", "tmpfs", "-o", "size=8k", "tmpfs", split.folder]
     if subprocess.run(mount).returncode:
@@ -147,6 +150,7 @@ def test_a_full_disk(split):
     assert split.stored(image).exists()
 
 
+@full
 def test_ten_times_the_limit(split):
     images = [new_image() for _ in range(10 * MAX_BYTES // ENTRY_BYTES)]
     with ThreadPoolExecutor(12) as pool:  # More at once than the store holds.
@@ -157,6 +161,7 @@ def test_ten_times_the_limit(split):
     assert count(ENCODER, "evicted") >= len(images) - 7
 
 
+@full
 def test_two_encoders_race_on_one_key(split):
     config = json.dumps(vision.store("ec_producer", split.folder, max_bytes=MAX_BYTES))
     with launch(MODEL, *vision.OPTIONS, "--ec-transfer-config", config, env=vision.ENV) as rival:
@@ -171,6 +176,7 @@ def test_two_encoders_race_on_one_key(split):
         assert count(LANGUAGE, "encoded") == encoded
 
 
+@full
 def test_an_encoder_is_killed_and_restarted(split):
     image = new_image()
     entry = split.stored(image)

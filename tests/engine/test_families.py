@@ -2,9 +2,9 @@
 
 import random
 import re
+import shutil
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 from vllm.config import KVTransferConfig
 from vllm.utils.network_utils import get_open_port
@@ -13,6 +13,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from hw_plugin.formats import ONLINE
 from hw_plugin.layers.linear import PackedWeight
 from hw_plugin.native import library
+from tests.engine import test_quantization as quantization
 from tests.engine import tiny, tiny_media
 from tests.engine.families import FAMILIES
 from tests.engine.parity import (
@@ -162,29 +163,31 @@ def test_on_two_ranks(tmp_path, name):
         check(llm, name)
 
 
-def keep_only_signs(name, weight):
-    """Every format holds such matrices exactly, however vLLM fuses, splits or transposes them."""
-    if weight.dim() < 2 or re.search(r"A_log|(gate|router)\.(layer\.)?weight", name):
-        return weight
-    return torch.where(weight < 0, -1, 1) * weight.std()
-
-
 def formats_in_use(runner):
     weights = [w for w in runner.model.parameters() if isinstance(w, PackedWeight)]
     return {part.packed.format.name for weight in weights for part in weight.parts}
+
+
+def rounded(folder, method):
+    """Returns a copy of a checkpoint, with the floats that quantizing rounds its weights to."""
+    out = quantization.quantize(folder, folder.with_name("saved"), method)
+    weights = quantization.rounded_weights(out, folder, method)
+    plain = shutil.copytree(folder, folder.with_name("plain"))
+    save_file(weights, plain / "model.safetensors")
+    return plain
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("method", ONLINE)
 @pytest.mark.parametrize("name", KINDS)
 def test_quantized(tmp_path, name, method):
-    folder = save(name, tmp_path)
+    folder = save(name, tmp_path / "model")
     rewrite(folder, weaken_experts)
-    rewrite(folder, keep_only_signs)
+    plain = rounded(folder, method)
     with start(name, folder, quantization=method) as llm:
         formats = {format.partition("_")[0] for format in on_runner(llm, formats_in_use)}
         assert f"int{ONLINE[method]}" in formats
-        check(llm, name, folder)
+        check(llm, name, plain)
 
 
 @pytest.mark.full

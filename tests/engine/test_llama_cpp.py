@@ -10,8 +10,9 @@ from tests.engine import gguf_models, http, llama_cpp
 from tests.engine.gguf_models import CHANGES, edited, start
 from tests.engine.parity import LIMITS, random_prompts, scored
 
-pytestmark = pytest.mark.full
+full = pytest.mark.full
 converted = gguf_models.converted
+QUICK = "llama", "gemma3_text"
 PROMPTS = random_prompts([1, 2, 30, 150, 390])
 TEXT = "It's 12345 o'clock,\n\n  d\u00e9j\u00e0 vu<|endoftext|> \u4f60\u597d</s>x"
 
@@ -44,7 +45,9 @@ def compare(name, file):
     assert gaps.max() <= worst
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[full] * (name not in QUICK)) for name in CHANGES]
+)
 def test_an_architecture(converted, tmp_path, name):
     file = converted[name].root / "f32.gguf"
     if name in ("qwen3_5", "qwen3_5_text"):
@@ -61,6 +64,7 @@ def test_an_architecture(converted, tmp_path, name):
 YARN = {".rope.scaling.type": "yarn", ".rope.scaling.factor": 4.0}
 
 
+@full
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
@@ -86,6 +90,7 @@ def test_keys_that_todays_converter_does_not_write(converted, tmp_path, name, ke
     compare(name, edited(converted[name].root / "f32.gguf", tmp_path / "edited.gguf", keys))
 
 
+@full
 @pytest.mark.parametrize("pooling", [1, 2, 3])
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
 def test_a_decoder_that_embeds_in_both_directions(converted, tmp_path, name, pooling):

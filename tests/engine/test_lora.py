@@ -177,7 +177,6 @@ def test_an_evicted_adapter_whose_files_have_gone(tmp_path, monkeypatch, hijack,
         assert_matches(references[1], again)
 
 
-@pytest.mark.full
 def test_adapters_outlive_a_reload_and_a_recapture(tmp_path):
     base = tiny.save(tmp_path / "base", "llama", tie_word_embeddings=False)
     references, requests = save_adapters(base, tmp_path)

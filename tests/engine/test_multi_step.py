@@ -91,7 +91,6 @@ def test_inputs_that_a_hook_derives_from_the_token(tmp_path, monkeypatch):
     assert results[0] == results[1]
 
 
-@pytest.mark.full
 def test_stop_strings_and_penalties_on_a_real_model(monkeypatch):
     params = [
         scored(40, stop=["five"], logprobs=2),

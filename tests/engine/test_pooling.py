@@ -62,7 +62,6 @@ def test_embeddings_of_mixed_lengths(options, limit):
     support.matched(llm.llm_engine.vllm_config)
 
 
-@pytest.mark.full
 @torch.no_grad()
 def test_a_cross_encoder_scores_pairs():
     query, passages = "What is the capital of France?", ["Paris is France's capital.", *TEXTS]

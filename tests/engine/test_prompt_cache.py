@@ -265,7 +265,6 @@ def test_the_kv_of_a_failed_step_is_not_kept(tmp_path, cache, stages):
         assert ask(llm) == (expected, 288)
 
 
-@full
 def test_nothing_is_shared_that_has_other_bits(tmp_path, cache, monkeypatch):
     folder = families.save("llama", tmp_path / "model")
     other = families.save("llama", tmp_path / "other", initializer_range=0.2)
@@ -327,7 +326,6 @@ def test_steps_go_on_while_a_rename_hangs(tmp_path, cache):
         assert ask(llm) == (expected, 288)
 
 
-@full
 def test_an_adapter_is_known_by_its_files(tmp_path, cache):
     folder = families.save("llama", tmp_path / "model")
     _, (_, one, two) = lora.save_adapters(folder, tmp_path, lora.ADAPTERS[:2])

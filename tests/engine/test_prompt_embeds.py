@@ -48,7 +48,6 @@ def test_in_a_batch_with_tokens_chunked_and_cached(tmp_path, family, options):
             assert bits(good) == bits(outputs[2])
 
 
-@full
 def test_after_a_preemption(tmp_path):
     model = tiny.save(tmp_path, "llama")
     table = AutoModelForCausalLM.from_pretrained(model).get_input_embeddings().weight.data

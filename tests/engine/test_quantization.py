@@ -1,5 +1,6 @@
 """hw_int8 and hw_int4, as a model loads and from a saved checkpoint."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -43,7 +44,14 @@ def quantize_command(source, out, method):
 
 
 def quantize(source, out, method):
-    subprocess.run(quantize_command(source, out, method), check=True)
+    """Runs the command in a fork, which has vLLM imported already."""
+    arguments = [*map(str, quantize_command(source, out, method)[3:])]
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(cli.main(arguments))
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 0
     return out
 
 
@@ -59,6 +67,19 @@ def floats_of(folder, plain):
     config = (folder / "config.json").read_text().replace("quantization_config", "was")
     (plain / "config.json").write_text(config)
     return plain
+
+
+def rounded_weights(folder, model, method):
+    """Returns the floats that the saved codes stand for, once they are seen to be the model's."""
+    weights = saved.weights(stored_in(folder).items(), {}, torch.float32)
+    found, originals = {name: (x + 0).contiguous() for name, x in weights}, stored_in(model)
+    errors = [
+        (x - originals[name]).norm() / originals[name].norm()
+        for name, x in found.items()
+        if x.is_floating_point()
+    ]
+    assert 0.001 < max(errors) <= (0.01 if method == "hw_int8" else 0.1)
+    return found
 
 
 def answers(llm):
@@ -97,11 +118,7 @@ def test_a_saved_checkpoint_has_the_bits_of_quantizing_at_load(tmp_path, family,
         n for n, x in stored_in(out).items() if ":" not in n and x.numel() > 2000 and "wpe" not in n
     ]
     plain = floats_of(out, tmp_path / "plain")
-    for name, weight in stored_in(plain).items():
-        original = stored_in(model)[name]
-        assert (weight - original).norm() <= original.norm() * (
-            0.01 if method == "hw_int8" else 0.1
-        )
+    rounded_weights(out, model, method)
     with tiny.start(model, quantization=method) as llm:
         check(llm, plain)
         expected = answers(llm)
@@ -172,7 +189,6 @@ def test_two_level_scales_in_version_1():
     assert torch.equal(weight + 0, (torch.tensor([-5, 2]).repeat(256) * steps)[None])
 
 
-@full
 def test_an_interrupted_write_leaves_nothing_that_looks_whole(tmp_path):
     with subprocess.Popen(quantize_command(SMOL, tmp_path / "out", "hw_int4")) as writer:
         while not [*tmp_path.rglob("codes-00003.safetensors")]:

@@ -152,7 +152,6 @@ def test_a_classifier(tmp_path):
         check(llm, lambda given: llm.classify(given, use_tqdm=False), prompts)
 
 
-@pytest.mark.full
 def test_dynamic_rotary_scaling_follows_each_tokens_own_position(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     folder = tiny.save(tmp_path, "llama", rope_parameters=rope, max_position_embeddings=40)

@@ -14,7 +14,15 @@ import hijacks
 from hw_plugin.features.slicing import policy
 from hw_plugin.native import library
 from tests.engine import tiny_media
-from tests.engine.parity import assert_parity, bits, engine, on_runner, scored, tower_blocks, tower_calls
+from tests.engine.parity import (
+    assert_parity,
+    bits,
+    engine,
+    on_runner,
+    scored,
+    tower_blocks,
+    tower_calls,
+)
 
 TEXT, FAMILY = "Some plain words.", "qwen2_5_vl"
 OPTIONS = tiny_media.OPTIONS | {"limit_mm_per_prompt": {"video": 0}, "enable_prefix_caching": False}

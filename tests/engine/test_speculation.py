@@ -210,7 +210,6 @@ def test_eagle3(tmp_path):
     check("llama", target, {"method": "eagle3", "model": str(head), "num_speculative_tokens": 3})
 
 
-@full
 def test_with_adapters(tmp_path):
     base = tiny.save(tmp_path / "base", "llama", tie_word_embeddings=False)
     adapters, results = lora.save_adapters(base, tmp_path)[1], []
@@ -227,7 +226,6 @@ def test_with_adapters(tmp_path):
     assert results[0] == results[1]
 
 
-@full
 def test_grammars_stop_strings_and_bad_words_on_a_real_model():
     prompt = (
         'Repeat: {"name": "Ada", "age": 36} {"name": "Ada", "age": 36} {"name": "Ada", "age": 36} '

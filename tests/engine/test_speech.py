@@ -3,7 +3,6 @@
 import io
 
 import numpy as np
-import pytest
 import requests
 import soundfile
 import torch
@@ -54,7 +53,6 @@ def test_parity_as_requests_join_and_leave():
     support.matched(llm.llm_engine.vllm_config)
 
 
-@pytest.mark.full
 def test_the_transcription_route():
     file = io.BytesIO()
     soundfile.write(file, sound(3, 500), RATE, format="WAV")

@@ -15,7 +15,7 @@ from transformers import pipeline
 from hw_plugin_tools.bench.voice import RATE, SENTENCES, speak, wav, words
 from tests.engine.servers import launch
 
-pytestmark = pytest.mark.full
+full = pytest.mark.full
 MODEL = "openai/whisper-base"
 # A sentence has 14 words or more. Whisper mishears a few in a row at most.
 LONGEST_LOSS = 4
@@ -55,7 +55,7 @@ def losses(server, recordings, kind):
     return [longest_loss(said, reply["text"]) for (said, _), reply in pairs]
 
 
-@pytest.mark.parametrize("kind", ["json", "verbose_json"])
+@pytest.mark.parametrize("kind", [pytest.param("json", marks=full), "verbose_json"])
 def test_no_speech_is_lost_or_repeated_at_a_seam(server, recordings, kind):
     assert max(losses(server, recordings, kind)) <= LONGEST_LOSS
 
@@ -75,6 +75,7 @@ def test_subtitles_are_the_segments(server, recordings):
         assert re.findall(" --> .*\n(.*)", reply.text) == [s["text"].strip() for s in segments]
 
 
+@full
 @pytest.mark.parametrize("route", ["transcriptions", "translations"])
 def test_text_streams_and_errors(server, route):
     audio = wav(speak(SENTENCES[1]))
@@ -114,7 +115,7 @@ def streamed(server, audio, **fields):
     return "".join(c["delta"]["content"] for event in events for c in event["choices"]), events
 
 
-@pytest.mark.parametrize("language", ["en", None])
+@pytest.mark.parametrize("language", [pytest.param("en", marks=full), None])
 @pytest.mark.parametrize(
     "samples", [noise(12), noise(40, 0), noise(0.2, 0), bumps(12)], ids=[*"abcd"]
 )
@@ -130,6 +131,7 @@ def test_silence_gives_no_text(server, samples, language):
     assert post(server, audio, "json", language="klingon").status_code == 400
 
 
+@full
 @pytest.mark.parametrize("loudness", [1, 0.003])
 def test_a_short_or_quiet_answer_is_not_taken_for_silence(server, loudness):
     audio = wav(np.concatenate([noise(3, 0), speak("Good morning."), noise(3, 0)]) * loudness)
@@ -137,6 +139,7 @@ def test_a_short_or_quiet_answer_is_not_taken_for_silence(server, loudness):
     assert words(streamed(server, audio)[0]) == ["good", "morning"]
 
 
+@full
 def test_times_stay_right_after_silences(server):
     pauses, parts, starts = (9, 3, 70, 12), [], []
     for pause, sentence in zip(pauses, SENTENCES, strict=False):
@@ -156,6 +159,7 @@ def test_times_stay_right_after_silences(server):
         assert min(abs(segment["start"] - start) for segment in verbose["segments"]) < 0.8
 
 
+@full
 @pytest.mark.parametrize("before", [noise(45), bumps(60)], ids=["steady", "bumps"])
 def test_the_language_is_detected_on_speech(server, before):
     text = "Guten Morgen, meine Damen und Herren. Heute ist das Wetter in Deutschland sehr schön."
@@ -164,6 +168,7 @@ def test_the_language_is_detected_on_speech(server, before):
     assert post(server, audio, "verbose_json", language=None).json()["language"] == "de"
 
 
+@full
 def test_words_have_the_times_that_transformers_gives_them(server):
     samples = speak(" ".join(SENTENCES[:3]))
     found = post(server, wav(samples), "verbose_json", **WORDS).json()["words"]
@@ -180,6 +185,7 @@ def test_words_have_the_times_that_transformers_gives_them(server):
     assert "verbose_json" in post(server, wav(samples), "json", **WORDS).json()["error"]["message"]
 
 
+@full
 @pytest.mark.parametrize("flags", ["--tensor-parallel-size 2", "--quantization hw_int8"])
 def test_words_with_other_features(server, flags):
     def starts(server):
@@ -191,12 +197,14 @@ def test_words_with_other_features(server, flags):
         assert starts(other) == pytest.approx(starts(server), abs=0.1)
 
 
+@full
 def test_a_long_recording_that_repeats_itself_is_not_sampled_again(server):
     said = " ".join([SENTENCES[1]] * 8)
     heard = post(server, wav(speak(said)), "json").json()["text"]
     assert {*words(heard)} <= {*words(said), "listen"}
 
 
+@full
 def test_an_hours_recording(server, tmp_path):
     minute = np.concatenate([speak(SENTENCES[1]), np.zeros(60 * RATE)])[: 60 * RATE]
     with soundfile.SoundFile(file := tmp_path / "a.wav", "w", RATE, 2) as writer:
@@ -217,6 +225,7 @@ def test_an_upload_past_the_limit_is_refused():
         assert requests.post(request.url, iter([request.body]), headers=kind).status_code == 413
 
 
+@full
 def test_without_the_hijack_sentences_are_lost(recordings):
     off = {"HW_PLUGIN_HIJACK_TRANSCRIPTS": "off"}
     with launch(MODEL, env=off) as server:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import csv
+import functools
 import gc
 import inspect
 import json
@@ -16,11 +17,14 @@ import torch
 from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.network_utils import get_open_port
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from hw_plugin.features.utilities import unchunked
 from tests.engine import tiny
+from tests.engine.http import eventually
 from tests.engine.parity import assert_parity, on_runner, random_prompts, scored
 
 OPTIONS = {"enable_prefix_caching": False, "num_gpu_blocks_override": 12}
@@ -278,3 +282,32 @@ def test_under_pipeline_parallelism(model):
         assert flops == pytest.approx(counted_by_torch(model, 2, 20, 4), rel=0.005)
         assert info["prefill"]["hfu"] > 0 < info["decode"]["hfu"]
         assert all(llm.collective_rpc(lambda w: w.model_runner.graphs.steps["replayed"]))
+
+
+def test_a_turn_between_steps_collects_a_finished_transfer(model, monkeypatch, request):
+    """The prefiller is in this process and takes no step, so only a turn can see the transfer."""
+
+    def instance():
+        monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(get_open_port()))
+        transfer = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
+        return tiny.start(model, kv_transfer_config=transfer)
+
+    def answer(llm, params):
+        extra = {"kv_transfer_params": params}
+        return llm.generate(random_prompts([50]), scored(1, extra_args=extra))[0]
+
+    request.addfinalizer(functools.partial(tiny.forget_in_process_engine, torch.get_num_threads()))
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    with instance() as decoder:
+        monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        with instance() as prefiller:
+            core = prefiller.llm_engine.engine_core
+            params = answer(prefiller, {"do_remote_decode": True}).kv_transfer_params
+            assert core.response_remote_alloc_once()["finished_sending"] == []
+            assert answer(decoder, params).num_cached_tokens >= 49
+            sent = [params["remote_request_id"]]
+            eventually(lambda: core.response_remote_alloc_once()["finished_sending"] == sent, 10)
+            usage = core.get_memory_usage()
+            assert usage["free_blocks"] < usage["num_blocks"] - 1
+            core.get_output()  # The next step hands what the turn found to the scheduler.
+            assert core.get_memory_usage()["free_blocks"] == usage["num_blocks"] - 1

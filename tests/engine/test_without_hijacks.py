@@ -17,6 +17,7 @@ import hijacks
 from hw_plugin.config import releases
 from hw_plugin.host import Host, Memory
 from hw_plugin.native import library
+from hw_plugin.startup import admission
 from tests.engine import (
     test_defaults,
     test_embedders,
@@ -63,7 +64,6 @@ ELSEWHERE = {
     "long_inputs": "test_direct.py::test_without_the_hijack_a_long_input_is_not_named",
     "token_labels": "test_published_encoders.py::test_without_the_hijack_tokens_have_no_labels",
     "qwen3_reranker": "test_embedders.py::test_qwen3s_reranker_is_told_by_its_name_or_its_card",
-    "model_admission": "test_serve.py::test_without_the_hijack_it_is_refused",
     "token_deltas": "test_tool_formats.py::test_without_the_hijack_tokens_are_lost",
     "start_up_errors": "test_mistakes.py::test_without_the_hijack_the_cause_is_not_last",
     "graceful_shutdown": "test_shutdown.py::test_without_the_hijack_a_dead_engine_is_a_success",
@@ -71,7 +71,6 @@ ELSEWHERE = {
     "ec_connector": "test_encoder_runner.py::test_without_the_hijack_a_lost_entry_kills_the_engine",
     "encoder_slices": "test_slices.py::test_without_the_hijack_one_step_encodes_the_image",
     "lost_adapters": "test_lora.py::test_an_evicted_adapter_whose_files_have_gone",
-    "prompt_cache": "test_prompt_cache.py::test_refusals",
     "transcripts": "test_transcripts.py::test_without_the_hijack_sentences_are_lost",
     "nixl_idle": "test_disaggregation_without_hijacks.py::test_a_thread_spins_and_blocks_leak",
 }
@@ -218,6 +217,36 @@ def test_without_lora_preload(llama, monkeypatch):
     hijacks.declared()["lost_adapters"].undo()
     with tiny.start(llama, enable_lora=True) as llm, pytest.raises(EngineDeadError):
         llm.generate(random_prompts([5]), lora_request=LoRARequest("a", 1, str(llama / "none")))
+
+
+def test_without_prompt_cache(tmp_path):
+    """An adapter's blocks keep their hashes when its files change."""
+    from vllm.utils.hashing import sha256_cbor
+    from vllm.v1.core import kv_cache_utils
+    from vllm.v1.request import Request
+
+    def hashes(content):
+        (tmp_path / "adapter_model.safetensors").write_bytes(content)
+        options = {
+            "lora_request": LoRARequest("a", 1, str(tmp_path)),
+            "block_hasher": kv_cache_utils.get_request_block_hasher(16, sha256_cbor),
+        }
+        return Request("id", [*range(40)], scored(), None, **options).block_hashes
+
+    kv_cache_utils.init_none_hash(sha256_cbor)
+    assert hashes(b"one") == hashes(b"another") != []
+
+
+@full
+def test_without_model_admission(llama, monkeypatch):
+    """The weights load, and nobody was asked for room."""
+    monkeypatch.setattr(admission, "wait_for_room", (asked := []).append)
+    with tiny.start(llama):
+        assert not asked
+    monkeypatch.delenv("HW_PLUGIN_HIJACK_MODEL_ADMISSION")
+    hijacks.install()
+    with tiny.start(llama):
+        assert len(asked) == 1
 
 
 def test_without_nixl_checks(llama):

@@ -3,7 +3,6 @@
 import json
 import struct
 from pathlib import Path
-from pathlib import Path
 from unicodedata import is_normalized
 
 import gguf
