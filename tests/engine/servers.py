@@ -15,6 +15,7 @@ import psutil
 import setproctitle
 from vllm.utils.network_utils import get_open_port
 
+from hw_plugin_tools import cli
 from hw_plugin_tools.bench import server
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -54,9 +55,7 @@ class _Forked(psutil.Process):
         self.args = command
         arguments = command[len(server.VLLM) :], env, stdout.name, os.getcwd()
         self._child = _CONTEXT.Process(target=_main, args=arguments, name="MainProcess")
-        # Fixtures set variables, which must not reach the shared process if it starts now.
-        with mock.patch.dict(os.environ, _ENVIRONMENT, clear=True):
-            self._child.start()
+        _start(self._child)
         super().__init__(self._child.pid)
 
     def poll(self):
@@ -64,6 +63,26 @@ class _Forked(psutil.Process):
 
 
 _ENVIRONMENT = dict(os.environ)
+
+
+def _start(child):
+    # Fixtures set variables, which must not reach the shared process if it starts now.
+    with mock.patch.dict(os.environ, _ENVIRONMENT, clear=True):
+        child.start()
+
+
+def _tool_main(arguments):
+    sys.exit(cli.main(arguments))
+
+
+def run_tool(*arguments):
+    """Runs `hw-plugin` and returns its exit code.
+
+    It cannot fork from the test's own process, where torch's threads would hang after a fork.
+    """
+    _start(child := _CONTEXT.Process(target=_tool_main, args=([*map(str, arguments)],)))
+    child.join()
+    return child.exitcode
 
 
 def launch(model, *options, env=None, prefix=()):

@@ -1,6 +1,5 @@
 """hw_int8 and hw_int4, as a model loads and from a saved checkpoint."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -14,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from hw_plugin.formats.checkpoints import saved
 from hw_plugin_tools import cli
-from tests.engine import tiny
+from tests.engine import servers, tiny
 from tests.engine.families import FAMILIES
 from tests.engine.parity import (
     SMOL,
@@ -44,14 +43,7 @@ def quantize_command(source, out, method):
 
 
 def quantize(source, out, method):
-    """Runs the command in a fork, which has vLLM imported already."""
-    arguments = [*map(str, quantize_command(source, out, method)[3:])]
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(cli.main(arguments))
-    )
-    child.start()
-    child.join()
-    assert child.exitcode == 0
+    assert servers.run_tool(*quantize_command(source, out, method)[3:]) == 0
     return out
 
 

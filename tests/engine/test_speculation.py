@@ -186,12 +186,13 @@ def test_mtp(tmp_path, name):
 
 @full
 def test_eagle3(tmp_path):
+    """The random head drafts only tokens 6 to 9, so it often hits the requests' allowed 7 to 9."""
     target, head = (
         families.save("llama", tmp_path / "target", num_hidden_layers=8),
         tmp_path / "head",
     )
     config = AutoConfig.from_pretrained(target, num_hidden_layers=1)
-    config.architectures, config.draft_vocab_size = ["LlamaForCausalLMEagle3"], 240
+    config.architectures, config.draft_vocab_size = ["LlamaForCausalLMEagle3"], 4
     config.save_pretrained(head)
     weights, width = load_file(target / "model.safetensors"), config.hidden_size
     own = layer_like(weights, "model.layers.0.", "midlayer.")
@@ -202,10 +203,7 @@ def test_eagle3(tmp_path):
     }
     own |= {f"{norm}.weight": torch.ones(width) for norm in ("midlayer.hidden_norm", "norm")}
     own["fc.weight"] = torch.eye(width).repeat(1, 3)
-    own["lm_head.weight"], own["d2t"] = (
-        weights["lm_head.weight"][3:243].clone(),
-        torch.full([240], 3),
-    )
+    own["lm_head.weight"], own["d2t"] = weights["lm_head.weight"][6:10].clone(), torch.full([4], 6)
     save_file(own, head / "model.safetensors")
     check("llama", target, {"method": "eagle3", "model": str(head), "num_speculative_tokens": 3})
 
