@@ -22,7 +22,7 @@ def fetch(models):
             sys.exit(f"{model} is now at {latest}. Review the change, and pin it in models.txt.")
         for name in list_repo_files(model):
             if name.endswith((".json", ".txt", ".model", ".jinja", ".safetensors")):
-                hf_hub_download(model, name, revision=COMMITS[model])
+                hf_hub_download(model, name)  # As `main`, which is how a test finds it offline.
 
 
 if __name__ == "__main__":

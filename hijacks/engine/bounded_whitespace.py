@@ -1,10 +1,12 @@
+from enum import Enum
+
 from hijacks.registry import Hijack, Proceed
 from hw_plugin.config.subclassing import extend
 
 hijack = Hijack(
     "bounded_whitespace",
-    summary="Allows at most 32 blanks between the tokens of JSON that follows a schema, and none "
-    "under the `guidance` back end, which cannot count them.",
+    summary="Allows at most 32 blanks between the tokens of JSON that follows a schema. The "
+    "`guidance` back end allows them only after a comma or a colon, and not in a structural tag.",
     reason="vLLM allows any number, and a model that wants to write something else writes blanks "
     "until `max_tokens`.",
     retire_when="vLLM bounds whitespace by default.",
@@ -24,5 +26,9 @@ def create_compiler(proceed: Proceed) -> object:
     signature="(request_type, grammar_spec, disable_any_whitespace=..., "
     "disable_additional_properties=...)",
 )
-def serialize_for_guidance(proceed: Proceed) -> str:
-    return proceed(disable_any_whitespace=True)
+def serialize(proceed: Proceed, *, request_type: Enum, disable_any_whitespace: bool) -> str:
+    from hw_plugin.features.whitespace import with_blanks_after_separators
+
+    compact = proceed(disable_any_whitespace=True)
+    takes_blanks = request_type.name in ("JSON", "JSON_OBJECT") and not disable_any_whitespace
+    return with_blanks_after_separators(compact) if takes_blanks else compact

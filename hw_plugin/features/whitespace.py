@@ -17,6 +17,15 @@ def _bound(node: object) -> None:
             _bound(child)
 
 
+def with_blanks_after_separators(grammar: str) -> str:
+    """Loosens llguidance's grammar of compact JSON. It can count blanks only in a separator."""
+    parsed = json.loads(grammar)
+    options = parsed["grammars"][0]["json_schema"]["x-guidance"]
+    for name, separator in (("item_separator", ","), ("key_separator", ":")):
+        options.setdefault(name, rf"{separator}[ \t\r\n]{{0,{MOST_BLANKS}}}")
+    return json.dumps(parsed)
+
+
 class BoundedCompiler(xgrammar.GrammarCompiler):
     def compile_json_schema(self, schema: Any, **options: Any) -> xgrammar.CompiledGrammar:
         return super().compile_json_schema(schema, max_whitespace_cnt=MOST_BLANKS, **options)

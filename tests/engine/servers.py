@@ -15,7 +15,6 @@ import psutil
 import setproctitle
 from vllm.utils.network_utils import get_open_port
 
-from hw_plugin_tools import cli
 from hw_plugin_tools.bench import server
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -71,18 +70,18 @@ def _start(child):
         child.start()
 
 
-def _tool_main(arguments):
-    sys.exit(cli.main(arguments))
+def _exit_with(function, *arguments):
+    sys.exit(function(*arguments))
 
 
-def run_tool(*arguments):
-    """Runs `hw-plugin` and returns its exit code.
-
-    It cannot fork from the test's own process, where torch's threads would hang after a fork.
-    """
-    _start(child := _CONTEXT.Process(target=_tool_main, args=([*map(str, arguments)],)))
-    child.join()
-    return child.exitcode
+def run_apart(function, *arguments):
+    """Runs a function in a process of its own, and fails if it raises or returns an exit code."""
+    _start(child := _CONTEXT.Process(target=_exit_with, args=(function, *arguments)))
+    try:
+        child.join()
+    finally:
+        child.kill()
+    assert child.exitcode == 0
 
 
 def launch(model, *options, env=None, prefix=()):

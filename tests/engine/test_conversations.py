@@ -232,7 +232,9 @@ FOR_GUIDANCE = SCHEMA | {"properties": {"a": {"type": "integer", "multipleOf": 7
     "constraint", [{"json": SCHEMA}, {"structural_tag": json.dumps(TAG)}, {"json": FOR_GUIDANCE}]
 )
 def test_a_model_that_wants_only_blanks_still_ends_its_json(url, constraint):
-    assert [*json.loads(with_blanks_favoured(url, constraint)["text"])] == ["a"]
+    text = with_blanks_favoured(url, constraint)["text"]
+    assert [*json.loads(text)] == ["a"]
+    assert " " * 8 in text
 
 
 def with_blanks_favoured(url, constraint):

@@ -43,7 +43,7 @@ def quantize_command(source, out, method):
 
 
 def quantize(source, out, method):
-    assert servers.run_tool(*quantize_command(source, out, method)[3:]) == 0
+    servers.run_apart(cli.main, [*map(str, quantize_command(source, out, method)[3:])])
     return out
 
 

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import csv
-import functools
 import gc
 import inspect
 import json
+import os
 import os
 import time
 from pathlib import Path
@@ -23,7 +23,7 @@ from vllm.utils.network_utils import get_open_port
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from hw_plugin.features.utilities import unchunked
-from tests.engine import tiny
+from tests.engine import servers, tiny
 from tests.engine.http import eventually
 from tests.engine.parity import assert_parity, on_runner, random_prompts, scored
 
@@ -284,11 +284,11 @@ def test_under_pipeline_parallelism(model):
         assert all(llm.collective_rpc(lambda w: w.model_runner.graphs.steps["replayed"]))
 
 
-def test_a_turn_between_steps_collects_a_finished_transfer(model, monkeypatch, request):
+def collect_a_transfer_in_a_turn(model):
     """The prefiller is in this process and takes no step, so only a turn can see the transfer."""
 
     def instance():
-        monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(get_open_port()))
+        os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(get_open_port())
         transfer = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
         return tiny.start(model, kv_transfer_config=transfer)
 
@@ -296,18 +296,22 @@ def test_a_turn_between_steps_collects_a_finished_transfer(model, monkeypatch, r
         extra = {"kv_transfer_params": params}
         return llm.generate(random_prompts([50]), scored(1, extra_args=extra))[0]
 
-    request.addfinalizer(functools.partial(tiny.forget_in_process_engine, torch.get_num_threads()))
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
     with instance() as decoder:
-        monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         with instance() as prefiller:
             core = prefiller.llm_engine.engine_core
-            params = answer(prefiller, {"do_remote_decode": True}).kv_transfer_params
+            first = answer(prefiller, {"do_remote_decode": True})
+            params = first.kv_transfer_params
             assert core.response_remote_alloc_once()["finished_sending"] == []
-            assert answer(decoder, params).num_cached_tokens >= 49
+            assert answer(decoder, params).outputs[0].token_ids == first.outputs[0].token_ids
             sent = [params["remote_request_id"]]
             eventually(lambda: core.response_remote_alloc_once()["finished_sending"] == sent, 10)
             usage = core.get_memory_usage()
             assert usage["free_blocks"] < usage["num_blocks"] - 1
             core.get_output()  # The next step hands what the turn found to the scheduler.
             assert core.get_memory_usage()["free_blocks"] == usage["num_blocks"] - 1
+
+
+def test_a_turn_between_steps_collects_a_finished_transfer(model):
+    # NIXL's threads in this process would hang the engines that later tests fork from it.
+    servers.run_apart(collect_a_transfer_in_a_turn, model)

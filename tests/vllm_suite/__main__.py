@@ -93,6 +93,8 @@ def main(arguments):
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "HF_HUB_OFFLINE": "1",  # A test of a model with no stand-in fails, and fetches nothing.
         "VLLM_MODEL_REDIRECT_PATH": str(root / "stand_ins.json"),
+        # It holds each image back until a worker has encoded it, and these schedulers have none.
+        "HW_PLUGIN_HIJACK_ENCODER_SLICES": "off",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
