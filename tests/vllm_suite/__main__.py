@@ -82,7 +82,7 @@ def use_our_scheduler(root):
 
 
 def main(arguments):
-    models.fetch([*CHOSEN["stand_ins"], "openai-community/gpt2", "distilbert/distilgpt2"])
+    models.fetch([*CHOSEN["stand_ins"], "distilbert/distilgpt2"])
     use_stand_ins(root := unpack())
     use_our_scheduler(root)
     command = [sys.executable, "-m", "pytest", "-n", "2", "--dist", "loadfile", "-ra"]

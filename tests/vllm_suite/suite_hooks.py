@@ -1,6 +1,7 @@
 """The pytest plugin that applies chosen.toml to vLLM's tests."""
 
 import re
+import sys
 import tomllib
 from pathlib import Path
 
@@ -14,6 +15,17 @@ def pytest_sessionstart():
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # One file parses deeply nested JSON as it is imported, which passes Python 3.11's limit.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(10_000)
+    try:
+        return (yield)
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def pytest_collection_modifyitems(items):
