@@ -72,19 +72,17 @@ def use_stand_ins(root):
         file.write_text(text)
 
 
-def use_our_scheduler(root):
-    """Has the scheduler's tests build the class that an engine would, with all its policies."""
-    file, usual = root / "tests/v1/core/utils.py", "if async_scheduling else Scheduler\n"
-    text = file.read_text()
-    assert usual in text
-    ours = "if async_scheduling else scheduler_config.get_scheduler_cls()\n"
-    file.write_text(text.replace(usual, ours))
+def apply_edits(root):
+    for name, (old, new) in CHOSEN["edits"].items():
+        text = (root / name).read_text()
+        assert old in text, f"{name} no longer has {old!r}."
+        (root / name).write_text(text.replace(old, new))
 
 
 def main(arguments):
     models.fetch([*CHOSEN["stand_ins"], "distilbert/distilgpt2"])
     use_stand_ins(root := unpack())
-    use_our_scheduler(root)
+    apply_edits(root)
     command = [sys.executable, "-m", "pytest", "-n", "2", "--dist", "loadfile", "-ra"]
     command += ["--timeout", "600", "-p", "suite_hooks"]
     has_paths = any(argument.startswith("tests/") for argument in arguments)

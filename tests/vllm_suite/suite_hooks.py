@@ -28,6 +28,13 @@ def pytest_collection():
         sys.setrecursionlimit(limit)
 
 
+def pytest_runtest_teardown():
+    # An engine in this process freezes vLLM's variables, and later engines would run here too.
+    from vllm import envs
+
+    envs.disable_envs_cache()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         # Collecting garbage after each of these would take ten times as long as the test.
