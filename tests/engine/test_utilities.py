@@ -7,7 +7,6 @@ import gc
 import inspect
 import json
 import os
-import os
 import time
 from pathlib import Path
 from xml.etree import ElementTree
