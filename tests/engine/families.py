@@ -129,7 +129,8 @@ FAMILIES = {
     "glm4_moe_lite": Family(
         "latent attention", LATENT | {"n_group": 1, "topk_group": 1, "v_head_dim": 24}
     ),
-    "qwen3_next": Family("gated delta net", DELTA | SHARED),
+    # The next layer's convolution magnifies a tipped router, so the last expert chosen weighs less.
+    "qwen3_next": Family("gated delta net", DELTA | SHARED | {"num_experts_per_tok": 4}),
     "qwen3_5_text": Family("gated delta net", DELTA | MROPE_OF_HALF, True),
     "qwen3_5_moe_text": Family("gated delta net", DELTA | SHARED | MROPE_OF_HALF),
     "granitemoehybrid": Family(

@@ -102,7 +102,9 @@ def weaken_experts(name, weight):
 
     In a real model it is a small part. The float32 test keeps the experts whole.
     """
-    return weight / 4 if re.search(r"\.experts\..*(down|w2)|moe.output_linear", name) else weight
+    # Gemma 4 normalizes the experts' sum, which would undo it, so that norm is weakened too.
+    outputs = r"\.experts\..*(down|w2)|moe.output_linear|post_feedforward_layernorm_2"
+    return weight / 4 if re.search(outputs, name) else weight
 
 
 def counter(llm, name):
