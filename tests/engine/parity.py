@@ -78,7 +78,7 @@ def _widened_layer_by_layer(model):
 
 @functools.lru_cache(1)
 def _reference(model):
-    if model == REASONER:
+    if model in (LARGE, REASONER):
         return _widened_layer_by_layer(model)
     # Only the eager implementation applies soft caps, but it holds every score at once.
     attention = "sdpa" if model == SMOL else "eager"
@@ -126,6 +126,8 @@ def assert_parity(llm, outputs, dequantized=None, prompts=None):
         if llm.model_config.model == LARGE and len(ours) == len(tokens) - 1:
             assert gaps.pop(0) <= FIRST_TOKEN_LIMIT
         differences += gaps
+    if llm.model_config.model in (LARGE, REASONER):
+        _reference.cache_clear()  # Later tests need its gigabytes.
     mean, worst = torch.tensor(differences).mean(), torch.tensor(differences).max()
     print(f"parity over {len(differences)} tokens: mean {mean:.5f}, worst {worst:.5f}")
     halved = halves_weights(llm.model_config)
