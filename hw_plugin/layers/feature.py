@@ -134,6 +134,11 @@ RECURRENT = Feature(
     ],
     rules=lambda config: [(config.cache_config.use_replayssm, "ReplaySSM", "Drop --use-replayssm")],
 )
+JAMBA = Feature(
+    "Jamba",
+    lambda config: config.model_config and config.model_config.architecture == "JambaForCausalLM",
+    relies_on=["vllm.model_executor.models.llama:LlamaAttention._init_rotary_emb"],
+)
 LATENT_ATTENTION = Feature(
     "latent attention",
     lambda config: config.model_config and config.model_config.use_mla,

@@ -41,6 +41,7 @@ def draft_always(llm):
 def accepted_share(llm):
     names = "num_accepted_tokens", "num_draft_tokens"
     accepted, drafted = (families.counter(llm, f"vllm:spec_decode_{name}") for name in names)
+    print(f"{accepted} of {drafted} drafts were accepted")
     return accepted / drafted
 
 
