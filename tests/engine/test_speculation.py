@@ -185,13 +185,9 @@ def test_mtp(tmp_path, name):
     check(name, folder, {"method": "mtp", "num_speculative_tokens": 2})
 
 
-@full
-def test_eagle3(tmp_path):
-    """The random head drafts only tokens 6 to 9, so it often hits the requests' allowed 7 to 9."""
-    target, head = (
-        families.save("llama", tmp_path / "target", num_hidden_layers=8),
-        tmp_path / "head",
-    )
+def with_eagle3_head(folder):
+    """Returns a model, and options for a random head that drafts only the tokens 6 to 9."""
+    target, head = families.save("llama", folder / "target", num_hidden_layers=8), folder / "head"
     config = AutoConfig.from_pretrained(target, num_hidden_layers=1)
     config.architectures, config.draft_vocab_size = ["LlamaForCausalLMEagle3"], 4
     config.save_pretrained(head)
@@ -206,7 +202,31 @@ def test_eagle3(tmp_path):
     own["fc.weight"] = torch.eye(width).repeat(1, 3)
     own["lm_head.weight"], own["d2t"] = weights["lm_head.weight"][6:10].clone(), torch.full([4], 6)
     save_file(own, head / "model.safetensors")
-    check("llama", target, {"method": "eagle3", "model": str(head), "num_speculative_tokens": 3})
+    return target, {"method": "eagle3", "model": str(head), "num_speculative_tokens": 3}
+
+
+@full
+def test_eagle3(tmp_path):
+    check("llama", *with_eagle3_head(tmp_path))
+
+
+def test_eagle3_reads_the_same_states_from_a_replayed_step_as_from_an_eager_one(tmp_path):
+    """A head that is fed anything else is still never wrong, so only its input can show it."""
+
+    def record(runner):
+        model, runner.fed = runner.find(Speculation).draft_network.model, []
+        model.model.fc.register_forward_pre_hook(lambda _, x: runner.fed.append(x[0].tolist()))
+
+    (target, speculation), found = with_eagle3_head(tmp_path), []
+    for is_eager in (True, False):
+        options = {"speculative_config": speculation, "enforce_eager": is_eager}
+        with families.start("llama", target, **options) as llm:
+            draft_always(llm)
+            on_runner(llm, record)
+            llm.generate(random_prompts([9]), scored(6), use_tqdm=False)
+            found.append(on_runner(llm, lambda runner: runner.fed))
+            assert is_eager or graph_steps(llm)["replayed"]
+    assert found[0] and found[0] == found[1]
 
 
 def test_with_adapters(tmp_path):

@@ -1,4 +1,4 @@
-"""Refuses a model that would give other answers on vLLM's transformers back end."""
+"""Checks a model on vLLM's transformers back end, and lets EAGLE-3 read its inner layers."""
 
 from hw_plugin.config.features import Feature
 
@@ -8,6 +8,7 @@ TRANSFORMERS_BACK_END = Feature(
     relies_on=[
         "transformers.masking_utils:AttentionMaskInterface._global_mapping",
         "transformers.models.mixtral.modeling_mixtral:MixtralExperts._apply_gate",
+        "vllm.model_executor.models.transformers.base:Base._aux_hidden_states",
     ],
-    worker=[f"{__name__}.worker:BackEndCheck"],
+    worker=[f"{__name__}.worker:BackEndCheck", f"{__name__}.inner_states:InnerStates"],
 )
