@@ -75,7 +75,8 @@ def unit_of(item):
 def pytest_collection_modifyitems(config, items):
     """Keeps one part. The longest units are dealt first, each to the part that has least so far."""
     index, count = config.getoption("part")
-    seconds = dict.fromkeys(map(unit_of, items), 1) | json.loads(SECONDS.read_text())
+    measured = json.loads(SECONDS.read_text())
+    seconds = {unit: measured.get(unit, 1) for unit in map(unit_of, items)}
     totals, parts = [0] * count, {}
     for unit in sorted(seconds, key=lambda unit: (-seconds[unit], unit)):
         parts[unit] = totals.index(min(totals))

@@ -35,6 +35,7 @@ def last_words(model, *flags, launch=servers.launch, **env):
 
 
 @pytest.mark.parametrize("flags", [(), ("--api-server-count", "2")], ids=["one", "several"])
+@pytest.mark.full
 def test_a_port_in_use(flags):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
@@ -140,6 +141,7 @@ def test_a_model_that_cannot_run(name, tmp_path):
 @pytest.mark.parametrize(
     "name", [name if name == "stray" else pytest.param(name, marks=full) for name in MODELS]
 )
+@pytest.mark.full
 def test_the_doctor_agrees(name, tmp_path):
     make, message = MODELS[name]
     doctor = run("hw-plugin", "doctor", make(tmp_path), "--skip-tokenizer-init")
@@ -154,11 +156,13 @@ def test_xlm_roberta_without_a_head_is_an_embedder(tmp_path):
     assert config.model_config.runner_type == "pooling"
 
 
+@pytest.mark.full
 def test_a_mistake_that_a_worker_of_several_meets(tmp_path):
     flags = "--skip-tokenizer-init", "--tensor-parallel-size", "2"
     assert "it has weights for 'extra'" in last_words(with_a_stray_weight(tmp_path), *flags)
 
 
+@pytest.mark.full
 def test_without_the_hijack_the_cause_is_not_last(tmp_path):
     env = {"HW_PLUGIN_HIJACK_START_UP_ERRORS": "0"}
     model = str(with_a_stray_weight(tmp_path))
@@ -186,6 +190,7 @@ def in_a_group(command, **options):
         pytest.param("Started 2 API server", ("--api-server-count", "2"), marks=full),
     ],
 )
+@pytest.mark.full
 def test_ctrl_c(moment, flags):
     env = {"PYTHONPROFILEIMPORTTIME": "1"} if "." in moment else {}
     with real.launch(SMOL, *flags, env=env, start=in_a_group) as server:

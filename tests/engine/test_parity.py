@@ -67,7 +67,10 @@ def test_with_every_hijack_off():
     assert "block_tables applied: False" in done.stdout
 
 
-@pytest.mark.parametrize("family", ["gemma2", "bloom", "gpt_neox", "cohere"])
+@pytest.mark.parametrize(
+    "family",
+    ["gemma2", *(pytest.param(x, marks=pytest.mark.full) for x in ("bloom", "gpt_neox", "cohere"))],
+)
 def test_steps_of_every_shape(family, tmp_path):
     """Prompts in chunks beside decodes, requests joining and leaving, up to the full length."""
     lengths = [1, 31, 32, 33, 100, 5, 64, 7, 2, 90, tiny.LENGTH - 1, 17]

@@ -162,6 +162,7 @@ def unload_chat(server):
     assert "chat" not in loaded(server)
 
 
+@pytest.mark.full
 def test_a_client_that_stops_reading_blocks_no_other_model_and_a_reload_samples_anew(server):
     def sample():
         asked = ENDLESS | {"max_tokens": 20, "temperature": 2}
@@ -196,6 +197,7 @@ def test_sockets_go_with_their_model_and_survive_a_cleaner(server, temporary):
     unload_chat(server)
 
 
+@pytest.mark.full
 def test_metrics_are_labelled_and_a_client_that_leaves_cancels_its_request(server):
     def running_requests():
         return metric(server.url, "vllm:num_requests_running", model="chat")
@@ -222,6 +224,7 @@ def test_a_model_that_does_not_load_fails_its_own_requests_each_time(server):
     assert server.log.read_text().count("The server of broken has failed") == 2
 
 
+@pytest.mark.full
 def test_a_model_that_dies_fails_its_stream_and_starts_again(server):
     def kill_engines():
         for engine in (killed := engines(server)):

@@ -64,6 +64,7 @@ def test_a_bad_setting_is_the_last_thing_printed(env, message):
     assert message in doctor.stdout
 
 
+@pytest.mark.full
 def test_a_refused_flag_gets_its_message_alone_from_the_server_and_the_doctor():
     flags = "--kv-cache-dtype", "int4_per_token_head"
     assert_serve_stops_with("vllm-hw-plugin cannot run a KV cache in int4", *flags)
@@ -72,6 +73,7 @@ def test_a_refused_flag_gets_its_message_alone_from_the_server_and_the_doctor():
     assert "will not run: vllm-hw-plugin cannot run a KV cache in int4" in doctor.stdout
 
 
+@pytest.mark.full
 def test_the_doctor_forecasts_a_model():
     doctor = run("hw-plugin", "doctor", SMOL, "--dtype", "float32", "--max-num-seqs", "2")
     assert "LlamaForCausalLM will run" in doctor.stdout
@@ -93,6 +95,7 @@ def install():
 """
 
 
+@pytest.mark.full
 def test_patches_lists_another_packages_hijacks(tmp_path):
     (tmp_path / "other.py").write_text(OTHERS_HIJACK)
     path = distribution(tmp_path, "other", "1", "[vllm.general_plugins]\nother = other:install\n")
@@ -206,6 +209,7 @@ def test_off():
     assert run("python", "-c", OBSERVE, HW_PLUGIN="off").stdout.endswith("Platform False False\n")
 
 
+@pytest.mark.full
 def test_the_doctor_measures_a_folder(tmp_path):
     doctor = run("hw-plugin", "doctor", tiny.save(tmp_path, "llama"), "--skip-tokenizer-init")
     assert "LlamaForCausalLM will run" in doctor.stdout, doctor.stderr

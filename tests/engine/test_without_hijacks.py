@@ -132,22 +132,26 @@ def test_without_ungated_experts(tmp_path, capfd):
     assert "is_act_and_mul=False is supported only" in "".join(capfd.readouterr())
 
 
+@full
 def test_without_roberta_positions(tmp_path):
     test_embedders.build("xlm-roberta", tmp_path)
     with pytest.raises(AttributeError, match="position_embedding_type"):
         EngineArgs(str(tmp_path)).create_model_config()
 
 
+@full
 def test_without_default_dtype(llama):
     assert config_of(llama, dtype="auto", runner="pooling").model_config.dtype == torch.float16
 
 
+@full
 def test_without_default_dtype__an_embedder(monkeypatch):
     monkeypatch.setattr(library, "chosen_isa", lambda: "avx512_bf16")
     model = EngineArgs("sentence-transformers/all-MiniLM-L6-v2").create_model_config()
     assert model.dtype != torch.bfloat16
 
 
+@full
 def test_without_dp_rank_routing():
     from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.engine.core_client import DPAsyncMPClient
@@ -158,6 +162,7 @@ def test_without_dp_rank_routing():
     assert client.get_core_engine_for_request(EngineCoreRequest(**fields)) == b"first"
 
 
+@full
 def test_without_encoder_only():
     config = EngineArgs(vision.MODEL).create_engine_config()
     config.model_config.multimodal_config.mm_encoder_only = True
@@ -165,18 +170,21 @@ def test_without_encoder_only():
     assert "multimodal encoder-only instances" in refused
 
 
+@full
 def test_without_engine_utilities():
     from vllm.v1.engine.core_client import SyncMPClient
 
     assert not hasattr(SyncMPClient, "get_latency")
 
 
+@full
 def test_without_scheduler_profile():
     from vllm.v1.engine.core_client import SyncMPClient
 
     assert not hasattr(SyncMPClient, "start_scheduler_profile")
 
 
+@full
 def test_without_live_patches():
     from vllm.v1.engine.core import EngineCore
 
@@ -191,6 +199,7 @@ def test_without_failed_requests(llama):
         assert output.outputs[0].token_ids == [0, 0, 0]
 
 
+@full
 def test_without_gguf_files(tmp_path):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     with pytest.raises(Exception, match=r"model\.gguf") as raised:
@@ -198,6 +207,7 @@ def test_without_gguf_files(tmp_path):
     assert "vllm-hw-plugin" not in str(raised.value)
 
 
+@full
 def test_without_lmcache_connector():
     from lmcache.inprocess.v1 import gpu_connector
     from lmcache.inprocess.v1.config import LMCacheEngineConfig
@@ -219,6 +229,7 @@ def test_without_lora_preload(llama, monkeypatch):
         llm.generate(random_prompts([5]), lora_request=LoRARequest("a", 1, str(llama / "none")))
 
 
+@full
 def test_without_prompt_cache(tmp_path):
     """An adapter's blocks keep their hashes when its files change."""
     from vllm.utils.hashing import sha256_cbor
@@ -249,6 +260,7 @@ def test_without_model_admission(llama, monkeypatch):
         assert len(asked) == 1
 
 
+@full
 def test_without_nixl_checks(llama):
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata
 
@@ -256,6 +268,7 @@ def test_without_nixl_checks(llama):
     assert len({metadata.compute_nixl_compatibility_hash(c, "CUSTOM") for c in configs}) == 1
 
 
+@full
 def test_without_nixl_push(llama):
     from vllm.v1.engine.input_processor import InputProcessor
 
@@ -266,6 +279,7 @@ def test_without_nixl_push(llama):
     assert "transfer_id" not in request.sampling_params.extra_args["kv_transfer_params"]
 
 
+@full
 def test_without_ray_executor():
     from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
 
@@ -273,6 +287,7 @@ def test_without_ray_executor():
     assert RayExecutorV2._get_actor_resource_kwargs() != {"num_gpus": 0}
 
 
+@full
 def test_without_remote_replies():
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
@@ -283,6 +298,7 @@ def test_without_remote_replies():
         reader.dequeue(timeout=2)
 
 
+@full
 def test_without_request_checks():
     from vllm.renderers.params import TokenizeParams
     from vllm.tokenizers import get_tokenizer
@@ -291,12 +307,14 @@ def test_without_request_checks():
     assert params.apply_pre_tokenization(get_tokenizer(SMOL), {"prompt": text})["prompt"] == text
 
 
+@full
 def test_without_speculative_decoding(llama):
     config = config_of(llama)
     config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=2)
     assert "speculative decoding" in config._get_standalone_cpu_model_runner_unsupported_features()
 
 
+@full
 def test_without_two_batch_overlap(llama):
     config = config_of(llama)
     config.parallel_config.enable_dbo = True
@@ -330,10 +348,12 @@ def largest_defaults(monkeypatch):
     return [max(table.values()) for table in EngineArgs.get_batch_defaults(1)]
 
 
+@full
 def test_a_large_host_has_the_usual_batch_defaults(monkeypatch):
     assert largest_defaults(monkeypatch) == [8192, 256]
 
 
+@full
 def test_without_batch_defaults(monkeypatch):
     assert largest_defaults(monkeypatch) == [16384, 1024]
 
@@ -344,6 +364,7 @@ def test_without_bounded_prefill(tmp_path, monkeypatch):
     assert test_prefill_bound.steps_beside_a_stream(model, monkeypatch) == [141]
 
 
+@full
 def test_without_engine_metrics():
     from vllm.v1.engine.core import EngineCore
 
@@ -358,6 +379,7 @@ def test_without_expert_lora(tmp_path, monkeypatch, capfd):
     assert "not supported for Fused MoE LoRA" in "".join(capfd.readouterr())
 
 
+@full
 def test_without_false_alarms(caplog):
     from vllm.plugins import load_endpoint_plugins
 
@@ -365,12 +387,14 @@ def test_without_false_alarms(caplog):
     assert "Found endpoint plugin(s)" in caplog.text
 
 
+@full
 def test_without_logits_processors(llama, monkeypatch):
     monkeypatch.setenv("HW_PLUGIN_HIJACK_LOGITS_PROCESSORS", "on")  # Or it is refused sooner.
     with pytest.raises(ValueError, match="does not yet support: custom logits processors"):
         config_of(llama, logits_processors=["tests.engine.test_logits_processors:CountOn"])
 
 
+@full
 def test_without_prompt_embeds(llama, monkeypatch):
     monkeypatch.setenv("HW_PLUGIN_HIJACK_PROMPT_EMBEDS", "on")  # Or it is refused sooner.
     with pytest.raises(ValueError, match="does not yet support: prompt embeddings"):
@@ -384,10 +408,12 @@ def test_without_model_inspection():
     assert registry._run_in_subprocess(os.getpid) != os.getpid()
 
 
+@full
 def test_without_loopback_default():
     assert test_defaults.parsed().host is None
 
 
+@full
 def test_without_guarded_routes():
     from starlette.applications import Starlette
     from starlette.testclient import TestClient
@@ -404,14 +430,17 @@ def application():
     return TestClient(build_app(test_defaults.parsed(), ()), base_url="http://localhost")
 
 
+@full
 def test_without_foreign_origins():
     assert application().get("/version", headers={"Host": "site.example"}).status_code == 200
 
 
+@full
 def test_without_model_route():
     assert application().get("/v1/models/any").status_code == 404
 
 
+@full
 def test_without_public_media():
     from vllm.multimodal.media import MediaConnector
 
@@ -419,6 +448,7 @@ def test_without_public_media():
         assert MediaConnector().fetch_image(site.url).size == (3, 2)
 
 
+@full
 def test_without_media_uuids():
     from vllm.multimodal.parse import ImageProcessorItems, MultiModalDataItems
     from vllm.multimodal.processing.inputs import ProcessorInputs
@@ -428,12 +458,14 @@ def test_without_media_uuids():
     assert len({*hashes["image"]}) == 1
 
 
+@full
 def test_without_fair_queues():
     from vllm.renderers.base import _SwappableExecutor
 
     assert type(_SwappableExecutor(1)._inner).__name__ == "ThreadPoolExecutor"
 
 
+@full
 def test_without_default_dtype__the_cache(tmp_path):
     scheme = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
     hf.LlamaConfig(architectures=["LlamaForCausalLM"], quantization_config=scheme).save_pretrained(
@@ -442,6 +474,7 @@ def test_without_default_dtype__the_cache(tmp_path):
     assert config_of(tmp_path).cache_config.cache_dtype.startswith("fp8")
 
 
+@full
 def test_without_unreachable_hub(monkeypatch):
     from vllm.transformers_utils.repo_utils import list_repo_files
 
@@ -451,14 +484,17 @@ def test_without_unreachable_hub(monkeypatch):
     list_repo_files.cache_clear()
 
 
+@full
 def test_without_cached_tokens():
     assert not test_defaults.parsed().enable_prompt_tokens_details
 
 
+@full
 def test_without_fresh_seed():
     assert test_defaults.parsed().seed == 0
 
 
+@full
 def test_without_generous_limits():
     from vllm.exceptions import VLLMValidationError
     from vllm.renderers.params import TokenizeParams
@@ -472,12 +508,14 @@ def test_without_end_tokens(tmp_path, monkeypatch):
     assert test_defaults.answer_of_end_tokens(tmp_path, monkeypatch) == ([9] * 5, "length")
 
 
+@full
 def test_without_misread_calls():
     reader = test_published_templates.mistral_reader()
     ((name, _),) = reader.whole("[TOOL_CALLS]clock[CALL_ID]a1b2c3d4e[ARGS]{}<|im_end|>").calls
     assert "a1b2c3d4e" in name
 
 
+@full
 def test_without_template_lists():
     from jinja2.exceptions import SecurityError
     from transformers.utils.chat_template_utils import _compile_jinja_template
