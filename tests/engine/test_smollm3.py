@@ -77,6 +77,8 @@ def test_a_tool_loop_with_reasoning(chat):
     assert "Paris" in first.message.reasoning
     assert not (first.message.content or "").strip()
     result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
+    # If its reasoning about the result is cut short, the model may call the tool again.
+    options["extra_body"] = NO_THINKING
     second = chat(QUESTION, first.message.model_dump(exclude_none=True), result, **options)
     assert "17" in second.message.content
     assert "think>" not in second.message.content
