@@ -10,5 +10,5 @@ TRANSFORMERS_BACK_END = Feature(
         "transformers.models.mixtral.modeling_mixtral:MixtralExperts._apply_gate",
         "vllm.model_executor.models.transformers.base:Base._aux_hidden_states",
     ],
-    worker=[f"{__name__}.worker:BackEndCheck", f"{__name__}.inner_states:InnerStates"],
+    worker=[f"{__name__}.worker:BackEnd"],
 )
