@@ -20,6 +20,7 @@ NAMES = (
     "HW_PLUGIN_PACK_BF16",
     "HW_PLUGIN_EXPAND_IQ",
     "HW_PLUGIN_PREFILL_SECONDS",
+    "HW_PLUGIN_SPECULATION",
     "HW_PLUGIN_PROFILE_DIR",
     "HW_PLUGIN_MMPROJ",
     "HW_PLUGIN_PROMPT_CACHE",
@@ -77,6 +78,10 @@ def pack_bf16() -> Literal["auto", "on", "off"]:
 
 def expand_iq() -> Literal["auto", "on", "off"]:
     return _auto_switch("HW_PLUGIN_EXPAND_IQ")
+
+
+def speculation() -> bool:
+    return _auto_switch("HW_PLUGIN_SPECULATION") != "off"
 
 
 def threads() -> int | None:
@@ -174,6 +179,7 @@ def check() -> None:
     reserved_cores()
     pack_bf16()
     expand_iq()
+    speculation()
     prefill_seconds()
     prompt_cache()
     prompt_cache_bytes()

@@ -57,7 +57,7 @@ class Graph:
         pause: Callable[[], None] | None = None,
         tail: Tail | None = None,
     ) -> None:
-        self.tokens, self._tail = tokens, tail
+        self.tokens, self._tail, self._arena = tokens, tail, arena
         # A constant that each pass builds anew has another address in each trace. This gives the
         # second trace the first one's constants, so that no address changes with the token count.
         second = extrapolate(first, second, 1)
@@ -90,6 +90,14 @@ class Graph:
     def on(self, arena: memory.Arena) -> "Graph":
         """Returns a copy on another arena, which can run between this graph's breaks."""
         return Graph(self._first, self._second, self.tokens, arena, tail=self._tail)
+
+    def with_kernels(self, change: Callable[[Kernel], Kernel]) -> "Graph":
+        """Returns a copy on the same arena, with `change` applied to each untiled kernel."""
+        first, second = (
+            trace._replace(steps=tuple(change(s) if type(s) is Kernel else s for s in trace.steps))
+            for trace in (self._first, self._second)
+        )
+        return Graph(first, second, self.tokens, self._arena, tail=self._tail)
 
     def _realise(self, value: Any) -> Any:
         if isinstance(value, Opaque):

@@ -59,6 +59,8 @@ class GraphRunner:
         self._graphs: dict[nn.Module, ModuleGraphs] = {}
         # The rows of the next call's results that will be read, if not all will.
         self.wanted_rows: Tensor | None = None
+        # While this is set, it gives the graph to replay in place of each one.
+        self.swap: Callable[[Graph], Graph] | None = None
         self.steps: Counter[str] = Counter()
         for module in self._forwards:
             redirect(module, functools.partial(self._forward, module))
@@ -147,6 +149,8 @@ class GraphRunner:
             self._give_up(error)
             return None
         graph = graphs.find(tokens)
+        if graph and self.swap:
+            graph = self.swap(graph)
         return functools.partial(graphs.replay, graph, tokens, call, wanted) if graph else None
 
     def _forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,14 +3,16 @@
 vLLM gives each request one block of each such layer's cache, which holds the layer's whole state.
 With prefix caching, it copies the state on to a new block whenever the request crosses a block
 boundary, and keeps the old one for later requests. So a step only ever needs its last block,
-and the spare ones after it that speculation/rollback.py describes.
+and the spare ones that speculation/rollback.py describes.
 """
 
+import copy
+from collections.abc import Sequence
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -26,6 +28,9 @@ from hw_plugin.native.recurrent import Sequences
 
 
 class HwStateMetadataBuilder(HwAttentionMetadataBuilder):
+    # For the next pass alone: by request, where to keep the state after each token but the last.
+    spare_blocks: Sequence[Sequence[int]] = ()
+
     def build(
         self,
         common_prefix_len: int,
@@ -34,9 +39,13 @@ class HwStateMetadataBuilder(HwAttentionMetadataBuilder):
     ) -> HwAttentionMetadata:
         batch = common_attn_metadata
         last = (batch.seq_lens.numpy()[:, None].astype("int64") - 1).clip(0)
-        spare = np.arange(1 + self.vllm_config.num_speculative_tokens)
-        columns = torch.from_numpy(last // self.kv_cache_spec.block_size + spare)
+        columns = torch.from_numpy(last // self.kv_cache_spec.block_size)
         blocks = batch.block_table_tensor.gather(1, columns)
+        spares, self.spare_blocks = self.spare_blocks, ()
+        if spares:  # A request with none keeps those states in its own block, which does no harm.
+            blocks = blocks.repeat(1, 1 + max(map(len, spares)))
+            for row, own in zip(blocks.numpy(), spares, strict=True):
+                row[1 : 1 + len(own)] = own
         starts, lengths = batch.query_start_loc.detach(), batch.seq_lens.detach()
         return HwAttentionMetadata(starts, lengths, blocks, batch.slot_mapping.detach())
 
@@ -62,6 +71,12 @@ class RecurrentLayer(MambaBase):
 
     def get_cache_checkpoint_alignment(self) -> None:
         """Returns None: we save no state mid-step, so vLLM ends a step where it wants one."""
+
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> Any:
+        """Returns vLLM's, less the spare blocks that it would hold for every request's drafts."""
+        plain = copy.copy(vllm_config)
+        plain.speculative_config = None
+        return super().get_kv_cache_config(plain)
 
     def prepare_weights(self) -> None:
         """Derives what the kernels read from the weights, each time that those are loaded."""

@@ -80,7 +80,7 @@ void linear(const Tensor& out, const Tensor& x, const Tensor& packed, i64 tag,
   if (bias) check_floats(*bias, "bias", {out.cols()});
   if (x.shape[0] > 0) format.linear({out, x, packed, bias, order, input_scales});
 }
-HW_ROW_OPERATOR(linear, "product encoder tail", "out:rows:written x:rows");
+HW_ROW_OPERATOR(linear, "product encoder tail", "out:rows:written x:rows packed");
 
 // out[:, h] = x[:, h] @ weights[h].T, where `packed` stacks one weight for each head.
 void linear_by_head(const Tensor& out, const Tensor& x, const Tensor& packed, i64 tag) {

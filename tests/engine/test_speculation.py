@@ -1,7 +1,10 @@
 """Speculation gives the bits of plain decoding, whatever is drafted and however much stands."""
 
 import asyncio
+import itertools
 import json
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -12,15 +15,16 @@ from vllm.engine.protocol import StreamingInput
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from hw_plugin.features.speculation.budget import Cost
 from hw_plugin.features.speculation.worker import Speculation
 from tests.engine import test_families as families
 from tests.engine import test_lora as lora
 from tests.engine import tiny
+from tests.engine.drafting import ALWAYS, copy_the_weights
 from tests.engine.families import FAMILIES
 from tests.engine.parity import SMOL, bits, engine, graph_steps, on_runner, random_prompts, scored
 
 full = pytest.mark.full
+DEFAULT, COPY = {}, {"copy": True}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
@@ -28,14 +32,9 @@ def by_model(folder, **options):
     return {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 3} | options
 
 
-def draft_always(llm):
-    """On a tiny model no draft pays."""
-
-    def make_rows_free(worker):
-        budget = worker.model_runner.find(Speculation).budget
-        budget.step_cost, budget.draft_cost = Cost([1, 2], [1, 1]), Cost([1], [0])
-
-    return llm.collective_rpc(make_rows_free)
+def switched(speculation):
+    """Returns a block in which engines do not speculate by default if `speculation` is None."""
+    return mock.patch.dict(os.environ, HW_PLUGIN_SPECULATION="off" if speculation is None else "")
 
 
 def accepted_share(llm):
@@ -78,14 +77,17 @@ def answers(llm, name):
 def check(name, folder, speculation, **options):
     if "sliding_window" in FAMILIES[name].config:  # Or vLLM caches no window within an answer.
         options["prefix_cache_retention_interval"] = None
-    with families.start(name, folder, **options) as llm:
+    with switched(None), families.start(name, folder, **options) as llm:
         expected = answers(llm, name)
-    with families.start(name, folder, speculative_config=speculation, **options) as llm:
-        draft_always(llm)
+        assert not any("spec_decode" in metric.name for metric in llm.get_metrics())
+    config = speculation if "method" in speculation else None
+    with families.start(name, folder, speculative_config=config, **options | ALWAYS) as llm:
+        if speculation == COPY:
+            copy_the_weights(llm)
         assert answers(llm, name) == expected
         assert 0 < accepted_share(llm) < 1
         assert graph_steps(llm)["eager"] == 1  # The warm-up.
-        if speculation["method"] != "ngram":
+        if config and config["method"] != "ngram":
             assert (
                 on_runner(
                     llm, lambda runner: runner.find(Speculation).draft_network.graphs.steps["eager"]
@@ -104,8 +106,28 @@ def check(name, folder, speculation, **options):
         ),
     ],
 )
+def test_by_default(tmp_path, name):
+    check(name, families.save(name, tmp_path), DEFAULT)
+
+
+@full
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
 def test_ngram(tmp_path, name):
     check(name, families.save(name, tmp_path), NGRAM)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gemma3", {"dtype": "bfloat16"}),
+        pytest.param("qwen2_5_vl", {}, marks=full),
+        pytest.param("llama", {"kv_cache_dtype": "fp8"}, marks=full),
+        pytest.param("qwen2", {"tensor_parallel_size": 2}, marks=full),
+    ],
+    ids=["images-and-window", "mrope", "8-bit-cache", "two-ranks"],
+)
+def test_a_copy_of_the_weights(tmp_path, name, options):
+    check(name, families.save(name, tmp_path), COPY, **options)
 
 
 @pytest.mark.parametrize(
@@ -129,17 +151,15 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
     """So the draft model is fed the right tokens at the right places, after a pause too."""
     folder = tiny.save(tmp_path, "llama")
     params = [scored(60), scored(61, temperature=1, top_p=0.9, seed=1), scored(7)]
-    options = {"speculative_config": by_model(folder), "disable_log_stats": False}
-    with tiny.start(folder, **options) as llm:
-        on_runner(
-            llm,
-            lambda runner: setattr(runner.find(Speculation).budget, "draft_cost", Cost([1], [1e9])),
-        )
-        llm.enqueue(random_prompts([90, 5, 1]), params, use_tqdm=False)
-        for _ in range(3):
-            llm.llm_engine.step()
-        draft_always(llm)
-        outputs = llm.wait_for_completion(use_tqdm=False)
+
+    def pause_now_and_then(runner):
+        hooks, steps = runner.find(Speculation), itertools.count()
+        draft = hooks.draft
+        hooks.draft = lambda asked, prices: draft(asked if next(steps) % 8 > 3 else [], prices)
+
+    with tiny.start(folder, speculative_config=by_model(folder), **ALWAYS) as llm:
+        on_runner(llm, pause_now_and_then)
+        outputs = llm.generate(random_prompts([90, 5, 1]), params, use_tqdm=False)
         assert outputs and accepted_share(llm) == 1
 
 
@@ -220,8 +240,7 @@ def test_eagle3_reads_the_same_states_from_a_replayed_step_as_from_an_eager_one(
     (target, speculation), found = with_eagle3_head(tmp_path), []
     for is_eager in (True, False):
         options = {"speculative_config": speculation, "enforce_eager": is_eager}
-        with families.start("llama", target, **options) as llm:
-            draft_always(llm)
+        with families.start("llama", target, **options | ALWAYS) as llm:
             on_runner(llm, record)
             llm.generate(random_prompts([9]), scored(6), use_tqdm=False)
             found.append(on_runner(llm, lambda runner: runner.fed))
@@ -229,15 +248,18 @@ def test_eagle3_reads_the_same_states_from_a_replayed_step_as_from_an_eager_one(
     assert found[0] and found[0] == found[1]
 
 
-def test_with_adapters(tmp_path):
+@pytest.mark.parametrize("source", ["copy", pytest.param("model", marks=full)])
+def test_with_adapters(tmp_path, source):
     base = tiny.save(tmp_path / "base", "llama", tie_word_embeddings=False)
     adapters, results = lora.save_adapters(base, tmp_path)[1], []
-    for speculation in (None, by_model(base)):
-        with tiny.start(
-            base, speculative_config=speculation, disable_log_stats=False, **lora.LORA
-        ) as llm:
-            if speculation:
-                draft_always(llm)
+    for speculation in (None, COPY if source == "copy" else by_model(base)):
+        config = None if speculation == COPY else speculation
+        with (
+            switched(speculation),
+            tiny.start(base, speculative_config=config, **ALWAYS | lora.LORA) as llm,
+        ):
+            if speculation == COPY:
+                copy_the_weights(llm)
             results.append(
                 [*map(bits, lora.together(llm, random_prompts([9]) * len(adapters), adapters))]
             )
@@ -262,14 +284,41 @@ def test_grammars_stop_strings_and_bad_words_on_a_real_model():
         ),
     ]
     results = []
-    for speculation in (None, NGRAM):
-        with engine(SMOL, speculative_config=speculation, disable_log_stats=False) as llm:
+    for speculation in (None, COPY):
+        with switched(speculation), engine(SMOL, **ALWAYS) as llm:
             if speculation:
-                draft_always(llm)
+                copy_the_weights(llm)
             outputs = llm.generate([prompt] * len(params), params, use_tqdm=False)
             results.append([(output.outputs[0].text, bits(output)) for output in outputs])
             assert not speculation or 0 < accepted_share(llm) < 1
     assert results[0] == results[1]
+
+
+def drafted_and_accepted(llm, prompt, params):
+    names = [f"vllm:spec_decode_num_{kind}_tokens" for kind in ("draft", "accepted")]
+    before = [families.counter(llm, name) for name in names]
+    llm.generate(prompt, params, use_tqdm=False)
+    return [families.counter(llm, name) - old for name, old in zip(names, before, strict=True)]
+
+
+def test_what_each_source_drafts_on_a_real_model():
+    """A source that is miswired is never wrong, so only its rate of acceptance can show it."""
+    story = "The lighthouse keeper opened the door and"
+    key = "the_name_of_a_river_that_flows_through_Paris"
+    schema = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
+    forced = scored(16, ignore_eos=False, structured_outputs=StructuredOutputsParams(json=schema))
+
+    def accepted(salt, prompt=story, params=scored(24)):  # noqa: B008
+        return drafted_and_accepted(llm, {"prompt": prompt, "cache_salt": salt}, params)
+
+    with engine(SMOL, **ALWAYS) as llm:
+        first, again, other = accepted("a"), accepted("a"), accepted("b")
+        assert again[1] >= 16 > 2 * first[1]
+        assert other[1] <= first[1] + 1  # Only the choice between two guesses may differ.
+        assert accepted("c", "Answer in JSON.", forced)[1] >= 8
+    with engine(SMOL, **ALWAYS) as llm:
+        copy_the_weights(llm)
+        assert accepted("a")[1] >= 14
 
 
 @full
@@ -284,17 +333,16 @@ def test_streamed_input_goes_on_from_each_stop(tmp_path):
             yield StreamingInput({"prompt_token_ids": [8, 7, 7, 9, 7] * repeats + [8]})
 
     async def answer(speculation):
-        options = tiny.OPTIONS | {"max_model_len": families.LENGTH}
+        options = tiny.OPTIONS | ALWAYS | {"max_model_len": families.LENGTH}
         arguments = AsyncEngineArgs(str(folder), speculative_config=speculation, **options)
         llm = AsyncLLM.from_engine_args(arguments)
         try:
-            if speculation:
-                await draft_always(llm)
             parts = [output.outputs[0] async for output in llm.generate(turns(), params, "turns")]
         finally:
             llm.shutdown()
         return [scores for part in parts for scores in part.logprobs or ()]
 
-    expected = asyncio.run(answer(None))
+    with switched(None):
+        expected = asyncio.run(answer(None))
     assert [token for scores in expected for token in scores] == [7, 7, 9] * 4
     assert asyncio.run(answer(NGRAM)) == expected

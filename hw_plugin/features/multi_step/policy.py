@@ -33,9 +33,9 @@ class PlannedStep(SchedulerOutput):
 
 def _needs_every_step(config: VllmConfig) -> bool:
     """Whether something besides the requests takes part in each step, or reports on it."""
-    model, parallel = config.model_config, config.parallel_config
+    model, parallel, spec = config.model_config, config.parallel_config, config.speculative_config
     return bool(
-        config.speculative_config
+        (spec and spec.method != "ngram")  # A draft network follows each step.
         or has_peers(config)
         or config.ec_transfer_config
         or parallel.pipeline_parallel_size > 1

@@ -19,7 +19,6 @@ class PrefillBound(Policy):
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__(scheduler)
         self._seconds = settings.prefill_seconds() or 0
-        self._tokens_each = 1 + scheduler.vllm_config.num_speculative_tokens
         self._tokens_a_second = 0.0
         self._decoding: set[str] = set()
         self._prefills: set[Step] = set()
@@ -46,7 +45,8 @@ class PrefillBound(Policy):
         order = [each.request_id in decoding for each in self.scheduler.running]
         ahead = max(len(order) - order[::-1].index(True) - len(decoding), 1)
         share = max(self._least(decoding), int(self._tokens_a_second * self._seconds) // ahead)
-        limits.tokens = min(limits.tokens, len(decoding) * self._tokens_each + ahead * share)
+        drafts = sum(len(each.spec_token_ids) for each in self.scheduler.running)
+        limits.tokens = min(limits.tokens, len(decoding) + drafts + ahead * share)
         limits.tokens_per_prompt = min(limits.tokens_per_prompt or share, share)
 
     def before_schedule(self, step: Step) -> None:

@@ -1,13 +1,24 @@
-"""Speculative decoding: guess the next tokens cheaply, and check them all in one pass."""
+"""Speculative decoding: guess the next tokens cheaply, and check them all in one pass.
+
+By default vLLM is given no `speculative_config`, since it would then set aside memory and turn off
+parts of its prefix cache. policy.py hands drafts to the scheduler either way.
+"""
 
 from collections.abc import Iterator
 
+from hw_plugin.config import features, settings
 from hw_plugin.config.features import Feature, Rule
 from hw_plugin.config.model import is_recurrent
+from hw_plugin.config.units import size
 from hw_plugin.config.vllm_types import SpeculativeConfig, VllmConfig
 from hw_plugin.connectors.feature import has_peers
 
+HIJACK = "speculative_decoding"
 METHODS = "ngram", "draft_model", "mtp", "eagle3"
+# The most drafts for a request in one step, unless --speculative-config sets it.
+MOST_DRAFTS = 7
+# A smaller model's pass is so short that the Python around a draft pass takes most of the gain.
+LEAST_COPIED_BYTES = 512 << 20
 # Options that would change the answers, or that only a GPU's speculators have.
 _REFUSED_OPTIONS = (
     "parallel_drafting",
@@ -16,6 +27,72 @@ _REFUSED_OPTIONS = (
     "prefill_context_kv_only",
     "prefill_skip_draft_verification",
 )
+
+
+def _conflicts(config: VllmConfig) -> list[tuple[object, str]]:
+    """Returns the settings that no method works with, each after whether it is in use."""
+    model = config.model_config
+    return [
+        (config.parallel_config.pipeline_parallel_size > 1, "pipeline parallelism"),
+        (config.cache_config.kv_sharing_fast_prefill, "--kv-sharing-fast-prefill"),
+        (model.enable_trace_replay, "--enable-trace-replay"),
+        (model.return_sampling_mask, "--return-sampling-mask"),
+        (model.runner_type == "pooling", "a pooling model"),
+    ]
+
+
+def has_own_clock(config: VllmConfig) -> bool:
+    """Returns whether each rank has its own scheduler, whose timings would differ from others'."""
+    return config.parallel_config.distributed_executor_backend == "external_launcher"
+
+
+def why_off(config: VllmConfig) -> str | None:
+    """Returns the reason that this engine does not speculate, or None if it does."""
+    if config.speculative_config:
+        return None
+    if not settings.speculation():
+        return "HW_PLUGIN_SPECULATION turns it off"
+    model = config.model_config
+    for hit, what in (
+        *_conflicts(config),
+        (config.is_mm_encoder_only, "an encoder instance"),
+        (model.is_encoder_decoder, "an encoder-decoder model"),
+        (model.logits_processors, "--logits-processors, which may expect one row a request"),
+        (has_own_clock(config), "an external launcher"),
+    ):
+        if hit:
+            return f"it is not used with {what}"
+    return None if features.hijack_works(HIJACK) else f"it needs the hijack {HIJACK}"
+
+
+def may_copy_weights(config: VllmConfig) -> bool:
+    """Returns whether a 4-bit copy of this model's float weights could draft for it.
+
+    The copy writes to the model's own cache. KV can be overwritten, and a recurrent state cannot.
+    A mixture reads more experts for each draft that it checks, which leaves no gain.
+    """
+    model = config.model_config
+    return not (
+        config.speculative_config
+        or why_off(config)
+        or model.is_moe
+        or is_recurrent(model)
+        or model.enforce_eager
+        or has_peers(config)
+        or config.ec_transfer_config
+        or config.parallel_config.use_ubatching
+    )
+
+
+def describe(config: VllmConfig, copy_bytes: int) -> str:
+    """Returns what the summary and `doctor` say about drafts. `copy_bytes` is 0 with no copy."""
+    if reason := why_off(config):
+        return f"none: {reason}"
+    if spec := config.speculative_config:
+        return f"up to {spec.num_speculative_tokens} by {spec.method}, from --speculative-config"
+    copy = f", and a 4-bit copy of the weights ({size(copy_bytes)})" if copy_bytes else ""
+    sources = f"the request's text, earlier answers, grammars{copy}"
+    return f"up to {MOST_DRAFTS} from {sources}; HW_PLUGIN_SPECULATION=off turns them off"
 
 
 def _network_rules(config: VllmConfig, spec: SpeculativeConfig) -> Iterator[Rule]:
@@ -34,7 +111,7 @@ def _network_rules(config: VllmConfig, spec: SpeculativeConfig) -> Iterator[Rule
 
 
 def _rules(config: VllmConfig) -> Iterator[Rule]:
-    spec, model = config.speculative_config, config.model_config
+    spec = config.speculative_config
     assert spec
     known = f"Use {', '.join(METHODS[:-1])} or {METHODS[-1]}"
     yield spec.method not in METHODS, f"speculation by {spec.method}", known
@@ -43,19 +120,13 @@ def _rules(config: VllmConfig) -> Iterator[Rule]:
         options.append("rejection_sample_method")
     for name in options:
         yield True, f"speculation with {name}", "Drop it from --speculative-config"
-    for hit, what in (
-        (config.parallel_config.pipeline_parallel_size > 1, "pipeline parallelism"),
-        (config.cache_config.kv_sharing_fast_prefill, "--kv-sharing-fast-prefill"),
-        (model.enable_trace_replay, "--enable-trace-replay"),
-        (model.return_sampling_mask, "--return-sampling-mask"),
-        (model.runner_type == "pooling", "a pooling model"),
-    ):
+    for hit, what in _conflicts(config):
         yield hit, f"speculative decoding with {what}", "Drop --speculative-config"
     if spec.method in METHODS and spec.method != "ngram":
         yield from _network_rules(config, spec)
 
 
-SPECULATION = Feature(
+CONFIGURED = Feature(
     "speculative decoding",
     lambda config: config.speculative_config,
     relies_on=[
@@ -64,7 +135,12 @@ SPECULATION = Feature(
         "vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils:set_eagle3_aux_hidden_state_layers",
     ],
     rules=_rules,
-    needs="speculative_decoding",
+    needs=HIJACK,
     lets_through="speculative decoding",
+)
+# Every worker can check drafts, whatever its own environment says. The scheduler decides.
+DRAFTS = Feature(
+    "drafts",
+    policies=[f"{__name__}.policy:Drafting"],
     worker=[f"{__name__}.worker:Speculation"],
 )

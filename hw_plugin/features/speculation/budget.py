@@ -1,128 +1,195 @@
 """Decides how many tokens to draft, and how many of those to verify.
 
-A draft is worth verifying if its chance of being accepted is above the tokens that the engine would
-make anyway in the time that its row adds to the step. That time is measured at start-up, and the
-chances are learnt as requests run. Nothing here reads a clock afterwards, so every tensor-parallel
-rank makes the same decisions.
+A draft is worth verifying if its chance of being accepted is above its price: the tokens that the
+engine would make anyway in the time that its row adds to the step. Times and chances are both
+learnt as requests run.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-# A prior counts for this many observations.
-_PRIOR_WEIGHT = 4
-# What is kept of the observations after each step. As they fade, drafting is tried again.
-_MEMORY = 0.99
-_USUAL_ACCEPTANCE = 0.7
+from hw_plugin.features.speculation.cost import StepCost
+
+# What a network's rate of acceptance keeps of its observations after each step, and what it fades
+# to. That is hopeful, or a costly network would never be tried, and so never be found to be good.
+_MEMORY, _HOPED_ACCEPTANCE = 0.99, 0.9
+# A draft pass as a share of a step, before any has run.
+_HOPED_PASS_SHARE = 0.2
+# The most drafts in one step, which bounds the memory of its logits.
+_MOST_IN_ALL = 64
+# A network's draft is graded by its probability, in this many bands.
+BANDS = 8
+
+
+class Rate:
+    """A rate of acceptance, estimated from recent drafts."""
+
+    accepted = tried = 0.0
+
+    def estimate(self, prior: float, weight: float) -> float:
+        """Returns the rate, with `prior` counted as `weight` more drafts."""
+        return (self.accepted + weight * prior) / (self.tried + weight)
+
+    def observe(self, accepted: bool) -> None:
+        self.accepted += accepted
+        self.tried += 1
+
+    def fade(self, kept: float) -> None:
+        self.accepted *= kept
+        self.tried *= kept
+
+
+class Guess(NamedTuple):
+    token: int
+    grade: Hashable  # Guesses of one grade share a rate of acceptance.
+    chance: float  # That it is accepted, if the drafts before it are.
 
 
 @dataclass
 class Proposal:
     """One request's drafts."""
 
-    slot: int  # Its row in the runner's per-request state.
+    name: str
     room: int  # The most drafts that it could use.
+    usual: float = 0  # The chance of a network's draft that has not been made yet.
     tokens: list[int] = field(default_factory=list)
-    # For each token, the drafter's own confidence as a small number, and the chance that this token
-    # and all those before it are accepted.
-    grades: list[int] = field(default_factory=list)
+    # For each token, the chance that it and all those before it are accepted.
     chances: list[float] = field(default_factory=list)
+    # For each token, every guess that was made at its place, since all of them can be scored.
+    guesses: list[Sequence[Guess]] = field(default_factory=list)
 
     @property
     def chance(self) -> float:
         return self.chances[-1] if self.chances else 1.0
 
+    def add(self, guesses: Sequence[Guess]) -> None:
+        """Appends the likeliest of these guesses."""
+        best = max(guesses, key=lambda guess: guess.chance)
+        self.chances.append(self.chance * best.chance)
+        self.tokens.append(best.token)
+        self.guesses.append(guesses)
 
-class Cost:
-    """The seconds that a pass takes, by its rows. Beyond the measured ones it rises in a line."""
-
-    def __init__(self, rows: Sequence[int], seconds: Sequence[float]) -> None:
-        # A timing may be noisy, but a row is never free.
-        self._rows, self._seconds = [0, *rows], [0, *np.maximum.accumulate(seconds)]
-        self._slope = np.diff(self._seconds)[-1] / np.diff(self._rows)[-1]
-
-    def __call__(self, rows: np.ndarray | int) -> np.ndarray:
-        beyond = np.maximum(rows - self._rows[-1], 0)
-        return np.interp(rows, self._rows, self._seconds) + beyond * self._slope
+    def cut(self, count: int) -> None:
+        del self.tokens[count:], self.chances[count:], self.guesses[count:]
 
 
-class _Rates:
-    """Several rates of acceptance, each estimated from its recent drafts."""
+@dataclass
+class Prices:
+    """What drafts cost in the coming step, in tokens. Every rank gets the same, and so agrees."""
 
-    def __init__(self, count: int) -> None:
-        self.counts = np.zeros((count, 2))  # Accepted, and tried.
+    rows: list[float]  # Of verifying 0, 1, 2 and more drafts.
+    passes: list[float]  # Of a draft pass for 0, 1, 2 and more requests.
+    # The chance of a network's draft by its band: for greedy requests, and then for the rest.
+    bands: Sequence[float] = ()
+    taken: int = 0  # The drafts of the requests that the network is not asked about.
 
-    def estimate(self, index: int, prior: float) -> float:
-        accepted, tried = self.counts[index].tolist()
-        return (accepted + _PRIOR_WEIGHT * prior) / (tried + _PRIOR_WEIGHT)
+    def least(self) -> float:
+        """Returns the chance below which no draft can pay for its row."""
+        steps = zip(self.rows, self.rows[1:], strict=False)
+        return min((after - before for before, after in steps), default=1)
 
-
-class Budget:
-    def __init__(self, priors: Sequence[float], max_requests: int, step: Cost, draft: Cost) -> None:
-        """`priors` has the chance of a draft of each grade, before any has been seen."""
-        self._priors, self.step_cost, self.draft_cost = priors, step, draft
-        self._by_grade, self._by_request = _Rates(len(priors)), _Rates(max_requests)
-        self._overall = _Rates(1)
-        # Recent steps' expected tokens and their time, both as multiples of a plain step's.
-        self._gain, self._time = 1.0, 1.0
-        self._drafting_seconds = 0.0
-
-    def add_request(self, slot: int) -> None:
-        self._by_request.counts[slot] = 0
-
-    def add_draft(self, proposal: Proposal, token: int, grade: int) -> None:
-        chance = proposal.chance * self._by_grade.estimate(grade, self._priors[grade])
-        proposal.tokens.append(token)
-        proposal.grades.append(grade)
-        proposal.chances.append(chance)
-
-    def learn(self, proposal: Proposal, drawn: Sequence[int]) -> None:
-        """Updates the acceptance rates. The last token drawn also tests one unverified draft."""
-        for token, grade, right in zip(proposal.tokens, proposal.grades, drawn, strict=False):
-            outcome = token == right, 1
-            self._by_grade.counts[grade] += outcome
-            self._by_request.counts[proposal.slot] += outcome
-            self._overall.counts[0] += outcome
-
-    def _best(self, chances: list[float], requests: int, rows: int, drafts: bool) -> np.ndarray:
-        """Returns the indices of the candidates worth a row, and with `drafts` a draft pass."""
-        order = np.argsort(np.negative(chances), kind="stable")
-        counts = np.arange(len(chances) + 1)
-        seconds = self.step_cost(rows + counts) + drafts * self.draft_cost(counts)
-        rate = max(self._gain / self._time, 1) * requests / self.step_cost(requests)
-        profit = np.cumsum([0, *np.take(chances, order)]) - rate * seconds
-        return order[: profit.argmax()]
+    def best(self, chances: Sequence[float], taken: int = 0, drafts: bool = False) -> list[int]:
+        """Returns the indices of the chances that are worth a row, and with `drafts` a pass too."""
+        order = sorted(range(len(chances)), key=chances.__getitem__, reverse=True)
+        gains = accumulate((chances[i] for i in order), initial=0.0)
+        profits = [
+            gain - price - (self.passes[count] if drafts else 0)
+            for count, (gain, price) in enumerate(zip(gains, self.rows[taken:], strict=False))
+        ]
+        return order[: profits.index(max(profits))] if profits else []
 
     def worth_extending(self, proposals: Sequence[Proposal], depth: int) -> list[Proposal]:
         """Returns the proposals with `depth` drafts that are worth another draft pass."""
         able = [p for p in proposals if len(p.tokens) == depth < p.room]
-        if not able:
-            return []
-        usual = self._overall.estimate(0, _USUAL_ACCEPTANCE)
-        chances = [p.chance * self._by_request.estimate(p.slot, usual) for p in able]
-        rows = sum(1 + len(p.tokens) for p in proposals)
-        chosen = [able[i] for i in self._best(chances, len(proposals), rows, drafts=True)]
-        self._drafting_seconds += float(self.draft_cost(len(chosen)))
-        return chosen
+        taken = self.taken + sum(len(p.tokens) for p in proposals)
+        return [able[i] for i in self.best([p.chance * p.usual for p in able], taken, drafts=True)]
 
-    def to_verify(self, proposals: Sequence[Proposal]) -> list[list[int]]:
+
+class Budget:
+    def __init__(self) -> None:
+        self.cost, self.pass_share = StepCost(), _HOPED_PASS_SHARE
+        self._by_grade: defaultdict[Hashable, Rate] = defaultdict(Rate)
+        self._network = Rate()
+        # Recent steps' expected tokens and their time, both as multiples of a plain step's.
+        self._gain, self._time = 1.0, 1.0
+        self._drafting_seconds = 0.0
+
+    def guess(self, token: int, grade: Hashable, prior: float) -> Guess:
+        """Returns a guess with the chance of its grade, which is `prior` until some are scored."""
+        return Guess(token, grade, self._by_grade[grade].estimate(prior, 6))
+
+    def band_chances(self) -> list[float]:
+        priors = [0.25 + 0.75 * (band + 0.5) / BANDS for band in range(BANDS)] * 2
+        return [self.guess(0, band, prior).chance for band, prior in enumerate(priors)]
+
+    def usual_chance(self, own: Rate) -> float:
+        """Returns the chance of a network's next draft, for the request whose rate is `own`."""
+        own.fade(_MEMORY)
+        return own.estimate(self._network.estimate(_HOPED_ACCEPTANCE, 2), 4)
+
+    def learn(self, proposal: Proposal, drawn: Sequence[int], own: Rate) -> None:
+        """Scores the guesses, verified or not, up to the first draft that was wrong."""
+        for token, guesses, right in zip(proposal.tokens, proposal.guesses, drawn, strict=False):
+            for guess in guesses:
+                rate = self._by_grade[guess.grade]
+                rate.fade(0.99)
+                rate.observe(guess.token == right)
+            if proposal.usual:
+                own.observe(token == right)
+                self._network.observe(token == right)
+            if token != right:
+                return
+
+    @property
+    def speedup(self) -> float:
+        """The tokens of recent steps, over those of plain steps in the same time."""
+        return max(self._gain / self._time, 1)
+
+    def prices(self, requests: int, most_drafts: int) -> Prices:
+        """Returns the prices for a step of so many requests. Call it once a step."""
+        self._network.fade(_MEMORY)
+        # A network that was timed in a bad spell is tried again in the end.
+        self.pass_share -= 0.001 * max(self.pass_share - _HOPED_PASS_SHARE, 0)
+        # Only a plain step can show what drafts add. The more they gain, the less that matters.
+        if self.cost.doubt() > 0.05 + 0.1 * (self.speedup - 1):
+            most_drafts = 0
+        seconds = self.cost.seconds(requests + min(most_drafts, _MOST_IN_ALL))
+        self._seconds = seconds.copy()
+        self._plain = float(seconds[requests])
+        self._rate = self.speedup * requests / self._plain
+        seconds[requests + 1 :] *= self.cost.overhead()
+        # A timing may be noisy, but no row saves time.
+        rows = np.maximum.accumulate(seconds[requests:]) - self._plain
+        passes = self._seconds[1 : requests + 1] * (self.pass_share * self._rate)
+        return Prices((rows * self._rate).tolist(), [0, *passes.tolist()])
+
+    def observe_drafting(self, proposals: Sequence[Proposal], seconds: float) -> None:
+        """Learns what a draft pass costs, from the time that a network took over these drafts."""
+        depths = [len(proposal.tokens) for proposal in proposals]
+        rows = [sum(own > depth for own in depths) for depth in range(max(depths, default=0))]
+        if rows:
+            share = seconds / float(self._seconds[rows].sum())
+            # The first passes also build a graph, or catch up on a prompt.
+            self.pass_share += (min(share, 3 * self.pass_share) - self.pass_share) / 4
+            self._drafting_seconds = self.pass_share * float(self._seconds[rows].sum())
+
+    def to_verify(
+        self, proposals: Sequence[Proposal], prices: Prices, requests: int
+    ) -> list[list[int]]:
         """Returns each proposal's drafts to verify in the next step. Call it once a step."""
-        requests, counts = len(proposals), [0] * len(proposals)
+        counts = [0] * len(proposals)
         owners = [n for n, proposal in enumerate(proposals) for _ in proposal.tokens]
         chances = [chance for proposal in proposals for chance in proposal.chances]
-        gain = time = 1.0
-        if chances:
-            best = self._best(chances, requests, requests, drafts=False).tolist()
-            for i in best:
-                counts[owners[i]] += 1
-            gain += sum(chances[i] for i in best) / requests
-            seconds = self.step_cost(requests + len(best)) + self._drafting_seconds
-            time = float(seconds / self.step_cost(requests))
-        self._gain += (gain - self._gain) / 16
-        self._time += (time - self._time) / 16
+        best = prices.best(chances)
+        for i in best:
+            counts[owners[i]] += 1
+        extra = prices.rows[len(best)] / self._rate + self._drafting_seconds
+        self._gain += (1 + sum(chances[i] for i in best) / requests - self._gain) / 16
+        self._time += (1 + extra / self._plain - self._time) / 16
         self._drafting_seconds = 0
-        for rates in (self._by_grade, self._by_request, self._overall):
-            rates.counts *= _MEMORY
         return [proposal.tokens[:count] for proposal, count in zip(proposals, counts, strict=True)]

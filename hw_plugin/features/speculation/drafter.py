@@ -1,21 +1,28 @@
-"""What the model runner asks of a source of drafts."""
+"""What the worker asks of a network that drafts, and how its drafts are drawn.
 
-from __future__ import annotations
+A draft is drawn with its request's own seed, position and options. So it is the token that the
+target will draw wherever their two distributions are close, at any temperature.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from torch import Tensor
-    from vllm.v1.worker.cpu.input_batch import InputBatch
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.v1.worker.cpu.input_batch import InputBatch
 
-    from hw_plugin.features.speculation.budget import Budget, Proposal
+from hw_plugin.features.speculation.budget import BANDS, Guess, Prices, Proposal
+from hw_plugin.hooks.worker import Runner
+from hw_plugin.native import ops
 
 
 class Drafter(ABC):
-    # For each grade that it gives a draft, the likely rate of acceptance.
-    priors: Sequence[float]
+    def __init__(self, runner: Runner) -> None:
+        assert runner.sampler
+        self._runner, self._options = runner, runner.sampler.sampling_states
+        self._tokens = runner.req_states.all_token_ids.numpy()
+        self._computed = runner.req_states.num_computed_tokens_np
 
     def add_request(self, slot: int) -> None:  # noqa: B027
         """Called when the runner puts a new or resumed request in this row of its state."""
@@ -24,12 +31,31 @@ class Drafter(ABC):
     def propose(
         self,
         proposals: Sequence[Proposal],
-        budget: Budget,
+        prices: Prices,
         batch: InputBatch,
         features: Sequence[Tensor],
     ) -> None:
-        """Fills in the proposals, which are those of the batch's requests that drew a token.
+        """Fills in the proposals, which are for some of the last batch's requests.
 
         The runner's state already holds the step's tokens. `features` are the target's hidden
         states for the batch: its last layer's, or for EAGLE-3 those of several.
         """
+
+    def _slots(self, proposals: Sequence[Proposal]) -> np.ndarray:
+        """Returns the requests' rows in the runner's state."""
+        slot_of = self._runner.req_states.req_id_to_index
+        return np.array([slot_of[proposal.name] for proposal in proposals], np.int64)
+
+    def _draw(self, active: Sequence[Proposal], prices: Prices, logits: Tensor) -> None:
+        """Samples one more draft for each active proposal, from its row of `logits`."""
+        options, slots = self._options, self._slots(active)
+        positions = torch.from_numpy(self._computed[slots] + [len(p.tokens) for p in active])
+        draws = options.temperature, options.seeds, positions, options.top_k, options.top_p
+        tokens = ops.sample(logits, torch.from_numpy(slots), *draws).tolist()
+        chances = logits.softmax(-1, torch.float32).numpy()
+        heats = options.temperature.numpy()[slots]
+        for proposal, token, row, heat in zip(active, tokens, chances, heats, strict=True):
+            # Logits that are not finite give no token, and that ends this proposal.
+            if token >= 0:
+                band = min(int(row[token] * BANDS), BANDS - 1) + BANDS * bool(heat)
+                proposal.add([Guess(token, band, prices.bands[band])])

@@ -1,8 +1,4 @@
-"""Drafts from a network, one token a pass: a small model, or an MTP or EAGLE-3 head.
-
-A draft is drawn with its request's own seed, position and options. So it is the token that the
-target will draw wherever their two distributions are close, at any temperature.
-"""
+"""Drafts from a user's network, one token a pass: a small model, or an MTP or EAGLE-3 head."""
 
 from collections.abc import Sequence
 
@@ -10,83 +6,51 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.worker.cpu.input_batch import InputBatch
-from vllm.v1.worker.cpu.sampler import CPUSamplingStates
-from vllm.v1.worker.cpu.states import CPURequestState
 
-from hw_plugin.features.speculation.budget import Budget, Proposal
+from hw_plugin.features.speculation.budget import Prices, Proposal
 from hw_plugin.features.speculation.drafter import Drafter
 from hw_plugin.features.speculation.network import DraftNetwork, positions_of
 from hw_plugin.graph.eager import Lowered
-from hw_plugin.native import ops
-
-# A draft's grade is its probability in this many bands, for greedy requests and then for the rest.
-_BANDS = 8
+from hw_plugin.hooks.worker import Runner
 
 
 class _NetworkDrafter(Drafter):
-    priors = tuple(0.25 + 0.75 * (band + 0.5) / _BANDS for band in range(_BANDS)) * 2
-
-    def __init__(
-        self, network: DraftNetwork, requests: CPURequestState, options: CPUSamplingStates
-    ) -> None:
-        self.network, self._options = network, options
-        self._tokens = requests.all_token_ids.numpy()
-        self._computed = requests.num_computed_tokens_np
-        self._max_length = network.model_config.max_model_len
+    def __init__(self, runner: Runner, network: DraftNetwork) -> None:
+        super().__init__(runner)
+        self.network, self._max_length = network, network.model_config.max_model_len
 
     def _limit_room(self, proposals: Sequence[Proposal]) -> None:
-        for proposal in proposals:
-            proposal.room = min(proposal.room, self._max_length - 1 - self._computed[proposal.slot])
-
-    def _draw(self, active: Sequence[Proposal], budget: Budget, hidden: Tensor) -> None:
-        """Samples one more draft for each active proposal, from its row of `hidden`."""
-        logits, options = self.network.model.compute_logits(hidden), self._options
-        slots = torch.tensor([p.slot for p in active])
-        positions = torch.tensor([self._computed[p.slot] + len(p.tokens) for p in active])
-        draws = options.temperature, options.seeds, positions, options.top_k, options.top_p
-        tokens = ops.sample(logits, slots, *draws).tolist()
-        chances = logits.softmax(-1, torch.float32).numpy()
-        heats = options.temperature.numpy()
-        for proposal, token, row in zip(active, tokens, chances, strict=True):
-            # Logits that are not finite give no token, and that ends this proposal.
-            if token >= 0:
-                band = min(int(row[token] * _BANDS), _BANDS - 1)
-                budget.add_draft(proposal, token, band + _BANDS * bool(heats[proposal.slot]))
+        for proposal, slot in zip(proposals, self._slots(proposals), strict=True):
+            proposal.room = min(proposal.room, self._max_length - 1 - int(self._computed[slot]))
 
     def _draft(
         self,
         proposals: Sequence[Proposal],
-        budget: Budget,
+        prices: Prices,
         active: Sequence[Proposal],
         hidden: tuple[Tensor, Tensor],
     ) -> None:
         """Drafts while it pays. `hidden` is the output at each active request's last token."""
         for depth in range(1, max(p.room for p in active) + 1):
-            self._draw(active, budget, hidden[0])
-            row_of = {p.slot: row for row, p in enumerate(active)}
-            if not (active := budget.worth_extending(proposals, depth)):
+            self._draw(active, prices, self.network.model.compute_logits(hidden[0]))
+            row_of = {p.name: row for row, p in enumerate(active)}
+            if not (active := prices.worth_extending(proposals, depth)):
                 return
-            slots, last = np.array([(p.slot, p.tokens[-1]) for p in active]).T
+            slots, last = self._slots(active), np.array([p.tokens[-1] for p in active])
             # A head's position is that of the hidden state, one before its token's.
             positions = self._computed[slots] + np.int64(depth - self.network.is_head)
-            feedback = hidden[1][[row_of[slot] for slot in slots]] if self.network.is_head else None
+            feedback = hidden[1][[row_of[p.name] for p in active]] if self.network.is_head else None
             hidden = self.network.run(slots, positions, np.ones_like(slots), last, feedback)
 
 
 class ModelDrafter(_NetworkDrafter):
     """Drafts with a small model, which catches up later on requests that it has skipped."""
 
-    def __init__(
-        self,
-        network: DraftNetwork,
-        requests: CPURequestState,
-        options: CPUSamplingStates,
-        keeps_blocks: bool,
-    ) -> None:
+    def __init__(self, runner: Runner, network: DraftNetwork, keeps_blocks: bool) -> None:
         """`keeps_blocks` says that no layer frees KV blocks early, so the model may lag."""
-        super().__init__(network, requests, options)
+        super().__init__(runner, network)
         self._may_lag = keeps_blocks
-        self._fed = np.zeros(requests.max_num_reqs, np.int64)  # Tokens whose KV it has.
+        self._fed = np.zeros(runner.max_num_reqs, np.int64)  # Tokens whose KV it has.
         self._guessed: dict[int, list[int]] = {}  # Drafts that it was fed after those.
 
     def add_request(self, slot: int) -> None:
@@ -116,25 +80,24 @@ class ModelDrafter(_NetworkDrafter):
     def propose(
         self,
         proposals: Sequence[Proposal],
-        budget: Budget,
+        prices: Prices,
         batch: InputBatch,
         features: Sequence[Tensor],
     ) -> None:
         self._limit_room(proposals)
-        active = budget.worth_extending(proposals, 0)
-        drafting = {p.slot for p in active}
+        active = prices.worth_extending(proposals, 0)
+        slots = self._slots(active)
         for slot, is_prompt in zip(
             batch.idx_mapping_np.tolist(), batch.is_prefilling_np, strict=True
         ):
             self._keep_accepted(slot)
-            if slot in drafting:  # Its last two tokens go in the first pass.
+            if slot in slots:  # Its last two tokens go in the first pass.
                 self._catch_up(slot, self._computed[slot] - 1)
             elif is_prompt or not self._may_lag:  # Other requests may take over a prompt's blocks.
                 self._catch_up(slot, self._computed[slot])
         if active:
-            slots = np.array([p.slot for p in active])
-            self._draft(proposals, budget, active, self._feed(slots, self._computed[slots] + 1))
-            self._guessed |= {p.slot: p.tokens[:-1] for p in active}
+            self._draft(proposals, prices, active, self._feed(slots, self._computed[slots] + 1))
+            self._guessed |= zip(slots.tolist(), (p.tokens[:-1] for p in active), strict=True)
 
 
 class HeadDrafter(_NetworkDrafter):
@@ -143,7 +106,7 @@ class HeadDrafter(_NetworkDrafter):
     def propose(
         self,
         proposals: Sequence[Proposal],
-        budget: Budget,
+        prices: Prices,
         batch: InputBatch,
         features: Sequence[Tensor],
     ) -> None:
@@ -163,7 +126,7 @@ class HeadDrafter(_NetworkDrafter):
                 hidden = self.network.model.combine_hidden_states(joined[rows])
         tokens = self._tokens[slots.repeat(counts), positions_of(firsts + 1, counts)]
         output = self.network.run(slots, firsts, counts, tokens, hidden)
-        if active := budget.worth_extending(proposals, 0):
+        if active := prices.worth_extending(proposals, 0):
             last_row = dict(zip(slots.tolist(), (counts.cumsum() - 1).tolist(), strict=True))
-            last = [last_row[p.slot] for p in active]
-            self._draft(proposals, budget, active, (output[0][last], output[1][last]))
+            last = [last_row[slot] for slot in self._slots(active).tolist()]
+            self._draft(proposals, prices, active, (output[0][last], output[1][last]))

@@ -4,11 +4,8 @@ Each position is drawn exactly as plain decoding would draw it, and a draft stan
 draw. So the output is the same with any drafts, and there is no rejection sampling.
 """
 
-import copy
-
 import numpy as np
 import torch
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.states import CPURequestState
@@ -16,21 +13,6 @@ from vllm.v1.worker.cpu.states import CPURequestState
 from hw_plugin.features.speculation.network import positions_of
 
 Drafts = dict[str, list[int]]
-
-
-def without_padding(step: SchedulerOutput) -> SchedulerOutput:
-    """Removes the drafts of -1 that vLLM adds for a GPU's graphs. They count as rejected."""
-    drafts = step.scheduled_spec_decode_tokens
-    padded = {name: len(tokens) for name, tokens in drafts.items() if tokens[0] < 0}
-    if not padded:
-        return step
-    step = copy.copy(step)
-    step.scheduled_spec_decode_tokens = {n: d for n, d in drafts.items() if n not in padded}
-    step.num_scheduled_tokens = {
-        n: c - padded.get(n, 0) for n, c in step.num_scheduled_tokens.items()
-    }
-    step.total_num_scheduled_tokens -= sum(padded.values())
-    return step
 
 
 def add_drafts(batch: InputBatch, drafts: Drafts, requests: CPURequestState) -> None:

@@ -1,55 +1,49 @@
-"""The model runner's side of speculative decoding.
+"""The model runner's side of speculative decoding: it verifies drafts, and runs any network."""
 
-After each step the drafter proposes tokens, vLLM's scheduler takes them, and it schedules them with
-their requests in the next step.
-"""
-
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.cpu.input_batch import InputBatch
 
-from hw_plugin import logger
 from hw_plugin.config import slow_paths
+from hw_plugin.config.units import size
+from hw_plugin.features import speculation
 from hw_plugin.features.speculation import verification
-from hw_plugin.features.speculation.budget import Budget, Cost, Proposal
+from hw_plugin.features.speculation.budget import Prices, Proposal
+from hw_plugin.features.speculation.copy_drafter import CopyDrafter
 from hw_plugin.features.speculation.drafter import Drafter
 from hw_plugin.features.speculation.network import DraftNetwork
 from hw_plugin.features.speculation.network_drafters import HeadDrafter, ModelDrafter
-from hw_plugin.features.speculation.ngram import NgramDrafter
-from hw_plugin.features.speculation.rollback import StateRollback
-from hw_plugin.hooks.worker import Networks, Proceed, WorkerHooks
+from hw_plugin.features.speculation.rollback import SPARES, Spares, StateRollback
+from hw_plugin.features.speculation.weight_copy import WeightCopy
+from hw_plugin.hooks.worker import Networks, Proceed, Runner, WorkerHooks
+from hw_plugin.host import Host, claims
+from hw_plugin.parallel.consensus import first_of_any_rank
 
-_TIMED_ROWS = 1, 2, 3, 4, 6, 8, 16, 32, 64
-# What a row costs beyond a dummy run, in attention and sampling, as a share of a one-row step.
-_UNTIMED_SHARE = 0.02
-
-
-def _measure(run: Callable[[int], object], max_rows: int) -> Cost:
-    rows = [count for count in _TIMED_ROWS if count <= max_rows]
-    seconds = np.full(len(rows), np.inf)
-    for index in [*range(len(rows))] * 3:
-        start = time.perf_counter()
-        run(rows[index])
-        seconds[index] = min(seconds[index], time.perf_counter() - start)
-    seconds = np.maximum.accumulate(seconds) + seconds[0] * _UNTIMED_SHARE * (np.array(rows) - 1)
-    return Cost(rows, get_tp_group().broadcast_object(seconds.tolist()))
+# Of the memory that is free and that no KV cache has been promised.
+_COPY_SHARE = 0.4
 
 
 class Speculation(WorkerHooks):
     runner: Any
     drafter: Drafter | None = None
     draft_network: DraftNetwork | None = None
-    _drafts: verification.Drafts = {}  # noqa: RUF012  (those of this step, replaced and never changed)
+    least_copied_bytes = speculation.LEAST_COPIED_BYTES
+    # Those of this step, replaced and never changed.
+    _drafts: verification.Drafts = {}  # noqa: RUF012
+    _spares: Spares = {}  # noqa: RUF012
     _auxiliary: Sequence[Tensor] = ()
+    # The last step's batch and hidden states, unless a head could not read them.
+    _last: tuple[Any, Sequence[Tensor]] | None = None
+
+    @staticmethod
+    def applies(runner: Runner) -> object:
+        return not runner.is_pooling_model
 
     def load(self) -> None:
         spec = self.runner.vllm_config.speculative_config
@@ -57,12 +51,9 @@ class Speculation(WorkerHooks):
             self.draft_network = DraftNetwork(self.runner.model, self.runner.vllm_config)
 
     def prepare(self) -> None:
-        self.runner.take_draft_token_ids = self._take_drafts  # vLLM's worker asks the runner.
+        self.runner.take_draft_token_ids = lambda: None  # vLLM asks, but policy.py hands them over.
         if self.draft_network:
             self.draft_network.prepare_graphs()
-
-    def weights_changed(self, from_checkpoint: bool) -> None:
-        """Does nothing, since a draft network is packed and recorded with the model."""
 
     def warm_up(self) -> None:
         if self.draft_network:
@@ -72,9 +63,6 @@ class Speculation(WorkerHooks):
         if self.draft_network and self.draft_network.graphs:
             self.draft_network.graphs.capture(self.draft_network.dummy_run)
 
-    def close(self) -> None:
-        self.drafter = self.draft_network = None
-
     def around_networks(self, proceed: Proceed) -> Networks:
         if not (draft := self.draft_network):
             return proceed()
@@ -82,64 +70,66 @@ class Speculation(WorkerHooks):
             return [(nn.ModuleList([self.runner.model, draft.model]), self.runner.model_config)]
         return [*proceed(), (draft.model, draft.model_config)]
 
-    def _make_drafter(self) -> Drafter:
-        runner, spec = self.runner, self.runner.vllm_config.speculative_config
+    def cache_ready(self) -> None:
+        runner = self.runner
         if not (network := self.draft_network):
-            return NgramDrafter(runner.req_states, spec.prompt_lookup_min, spec.prompt_lookup_max)
+            return
         network.use_cache(runner.kv_cache_config, runner.block_tables)
-        arguments = network, runner.req_states, runner.sampler.sampling_states
         if network.is_head:
-            return HeadDrafter(*arguments)
+            self.drafter = HeadDrafter(runner, network)
+            return
         layers = runner.get_kv_cache_layer_configs()
         managers = {layer.manager_cls for name, layer in layers.items() if name in network.layers}
-        return ModelDrafter(*arguments, keeps_blocks=managers <= {FullAttentionManager})
+        self.drafter = ModelDrafter(runner, network, managers <= {FullAttentionManager})
 
-    def cache_ready(self) -> None:
-        runner, self.drafter = self.runner, self._make_drafter()
-        layers = runner.compilation_config.static_forward_context
-        self._rollback = StateRollback(layers, runner.kv_cache_config, runner.block_tables)
-        self._proposals: dict[int, Proposal] = {}
-        self._next_drafts: DraftTokenIds | None = None
-
-    @torch.inference_mode()
     def ready(self) -> None:
-        """Times the target and the drafter, to set the budget."""
-        assert self.drafter
-        # Random tokens, because a step on experts costs more the more of them it uses.
-        step = _measure(
-            lambda rows: self.runner.model.compute_logits(
-                self.runner._dummy_run(rows, randomize_inputs=True)[1]
-            ),
-            self.runner.max_num_tokens,
-        )
-        draft = Cost([1], [0])
-        if network := self.draft_network:
-            draft = _measure(
-                lambda rows: network.model.compute_logits(network.dummy_run(rows)),
-                network.max_tokens,
-            )
-        self.budget = Budget(self.drafter.priors, self.runner.max_num_reqs, step, draft)
-        shares = step(4) / step(1), draft(1) / step(1)
-        logger.info(
-            "Verifying 3 drafts takes %.2f plain steps, and making one takes %.2f.", *shares
-        )
+        """Starts on a 4-bit copy of the weights, if the model can use one and memory allows."""
+        runner = self.runner
+        if not (speculation.may_copy_weights(runner.vllm_config) and runner.graphs.all()):
+            return
+        copy, ranks = WeightCopy(runner), runner.parallel_config.world_size
+        if not copy.is_whole or copy.float_bytes * ranks < self.least_copied_bytes:
+            return
+        free = Host().memory(claims.unused("")).free // runner.parallel_config.local_world_size
+        lack = f"Too little memory is free to draft with a copy of {size(copy.bytes)}."
+        if problem := first_of_any_rank(lack if copy.bytes > _COPY_SHARE * free else None):
+            slow_paths.note(f"{problem} Lower --kv-cache-memory-bytes, or free some memory.")
+            return
+        self.drafter = CopyDrafter(runner, copy)
+        copy.start()
+
+    def summary(self) -> dict[str, str]:
+        copied = self.drafter.copy.bytes if isinstance(self.drafter, CopyDrafter) else 0
+        return {"drafts": speculation.describe(self.runner.vllm_config, copied)}
+
+    def sleep(self) -> None:
+        if isinstance(self.drafter, CopyDrafter):
+            self.drafter.copy.stop()
+            self.drafter = None
+
+    def wake(self) -> None:
+        self.ready()
+
+    def weights_changed(self, from_checkpoint: bool) -> None:
+        """Makes the copy again. A draft network is packed and recorded with the model."""
+        self.sleep()
+        self.wake()
+
+    def close(self) -> None:
+        self.sleep()
+        self.drafter = self.draft_network = self._last = None
 
     def around_add_requests(self, proceed: Proceed, scheduler_output: SchedulerOutput) -> None:
         proceed(scheduler_output)
-        for request in scheduler_output.scheduled_new_reqs:
+        for request in scheduler_output.scheduled_new_reqs if self.drafter else ():
             assert self.drafter
-            slot = self.runner.req_states.req_id_to_index[request.req_id]
-            self._proposals.pop(slot, None)
-            self.budget.add_request(slot)
-            self.drafter.add_request(slot)
+            self.drafter.add_request(self.runner.req_states.req_id_to_index[request.req_id])
 
     def around_execute_model(
         self, proceed: Proceed, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> Any:
-        if self.drafter:
-            scheduler_output = verification.without_padding(scheduler_output)
-            self._drafts = scheduler_output.scheduled_spec_decode_tokens
-            self._most_drafts = scheduler_output.num_spec_tokens_to_schedule
+        self._drafts = scheduler_output.scheduled_spec_decode_tokens
+        self._spares = getattr(scheduler_output, SPARES, {}) if self._drafts else {}
         return proceed(scheduler_output, *args, **kwargs)
 
     def around_prepare_inputs(self, proceed: Proceed, *args: Any, **kwargs: Any) -> InputBatch:
@@ -147,6 +137,14 @@ class Speculation(WorkerHooks):
         if self._drafts:
             verification.add_drafts(batch, self._drafts, self.runner.req_states)
         return batch
+
+    def inputs_ready(self, batch: InputBatch, tables: Sequence[Tensor], slots: Tensor) -> None:
+        if self._spares:
+            self._rollback.offer(batch, self._spares)
+
+    @cached_property
+    def _rollback(self) -> StateRollback:
+        return StateRollback(self.runner)
 
     def around_forward(self, proceed: Proceed) -> Any:
         """Returns the model's output, and stores the inner layers' states that EAGLE-3 adds."""
@@ -169,56 +167,29 @@ class Speculation(WorkerHooks):
             self.runner.sampler.failures = {
                 owners[row]: failures[row] for row in reversed(failures) if row in owners
             }
+        if self._spares:
+            self._roll_back(input_batch, output.num_sampled.tolist())
+        if self.draft_network:
+            # Some models return whole buffers, of which only the first rows are this step's.
+            features = [x[: input_batch.num_tokens] for x in self._auxiliary or [hidden_states]]
+            # A step that was run again request by request has no inner states for the whole batch.
+            is_whole = not (self._auxiliary and self.runner.has_retried)
+            self._last = (input_batch, features) if is_whole else None
         return result
 
-    def around_sample_tokens(self, proceed: Proceed, grammar_output: GrammarOutput | None) -> Any:
-        state = self.runner.execute_model_state
-        output = proceed(grammar_output)
-        if self.drafter and output:
-            self._settle_drafts(state.input_batch, output)
-            # Some models return whole buffers, of which only the first rows are this step's.
-            tokens = state.input_batch.num_tokens
-            features = [x[:tokens] for x in self._auxiliary or [state.hidden_states]]
-            self._propose(self.drafter, state.input_batch, output, features)
-        return output
-
-    def _settle_drafts(self, batch: InputBatch, output: ModelRunnerOutput) -> None:
+    def _roll_back(self, batch: InputBatch, kept: Sequence[int]) -> None:
         rows = batch.req_ids, batch.idx_mapping_np.tolist(), batch.num_computed_tokens_np.tolist()
-        for name, slot, first, drawn in zip(*rows, output.sampled_token_ids, strict=True):
-            if name in self._drafts:
-                self._rollback.keep(slot, first, 1 + len(self._drafts[name]), len(drawn))
-            if proposal := self._proposals.pop(slot, None):
-                self.budget.learn(proposal, drawn)
+        for name, slot, first, count in zip(*rows, kept, strict=True):
+            if count <= len(self._drafts.get(name, ())) and name in self._drafts:
+                self._rollback.keep(slot, first, count, self._spares[name])
 
-    def _propose(
-        self,
-        drafter: Drafter,
-        batch: InputBatch,
-        output: ModelRunnerOutput,
-        features: Sequence[Tensor],
-    ) -> None:
-        slots, requests = batch.idx_mapping_np, self.runner.req_states
-        ends = requests.max_seq_len[slots].clip(max=self.runner.max_model_len)
-        left = ends - requests.total_len.numpy()[slots] - 1  # A step also draws a token of its own.
-        rows = batch.req_ids, slots.tolist(), left.clip(0, self._most_drafts).tolist()
-        by_name = {
-            name: Proposal(slot, room)
-            for name, slot, room, drawn in zip(*rows, output.sampled_token_ids, strict=True)
-            if drawn
-        }
-        proposals = list(by_name.values())
-        try:
-            # A step that was run again request by request has no inner states for the whole batch.
-            if not (self._auxiliary and self.runner.has_retried):
-                drafter.propose(proposals, self.budget, batch, features)
-        except Exception as error:
-            slow_paths.note(
-                f"Drafting raised {type(error).__name__}, so some steps have no drafts."
-            )
-            logger.exception("Drafting failed.")
-        self._proposals |= {proposal.slot: proposal for proposal in proposals}
-        self._next_drafts = DraftTokenIds(list(by_name), self.budget.to_verify(proposals))
+    def can_draft(self) -> bool:
+        return bool(self.drafter)
 
-    def _take_drafts(self) -> DraftTokenIds | None:
-        drafts, self._next_drafts = self._next_drafts, None
-        return drafts
+    @torch.inference_mode()
+    def draft(self, proposals: list[Proposal], prices: Prices) -> list[Proposal]:
+        """Returns the proposals with the network's drafts. The scheduler calls it between steps."""
+        last, self._last = self._last, None
+        if self.drafter and (last or not self.draft_network):
+            self.drafter.propose(proposals, prices, *(last or (None, ())))
+        return proposals
