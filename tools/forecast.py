@@ -23,12 +23,14 @@ from hw_plugin.config.model import (
 from hw_plugin.config.units import size
 from hw_plugin.config.vllm_types import ModelConfig, VllmConfig
 from hw_plugin.connectors.feature import offloaded_bytes
+from hw_plugin.features import speculation
 from hw_plugin.formats import GGUF
 from hw_plugin.host import Host, Memory, claims, layout
 from hw_plugin.native import library, machine, threads
 from hw_plugin.startup import adapters, mistakes
 from hw_plugin.worker import kv_cache
 
+_COPY_BYTES = 0.54  # For each weight, in the 4-bit copy that drafts.
 # What Python, torch and vLLM hold in the API server, and add in each worker.
 _SERVER_BYTES, _WORKER_BYTES = 1000 << 20, 400 << 20
 # For each weight, with its share of the scales.
@@ -233,6 +235,14 @@ def _memory(config: VllmConfig, weights: float) -> Iterator[tuple[str, str]]:
     yield "", f"up to {size(kv_cache.step_bytes(config) * workers)} more in the largest step"
 
 
+def _drafts(config: VllmConfig, values: float) -> Iterator[tuple[str, str]]:
+    """Yields where drafts will come from. One token uses `values` weights."""
+    copies = speculation.may_copy_weights(config) and not config.model_config.quantization
+    copied = values * _COPY_BYTES if copies and 2 * values >= speculation.LEAST_COPIED_BYTES else 0
+    if config.model_config.runner_type == "generate":
+        yield "drafts", speculation.describe(config, int(copied))
+
+
 def _roughly(value: float) -> str:
     return f"{float(f'{value:.2g}'):,g}"
 
@@ -278,4 +288,4 @@ def of(config: VllmConfig) -> tuple[int, list[tuple[str, str]]]:
     lines = list(_memory(config, held))
     values = sum(weight.values * share for weight, share in used)
     read = sum(_held(weight, model) * share for weight, share in used)
-    return int(held), [*lines, *_speed(config, values, read)]
+    return int(held), [*lines, *_drafts(config, values), *_speed(config, values, read)]

@@ -27,7 +27,7 @@ SUITES = {
     "kernels": "the matrix products alone, on the model's layer shapes and in every format",
     "attention": "attention alone, at --depth, in a 16-bit and an 8-bit cache",
     "scaling": "speed on 1 to all threads, or with --simulate on more than there are",
-    "speculate": "decoding with n-grams, and with a --draft model, against no speculation",
+    "speculate": "whole answers to real requests, against no speculation and a --draft model",
     "start": "from `vllm serve` to its first token, and its idle memory, against a --baseline",
     "several": "`hw-plugin serve` against `vllm serve`, and with two models busy together",
     "long_prompt": "a stream's worst gap beside a long prompt, and that prompt's time",
@@ -138,6 +138,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     from . import harness
 
+    # These repeat their requests or make them up, and drafts would flatter us.
+    if arguments.suite not in ("speculate", "start"):
+        os.environ.setdefault("HW_PLUGIN_SPECULATION", "off")
     own = layout.plan(Host())
     threads.start(own)
     name = arguments.model

@@ -79,9 +79,11 @@ class LlamaCpp:
         return Rates(float(cells[5]), float(cells[7]))
 
 
-def decode(server: Server, prompt: list[int], most: int) -> tuple[int, float]:
-    """Returns a greedy answer's token count, and its seconds at llama-server's reported rate."""
-    body: dict[str, Any] = {"prompt": prompt, "n_predict": most, "temperature": 0}
+def decode(
+    server: Server, prompt: list[int], most: int, sampling: dict[str, Any]
+) -> tuple[int, float]:
+    """Returns an answer's token count, and its seconds at llama-server's reported rate."""
+    body: dict[str, Any] = {"prompt": prompt, "n_predict": most} | sampling
     reply = requests.post(f"{server.url}/completion", json=body, timeout=3600)
     reply.raise_for_status()
     timings = reply.json()["timings"]

@@ -1,11 +1,14 @@
-"""Decoding with speculation against without, on real prompts, with the answers compared."""
+"""Whole answers to real requests, under default settings and with no speculation.
+
+An engine drafts from its earlier answers, so no request is timed twice: each round has its own.
+"""
 
 import argparse
+import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import RequestOutputKind
@@ -14,32 +17,39 @@ from hw_plugin import Refusal
 
 from . import llama_cpp
 from .harness import OURS, Result, turns
-from .prompts import PROMPTS
+from .prompts import TIMED, TUNING
 from .server import Server
 
-_PLAIN, _PEER = "no speculation", "llama.cpp"
-_TOKENS, _MANY = 96, 16
-_ALL, _CROWD = "all prompts", f"{_MANY} requests"
-_CONTEXT = 512
-# llama.cpp's settings: the fastest on these prompts of those that docs/bench.md lists.
+_PLAIN, _DRAFT, _PEER = "no speculation", "--draft", "llama.cpp"
+_TOKENS, _MANY = 128, 16
+_ALL, _CROWD, _SAMPLED = "all kinds", f"{_MANY} requests", ", sampled"
+_CONTEXT = 768
+# llama.cpp's settings: the fastest of those that docs/bench.md lists.
 _PEER_NGRAM = "ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 7"
 _PEER_DRAFT = "draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.5"
 
 
-def _tokenize(llm: LLM, text: str) -> list[int]:
+class _Job(NamedTuple):
+    prompts: list[list[int]]
+    sampling: dict[str, Any]
+    salt: str  # Jobs with different salts learn nothing from each other.
+
+
+def _tokenize(llm: LLM, kind: str, text: str) -> list[int]:
     tokenizer: Any = llm.get_tokenizer()
+    options = {"add_generation_prompt": True, "enable_thinking": kind == "reasoning"}
     chat = [{"role": "user", "content": text}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    prompt = tokenizer.apply_chat_template(chat, tokenize=False, **options)
     return tokenizer.encode(prompt, add_special_tokens=False)
 
 
-def _decode(llm: LLM, prompts: Sequence[list[int]]) -> tuple[list[list[int]], int, float]:
-    """Returns the greedy answers, and the tokens and seconds after all have a first token."""
-    params = SamplingParams(max_tokens=_TOKENS, temperature=0, output_kind=RequestOutputKind.DELTA)
+def _decode(llm: LLM, job: _Job) -> tuple[list[list[int]], int, float]:
+    """Returns the answers, and the tokens and seconds after all have a first token."""
+    params = SamplingParams(max_tokens=_TOKENS, output_kind=RequestOutputKind.DELTA, **job.sampling)
     engine: Any = llm.llm_engine
-    answers: dict[str, list[int]] = {str(number): [] for number in range(len(prompts))}
-    for name, tokens in zip(answers, prompts, strict=True):
-        engine.add_request(name, {"prompt_token_ids": tokens}, params)
+    answers: dict[str, list[int]] = {str(number): [] for number in range(len(job.prompts))}
+    for name, tokens in zip(answers, job.prompts, strict=True):
+        engine.add_request(name, {"prompt_token_ids": tokens, "cache_salt": job.salt}, params)
     marks = []
     while engine.has_unfinished_requests():
         for output in engine.step():
@@ -50,82 +60,89 @@ def _decode(llm: LLM, prompts: Sequence[list[int]]) -> tuple[list[list[int]], in
 
 
 def _engines(arguments: argparse.Namespace) -> dict[str, LLM]:
-    methods: dict[str, Any] = {
-        _PLAIN: None,
-        "ngram": {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 1},
-    }
+    methods: dict[str, Any] = {OURS: None, _PLAIN: None}
     if arguments.draft:
         draft = {"model": arguments.draft, "quantization": "hw_int8", "num_speculative_tokens": 7}
-        methods["draft"] = {"method": "draft_model"} | draft
+        methods[_DRAFT] = {"method": "draft_model"} | draft
     sizes: dict[str, Any] = {
         "max_model_len": _CONTEXT,
         "max_num_seqs": _MANY,
         "dtype": arguments.dtype,
         "quantization": arguments.quantization,
     }
-    return {
-        name: LLM(arguments.model, speculative_config=method, **sizes)
-        for name, method in methods.items()
-    }
+    engines = {}
+    for name, method in methods.items():
+        os.environ["HW_PLUGIN_SPECULATION"] = "on" if name == OURS else "off"
+        engines[name] = LLM(arguments.model, speculative_config=method, **sizes)
+    while any(engines[OURS].collective_rpc("call_hook", args=("is_copying",))):
+        time.sleep(1)
+    return engines
 
 
 def _peers(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Server]:
-    """llama.cpp's servers, by the method that each one uses."""
+    """Returns llama.cpp's servers, one for each of its methods."""
     if not (arguments.llama_cpp or arguments.gguf or arguments.draft_gguf):
         return {}
     peer = llama_cpp.LlamaCpp(arguments.llama_cpp, arguments.gguf, "llama-server")
-    methods = {_PLAIN: [], "ngram": ["--spec-type", *_PEER_NGRAM.split()]}
+    methods = {_PEER: [], f"{_PEER}, n-grams": ["--spec-type", *_PEER_NGRAM.split()]}
     if draft := arguments.draft_gguf:
         if not (arguments.draft and draft.is_file()):
             raise Refusal("--draft-gguf must be a file that holds the model given to --draft.")
-        methods["draft"] = ["-md", str(draft), "--spec-type", *_PEER_DRAFT.split()]
+        methods[f"{_PEER}, draft"] = ["-md", str(draft), "--spec-type", *_PEER_DRAFT.split()]
     return {
         name: stack.enter_context(peer.serving("-c", str(_CONTEXT), *options))
         for name, options in methods.items()
     }
 
 
-def _run(
-    side: LLM | Server, batches: list[list[list[int]]], known: dict[str, list[list[int]]]
-) -> tuple[int, float]:
-    """Returns the batches' total tokens and seconds, and checks our answers against `known`."""
-    timings = []
-    for prompts in batches:
-        if isinstance(side, Server):
-            timings.append(llama_cpp.decode(side, prompts[0], _TOKENS))
-            continue
-        answers, tokens, seconds = _decode(side, prompts)
-        if known.setdefault(str(prompts), answers) != answers:
-            raise RuntimeError("Speculation changed an answer.")
-        timings.append((tokens, seconds))
+def _jobs(llm: LLM, rounds: int) -> dict[str, list[_Job]]:
+    """Returns each row's job for each round."""
+    default = llm.get_default_sampling_params()
+    sampled = {name: getattr(default, name) for name in ("temperature", "top_p", "top_k", "min_p")}
+    prompts = {kind: [_tokenize(llm, kind, text) for text in own] for kind, own in TIMED.items()}
+    jobs = {
+        kind + suffix: [_Job([prompt], sampling, f"one{suffix}") for prompt in own[:rounds]]
+        for suffix, sampling in (("", {"temperature": 0}), (_SAMPLED, sampled | {"seed": 0}))
+        for kind, own in prompts.items()
+    }
+    crowd = [prompt for own in prompts.values() for prompt in own]
+    crowd += [_tokenize(llm, "chat", text) for text in TUNING["chat"]]
+    jobs[_CROWD] = [_Job(crowd[:_MANY], {"temperature": 0}, f"many {n}") for n in range(rounds)]
+    return jobs
+
+
+def _run(side: LLM | Server, job: _Job, known: dict[str, object]) -> tuple[int, float]:
+    """Returns the job's tokens and seconds, and checks our answers against `known`."""
+    if isinstance(side, Server):
+        return llama_cpp.decode(side, job.prompts[0], _TOKENS, job.sampling)
+    answers, tokens, seconds = _decode(side, job)
+    if known.setdefault(str(job), answers) != answers:
+        raise RuntimeError("Speculation changed an answer.")
+    return tokens, seconds
+
+
+def _total(timings: Sequence[tuple[int, float]]) -> tuple[int, float]:
     return sum(tokens for tokens, _ in timings), sum(seconds for _, seconds in timings)
 
 
 def measure(arguments: argparse.Namespace) -> Result:
-    # By row, program and method, the tokens and the seconds of each round.
+    rounds = min(arguments.rounds, *map(len, TIMED.values()))
+    # By row and side, the tokens and the seconds of each round.
     runs: dict[tuple[str, str], list[tuple[int, float]]] = {}
     with ExitStack() as stack:
         peers, engines = _peers(arguments, stack), _engines(arguments)
-        batches = {k: [[_tokenize(engines[_PLAIN], t)] for t in own] for k, own in PROMPTS.items()}
-        every = [prompt for own in batches.values() for (prompt,) in own]
-        batches[_CROWD] = [(every * _MANY)[:_MANY]]
-        both = engines | {f"{_PEER}, {method}": server for method, server in peers.items()}
-        rows = {label: engines if label == _CROWD else both for label in batches}
-        known: dict[str, list[list[int]]] = {}
-        for label, name, side in turns(arguments.rounds, rows):
-            runs.setdefault((label, name), []).append(_run(side, batches[label], known))
+        jobs, both = _jobs(engines[OURS], rounds), engines | peers
+        rows = {label: engines if label == _CROWD else both for label in jobs}
+        known: dict[str, object] = {}
+        for label, name, side in turns(rounds, rows):
+            own = runs.setdefault((label, name), [])
+            own.append(_run(side, jobs[label][len(own)], known))
     for name in both:
-        by_round = zip(*(runs[kind, name] for kind in PROMPTS), strict=True)
-        runs[_ALL, name] = [(sum(n for n, _ in all), sum(s for _, s in all)) for all in by_round]
-    result = Result()
-    for method, label in product([*engines][1:], (*PROMPTS, _ALL, _CROWD)):
-        names = {
-            OURS: method,
-            _PLAIN: _PLAIN,
-            _PEER: f"{_PEER}, {_PLAIN}",
-            f"{_PEER} speculating": f"{_PEER}, {method}",
-        }
-        for series, name in names.items():
-            for tokens, seconds in runs.get((label, name), ()):
-                result.add(f"{method}, {label}", "tok/s", series, tokens / seconds)
+        for suffix in ("", _SAMPLED):
+            by_round = zip(*(runs[kind + suffix, name] for kind in TIMED), strict=True)
+            runs[_ALL + suffix, name] = [*map(_total, by_round)]
+    result = Result(peers=[*peers])
+    for (label, name), timings in runs.items():
+        for tokens, seconds in timings:
+            result.add(label, "tok/s", name, tokens / seconds)
     return result

@@ -89,25 +89,34 @@ class Prices:
     taken: int = 0  # The drafts of the requests that the network is not asked about.
 
     def least(self) -> float:
-        """Returns the chance below which no draft can pay for its row."""
-        steps = zip(self.rows, self.rows[1:], strict=False)
-        return min((after - before for before, after in steps), default=1)
+        """Returns the chance below which a draft can hardly pay for its row."""
+        return min((price / count for count, price in enumerate(self.rows) if count), default=1)
 
-    def best(self, chances: Sequence[float], taken: int = 0, drafts: bool = False) -> list[int]:
-        """Returns the indices of the chances that are worth a row, and with `drafts` a pass too."""
+    def best(self, chances: Sequence[float]) -> list[int]:
+        """Returns the indices of the chances that are worth a row."""
         order = sorted(range(len(chances)), key=chances.__getitem__, reverse=True)
         gains = accumulate((chances[i] for i in order), initial=0.0)
-        profits = [
-            gain - price - (self.passes[count] if drafts else 0)
-            for count, (gain, price) in enumerate(zip(gains, self.rows[taken:], strict=False))
-        ]
-        return order[: profits.index(max(profits))] if profits else []
+        profits = [gain - price for gain, price in zip(gains, self.rows, strict=False)]
+        return order[: profits.index(max(profits))]
 
     def worth_extending(self, proposals: Sequence[Proposal], depth: int) -> list[Proposal]:
-        """Returns the proposals with `depth` drafts that are worth another draft pass."""
+        """Returns the proposals with `depth` drafts that are worth another draft pass.
+
+        It looks several passes ahead, since a step's second row may cost more than its fourth.
+        """
         able = [p for p in proposals if len(p.tokens) == depth < p.room]
-        taken = self.taken + sum(len(p.tokens) for p in proposals)
-        return [able[i] for i in self.best([p.chance * p.usual for p in able], taken, drafts=True)]
+        able.sort(key=lambda p: p.chance * p.usual, reverse=True)
+        rows = self.rows[self.taken + sum(len(p.tokens) for p in proposals) :]
+        best, most = 0, 0.0
+        for ahead in range(1, max((p.room for p in able), default=0) - depth + 1):
+            gain = 0.0
+            for count, own in enumerate(able[: max(len(rows) - 1, 0) // ahead], 1):
+                more = min(ahead, own.room - depth)
+                gain += own.chance * sum(own.usual ** (n + 1) for n in range(more))
+                profit = gain - rows[count * ahead] + rows[0] - ahead * self.passes[count]
+                if profit > most:
+                    best, most = count, profit
+        return able[:best]
 
 
 class Budget:

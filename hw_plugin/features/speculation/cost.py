@@ -27,7 +27,10 @@ class StepCost:
         spans = (rows - _KNOTS[:-1]).clip(0, np.diff(_KNOTS))
         self._terms = np.hstack([np.ones_like(rows), np.zeros_like(rows), spans])
         self._prior = np.array([0, 0.02, *_SLOPES])
-        self._doubt = np.diag(np.square([0, _DOUBT / 2, *[_DOUBT] * len(_SLOPES)]))
+        # Where rows cost more than was hoped, they do so at every count.
+        shared = np.array([0, 0, *[_DOUBT] * len(_SLOPES)])
+        self._doubt = np.outer(shared, shared) + np.diag(np.square(shared / 2))
+        self._doubt[1, 1] = (_DOUBT / 4) ** 2
         self._state, self._covariance = self._prior.copy(), self._doubt.copy()
         self._requests, self._drafted = 0, np.zeros_like(self._prior)
 

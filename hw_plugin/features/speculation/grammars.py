@@ -1,13 +1,13 @@
 """Drafts for requests with structured output."""
 
-from typing import Any
+from typing import Any, cast
 
 import wrapt
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 
-class _WithDrafts(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class _WithDrafts(wrapt.ObjectProxy):
     """The engine's configuration, as if it had asked for speculation."""
 
     def __init__(self, config: object, drafts: int) -> None:
@@ -21,7 +21,7 @@ class _WithDrafts(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 def make_masks_for_drafts(manager: StructuredOutputManager, drafts: int) -> None:
     """Has vLLM give each request a mask for each of up to so many drafts, as well as its own."""
-    manager.vllm_config = _WithDrafts(manager.vllm_config, drafts)
+    manager.vllm_config = cast(Any, _WithDrafts(manager.vllm_config, drafts))
 
 
 def _grammar(request: Request) -> Any:

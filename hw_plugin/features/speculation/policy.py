@@ -6,6 +6,7 @@ Drafts are made between steps, once the last step's tokens have gone to the clie
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -185,7 +186,7 @@ class Drafting(Policy):
         if not (self._spec or prices.worth_extending(asked, 0)):
             return []
         prices.bands, start = self.budget.band_chances(), time.perf_counter()
-        made = executor.collective_rpc("call_hook", args=("draft", asked, prices))[0]
+        made: Any = executor.collective_rpc("call_hook", args=("draft", asked, prices))[0]
         if self._only_decodes and self._is_timed:
             self.budget.observe_drafting(made, time.perf_counter() - start)
         return [proposal for proposal in made if proposal.tokens]

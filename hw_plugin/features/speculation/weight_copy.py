@@ -52,7 +52,7 @@ class WeightCopy:
         tables = [module for module in modules if isinstance(module, VocabParallelEmbedding)]
         # A model with no head of its own uses its embeddings.
         heads = [table for table in tables if isinstance(table, ParallelLMHead)] or tables
-        used = {
+        used: dict[PackedWeight, int] = {
             weight: _HEAD_BITS if module in heads else _BITS
             for module, weight in weights.items()
             if isinstance(weight, PackedWeight) and (module in heads or module not in tables)
@@ -69,7 +69,7 @@ class WeightCopy:
         self._copies: dict[int, Packed] = {}  # By the address of the floats.
         self._graphs: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
         self._pieces, self._lock = self._round_all(), threading.Lock()
-        self._has_ended, self.is_done = threading.Event(), False
+        self.has_ended, self.is_done = threading.Event(), False
 
     def _format(self, weight: PackedWeight) -> Format:
         two_level = weight.shape[1] % quantized.TWO_LEVEL_INPUTS == 0
@@ -97,14 +97,14 @@ class WeightCopy:
         """Rounds one more piece, and returns whether there may be more to do."""
         with self._lock:
             try:
-                if not self._has_ended.is_set():
+                if not self.has_ended.is_set():
                     next(self._pieces)
                     return True
             except StopIteration:
                 pass
             except Exception as error:
                 slow_paths.note(f"The 4-bit copy for drafting could not be made: {error!r}.")
-            self._has_ended.set()
+            self.has_ended.set()
             return False
 
     def start(self) -> None:
@@ -112,10 +112,10 @@ class WeightCopy:
         clock = time.pthread_getcpuclockid(threading.get_ident())
 
         def work() -> None:
-            self._has_ended.wait(_FIRST_WAIT)
-            while not self._has_ended.is_set():
+            self.has_ended.wait(_FIRST_WAIT)
+            while not self.has_ended.is_set():
                 busy_after = time.clock_gettime(clock) + 0.001
-                self._has_ended.wait(_IDLE_SECONDS)
+                self.has_ended.wait(_IDLE_SECONDS)
                 while time.clock_gettime(clock) < busy_after and self.advance():
                     pass
 
@@ -124,7 +124,7 @@ class WeightCopy:
     def stop(self) -> None:
         """Returns once the model's weights are no longer being read."""
         with self._lock:
-            self._has_ended.set()
+            self.has_ended.set()
 
     def _swap(self, kernel: Kernel) -> Kernel:
         if kernel.name != "linear":

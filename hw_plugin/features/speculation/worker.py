@@ -183,6 +183,9 @@ class Speculation(WorkerHooks):
             if count <= len(self._drafts.get(name, ())) and name in self._drafts:
                 self._rollback.keep(slot, first, count, self._spares[name])
 
+    def is_copying(self) -> bool:
+        return isinstance(self.drafter, CopyDrafter) and not self.drafter.copy.has_ended.is_set()
+
     def can_draft(self) -> bool:
         return bool(self.drafter)
 
