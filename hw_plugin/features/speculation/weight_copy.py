@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -48,7 +49,7 @@ class WeightCopy:
     def __init__(self, runner: Runner) -> None:
         """Chooses the weights that decoding multiplies by, and takes no memory yet."""
         modules = [*set(runner.model.modules()) - runner.towers()]
-        weights = {module: module._parameters.get("weight") for module in modules}
+        weights: dict[object, Any] = {own: own._parameters.get("weight") for own in modules}
         tables = [module for module in modules if isinstance(module, VocabParallelEmbedding)]
         # A model with no head of its own uses its embeddings.
         heads = [table for table in tables if isinstance(table, ParallelLMHead)] or tables
