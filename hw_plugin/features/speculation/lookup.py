@@ -78,14 +78,15 @@ class Lookup:
         end, length = find_match(text, self._shortest, max(self._shortest, LONGEST))
         copied = ord(text[end]) if length else -1
         known, votes, order = self.answers.recall(scope, text) if self.answers else (0, 0, 0)
-        agree, guess = votes and copied == known, self._budget.guess
-        guesses = []
+        agree, guess = votes > 0 and copied == known, self._budget.guess
+        guesses = []  # Their priors are near the rates on the tuning requests of `bench`.
         if 0 <= copied < self._vocabulary:
             grade = "copied", is_greedy, length, min(votes, 3) * agree, order > length
-            guesses.append(guess(copied, grade, length / (length + 3)))
+            evidence = length + min(votes, 3) * agree - agree
+            guesses.append(guess(copied, grade, evidence / (evidence + 3)))
         if votes and not agree:
             grade = "known", is_greedy, order, min(votes, 4), length >= order
-            guesses.append(guess(known, grade, order / (order + 5)))
+            guesses.append(guess(known, grade, (order + votes) / (40 if length >= order else 20)))
         return guesses
 
     def extend(
