@@ -24,6 +24,7 @@ from hw_plugin.config.units import size
 from hw_plugin.config.vllm_types import ModelConfig, VllmConfig
 from hw_plugin.connectors.feature import offloaded_bytes
 from hw_plugin.features import speculation
+from hw_plugin.features.speculation import own_head
 from hw_plugin.formats import GGUF
 from hw_plugin.host import Host, Memory, claims, layout
 from hw_plugin.native import library, machine, threads
@@ -240,7 +241,7 @@ def _drafts(config: VllmConfig, values: float) -> Iterator[tuple[str, str]]:
     copies = speculation.may_copy_weights(config) and not config.model_config.quantization
     copied = values * _COPY_BYTES if copies and 2 * values >= speculation.LEAST_COPIED_BYTES else 0
     if config.model_config.runner_type == "generate":
-        yield "drafts", speculation.describe(config, int(copied))
+        yield "drafts", speculation.describe(config, own_head.is_usable(config), int(copied))
 
 
 def _roughly(value: float) -> str:

@@ -14,7 +14,7 @@ hijack = Hijack(
     retire_when="vLLM's CPU runner speculates, or lets a subclass say that it does.",
     dispensable=True,
 )
-hijack.joins(shared.unsupported_features)
+hijack.joins(shared.unsupported_features, *shared.ENGINE_EVENTS)
 shared.add_policies(
     hijack, uses="update_draft_token_ids num_spec_tokens num_lookahead_tokens dynamic_sd_lookup"
 )

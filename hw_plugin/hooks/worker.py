@@ -126,6 +126,7 @@ class Runner(StandaloneCPUModelRunner):
     has_retried = False
     steps_run = 0
     takes_token_types = False
+    reads_hidden_states = False  # Whether a feature needs the last hidden state of every token.
     _is_asleep = False
 
     def find(self, kind: type[Kind]) -> Kind | None:

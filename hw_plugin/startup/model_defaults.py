@@ -25,7 +25,7 @@ def _keep_states_exact(config: VllmConfig) -> None:
 def _keep_a_state_where_prompts_end(config: VllmConfig) -> None:
     """Caches a state near a prompt's end, so the next turn need not redo hundreds of tokens."""
     model, cache = config.model_config, config.cache_config
-    # vLLM cannot do so beside a window, and it is untried with drafts and with other connectors.
+    # vLLM cannot do so beside a window, and it is untried with its own drafts and other connectors.
     applies = model.is_hybrid and cache.enable_prefix_caching and not model.get_sliding_window()
     if applies and not (cache.prefix_match_unit or config.speculative_config or has_peers(config)):
         cache.prefix_match_unit = math.gcd(cache.block_size, cache.mamba_block_size or 0, 32)
@@ -68,10 +68,9 @@ def apply(config: VllmConfig) -> None:
     implied, spec = _implied_settings(model.hf_text_config), config.speculative_config
     _fill_in(model.hf_text_config, implied)
     _keep_within_positions(model)
-    if spec and spec.method in ("mtp", "draft_model"):
+    if spec and spec.method == "draft_model":
         draft = spec.draft_model_config.hf_text_config
-        # An MTP head is one more of the target's layers, under a model type of its own.
-        _fill_in(draft, implied if spec.method == "mtp" else _implied_settings(draft))
+        _fill_in(draft, _implied_settings(draft))
     if model.hf_text_config.model_type == "llama4_text":
         # vLLM would ignore the checkpoint, and scale queries only if --max-model-len is large.
         tuning = bool(model.hf_text_config.attn_temperature_tuning)

@@ -168,8 +168,11 @@ class _Quantizing(BaseModelLoader):
         if config.quantization == GGUF:
             from hw_plugin.formats.gguf import model_files
 
-            weights = model_files.weights(readers.stored_scheme(config))
-            loaded = cast(Any, model).load_weights(weights)
+            is_mtp = config.hf_config.model_type.endswith("_mtp")
+            read = model_files.mtp_weights if is_mtp else model_files.weights
+            loaded = cast(Any, model).load_weights(read(readers.stored_scheme(config)))
+            if is_mtp:  # It is given the model's own tables later.
+                return
         else:
             with _seeming_unquantized(model, config) as loaded:
                 super().load_weights(model, config)  # type: ignore[safe-super]

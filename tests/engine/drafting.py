@@ -1,6 +1,8 @@
 """Makes an engine draft all that it can, since on a tiny model few drafts pay."""
 
+import os
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -23,10 +25,16 @@ class AlwaysDrafts(Scheduler):
             if isinstance(policy, Drafting):
                 policy.budget.cost, policy.budget.pass_share = _FREE_ROWS, 0
                 policy.budget.observe_drafting = lambda *_: None
+                policy._has_network |= not policy._spec  # A test may make the copy after the start.
         super().add_request(request)
 
 
 ALWAYS = {"scheduler_cls": f"{__name__}.AlwaysDrafts", "disable_log_stats": False}
+
+
+def switched(speculation):
+    """Returns a block in which engines do not speculate by default if `speculation` is None."""
+    return mock.patch.dict(os.environ, HW_PLUGIN_SPECULATION="off" if speculation is None else "")
 
 
 def copy_the_weights(llm):

@@ -3,8 +3,6 @@
 import asyncio
 import itertools
 import json
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +17,7 @@ from hw_plugin.features.speculation.worker import Speculation
 from tests.engine import test_families as families
 from tests.engine import test_lora as lora
 from tests.engine import tiny
-from tests.engine.drafting import ALWAYS, copy_the_weights
+from tests.engine.drafting import ALWAYS, copy_the_weights, switched
 from tests.engine.families import FAMILIES
 from tests.engine.parity import SMOL, bits, engine, graph_steps, on_runner, random_prompts, scored
 
@@ -30,11 +28,6 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 def by_model(folder, **options):
     return {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 3} | options
-
-
-def switched(speculation):
-    """Returns a block in which engines do not speculate by default if `speculation` is None."""
-    return mock.patch.dict(os.environ, HW_PLUGIN_SPECULATION="off" if speculation is None else "")
 
 
 def accepted_share(llm):

@@ -103,7 +103,6 @@ def _gives_logits_alone(runner: Runner, compiled: Sequence[nn.Module]) -> bool:
     """Whether what the graph returns goes nowhere but to the LM head, token by token."""
     config = runner.vllm_config
     layers = set(config.compilation_config.static_forward_context.values())
-    speculation = config.speculative_config
     return (
         len(compiled) == 1
         and layers.intersection(runner.model.modules()) - runner.towers()
@@ -111,8 +110,7 @@ def _gives_logits_alone(runner: Runner, compiled: Sequence[nn.Module]) -> bool:
         and runner.is_last_pp_rank
         and not runner.is_pooling_model
         and not config.parallel_config.use_ubatching
-        # The other drafters read the hidden states.
-        and (speculation is None or speculation.method in ("ngram", "draft_model"))
+        and not runner.reads_hidden_states
     )
 
 

@@ -33,10 +33,9 @@ class PlannedStep(SchedulerOutput):
 
 def _needs_every_step(config: VllmConfig) -> bool:
     """Whether something besides the requests takes part in each step, or reports on it."""
-    model, parallel, spec = config.model_config, config.parallel_config, config.speculative_config
+    model, parallel = config.model_config, config.parallel_config
     return bool(
-        (spec and spec.method != "ngram")  # A draft network follows each step.
-        or has_peers(config)
+        has_peers(config)
         or config.ec_transfer_config
         or parallel.pipeline_parallel_size > 1
         or parallel.use_ubatching  # A batch is cut in two only while its inputs are prepared.

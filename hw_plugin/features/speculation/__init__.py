@@ -84,14 +84,15 @@ def may_copy_weights(config: VllmConfig) -> bool:
     )
 
 
-def describe(config: VllmConfig, copy_bytes: int) -> str:
+def describe(config: VllmConfig, has_head: bool, copy_bytes: int) -> str:
     """Returns what the summary and `doctor` say about drafts. `copy_bytes` is 0 with no copy."""
     if reason := why_off(config):
         return f"none: {reason}"
     if spec := config.speculative_config:
         return f"up to {spec.num_speculative_tokens} by {spec.method}, from --speculative-config"
     copy = f", and a 4-bit copy of the weights ({size(copy_bytes)})" if copy_bytes else ""
-    sources = f"the request's text, earlier answers, grammars{copy}"
+    network = ", and the model's MTP layer" if has_head else copy
+    sources = f"the request's text, earlier answers, grammars{network}"
     return f"up to {MOST_DRAFTS} from {sources}; HW_PLUGIN_SPECULATION=off turns them off"
 
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu.kv_connector import NO_OP_KV_CONNECTOR
@@ -42,21 +41,21 @@ class CopyDrafter(Drafter):
 
     def _run(self, active: Sequence[Proposal]) -> Tensor:
         """Runs the runner's own step on each proposal's last token, and returns the logits."""
-        runner: Any = self._runner
-        slots, last = self._slots(active), runner.req_states.last_sampled_tokens.numpy()
+        runner: Any = self.runner
+        slots, last = self.slots_of(active), runner.req_states.last_sampled_tokens.numpy()
         step = SchedulerOutput.make_empty()
         step.num_scheduled_tokens = {proposal.name: 1 for proposal in active}
         step.total_num_scheduled_tokens = len(active)
-        saved = self._computed[slots], last[slots], runner.kv_connector
+        saved = self.computed[slots], last[slots], runner.kv_connector
         for slot, proposal in zip(slots, active, strict=True):
-            self._computed[slot] += len(proposal.tokens)
+            self.computed[slot] += len(proposal.tokens)
             last[slot] = proposal.tokens[-1] if proposal.tokens else last[slot]
         runner.kv_connector, runner.graphs.swap = NO_OP_KV_CONNECTOR, self.copy.in_graph
         try:
             runner.execute_model(step)
             hidden = runner.execute_model_state.hidden_states
         finally:
-            self._computed[slots], last[slots], runner.kv_connector = saved
+            self.computed[slots], last[slots], runner.kv_connector = saved
             runner.execute_model_state = runner.graphs.swap = None
         with self.copy.in_head():
             return runner.model.compute_logits(hidden[: len(active)])
@@ -64,12 +63,9 @@ class CopyDrafter(Drafter):
     def propose(self, proposals: Sequence[Proposal], prices: Prices, *_: object) -> None:
         if not self._check_ready():
             return
-        self._runner.report = StepReport()  # This time is no step's.
-        tables, slots = self._runner.block_tables, self._slots(proposals)
-        held = (tables.num_blocks_np[:, slots] * np.array(tables.block_sizes)[:, None]).min(0)
-        for proposal, room in zip(proposals, (held - self._computed[slots]).tolist(), strict=True):
-            proposal.room = min(proposal.room, room)
+        self.runner.report = StepReport()  # This time is no step's.
+        self.limit_room(proposals, self.runner.max_model_len)
         for depth in itertools.count():
             if not (active := prices.worth_extending(proposals, depth)):
                 return
-            self._draw(active, prices, self._run(active))
+            self.draw(active, prices, self._run(active))

@@ -20,9 +20,9 @@ from hw_plugin.native import ops
 class Drafter(ABC):
     def __init__(self, runner: Runner) -> None:
         assert runner.sampler
-        self._runner, self._options = runner, runner.sampler.sampling_states
-        self._tokens = runner.req_states.all_token_ids.numpy()
-        self._computed = runner.req_states.num_computed_tokens_np
+        self.runner, self._options = runner, runner.sampler.sampling_states
+        self.token_ids = runner.req_states.all_token_ids.numpy()
+        self.computed = runner.req_states.num_computed_tokens_np
 
     def add_request(self, slot: int) -> None:  # noqa: B027
         """Called when the runner puts a new or resumed request in this row of its state."""
@@ -41,15 +41,23 @@ class Drafter(ABC):
         states for the batch: its last layer's, or for EAGLE-3 those of several.
         """
 
-    def _slots(self, proposals: Sequence[Proposal]) -> np.ndarray:
+    def slots_of(self, proposals: Sequence[Proposal]) -> np.ndarray:
         """Returns the requests' rows in the runner's state."""
-        slot_of = self._runner.req_states.req_id_to_index
+        slot_of = self.runner.req_states.req_id_to_index
         return np.array([slot_of[proposal.name] for proposal in proposals], np.int64)
 
-    def _draw(self, active: Sequence[Proposal], prices: Prices, logits: Tensor) -> None:
+    def limit_room(self, proposals: Sequence[Proposal], longest: int) -> None:
+        """Keeps drafts within `longest` tokens, and within the KV blocks that a request holds."""
+        tables, slots = self.runner.block_tables, self.slots_of(proposals)
+        held = (tables.num_blocks_np[:, slots] * np.array(tables.block_sizes)[:, None]).min(0)
+        rooms = held.clip(max=longest - 1) - self.computed[slots]
+        for proposal, room in zip(proposals, rooms.tolist(), strict=True):
+            proposal.room = min(proposal.room, room)
+
+    def draw(self, active: Sequence[Proposal], prices: Prices, logits: Tensor) -> None:
         """Samples one more draft for each active proposal, from its row of `logits`."""
-        options, slots = self._options, self._slots(active)
-        positions = torch.from_numpy(self._computed[slots] + [len(p.tokens) for p in active])
+        options, slots = self._options, self.slots_of(active)
+        positions = torch.from_numpy(self.computed[slots] + [len(p.tokens) for p in active])
         draws = options.temperature, options.seeds, positions, options.top_k, options.top_p
         tokens = ops.sample(logits, torch.from_numpy(slots), *draws).tolist()
         chances = logits.softmax(-1, torch.float32).numpy()

@@ -26,16 +26,21 @@ def _load(target: nn.Module, config: VllmConfig) -> nn.Module:
     assert spec
     loader.prepare(spec.draft_model_config, get_draft_load_config(config))
     if spec.method == "draft_model":
-        own = replace(
+        separate = replace(
             spec.apply_draft_overrides(config),
             model_config=spec.draft_model_config,
             quant_config=None,
         )
         return get_model(
-            vllm_config=own, prefix="draft_model", load_config=get_draft_load_config(own)
+            vllm_config=separate, prefix="draft_model", load_config=get_draft_load_config(separate)
         )
     from vllm.v1.worker.gpu.spec_decode.eagle import eagle3_utils, utils
 
+    if spec.method == "mtp":  # It is one more of the target's layers, with the settings we added.
+        own = spec.draft_model_config.hf_text_config
+        for name, value in vars(config.model_config.hf_text_config).items():
+            if not hasattr(own, name):
+                setattr(own, name, value)
     if spec.method == "eagle3":
         eagle3_utils.set_eagle3_aux_hidden_state_layers(target, spec)
     return utils.load_eagle_model(target, config)
@@ -53,7 +58,12 @@ class DraftNetwork:
         spec, layers = config.speculative_config, config.compilation_config.static_forward_context
         assert spec
         before = set(layers)
-        self.model: Any = _load(target, config)
+        try:
+            self.model: Any = _load(target, config)
+        except Exception:
+            for name in set(layers) - before:
+                del layers[name]
+            raise
         self.layers = set(layers) - before
         for name in self.layers:
             layers[name].is_draft_layer = True

@@ -19,10 +19,6 @@ class _NetworkDrafter(Drafter):
         super().__init__(runner)
         self.network, self._max_length = network, network.model_config.max_model_len
 
-    def _limit_room(self, proposals: Sequence[Proposal]) -> None:
-        for proposal, slot in zip(proposals, self._slots(proposals), strict=True):
-            proposal.room = min(proposal.room, self._max_length - 1 - int(self._computed[slot]))
-
     def _draft(
         self,
         proposals: Sequence[Proposal],
@@ -32,13 +28,13 @@ class _NetworkDrafter(Drafter):
     ) -> None:
         """Drafts while it pays. `hidden` is the output at each active request's last token."""
         for depth in range(1, max(p.room for p in active) + 1):
-            self._draw(active, prices, self.network.model.compute_logits(hidden[0]))
+            self.draw(active, prices, self.network.model.compute_logits(hidden[0]))
             row_of = {p.name: row for row, p in enumerate(active)}
             if not (active := prices.worth_extending(proposals, depth)):
                 return
-            slots, last = self._slots(active), np.array([p.tokens[-1] for p in active])
+            slots, last = self.slots_of(active), np.array([p.tokens[-1] for p in active])
             # A head's position is that of the hidden state, one before its token's.
-            positions = self._computed[slots] + np.int64(depth - self.network.is_head)
+            positions = self.computed[slots] + np.int64(depth - self.network.is_head)
             feedback = hidden[1][[row_of[p.name] for p in active]] if self.network.is_head else None
             hidden = self.network.run(slots, positions, np.ones_like(slots), last, feedback)
 
@@ -54,12 +50,12 @@ class ModelDrafter(_NetworkDrafter):
         self._guessed: dict[int, list[int]] = {}  # Drafts that it was fed after those.
 
     def add_request(self, slot: int) -> None:
-        self._fed[slot] = self._computed[slot]  # The prefix cache holds its KV too.
+        self._fed[slot] = self.computed[slot]  # The prefix cache holds its KV too.
         self._guessed.pop(slot, None)
 
     def _feed(self, slots: np.ndarray, ends: np.ndarray) -> tuple[Tensor, Tensor]:
         firsts, counts = self._fed[slots], ends - self._fed[slots]
-        tokens = self._tokens[slots.repeat(counts), positions_of(firsts, counts)]
+        tokens = self.token_ids[slots.repeat(counts), positions_of(firsts, counts)]
         hidden, _ = self.network.run(slots, firsts, counts, tokens)
         last = hidden[torch.from_numpy(counts.cumsum() - 1)]
         self._fed[slots] = ends
@@ -73,7 +69,7 @@ class ModelDrafter(_NetworkDrafter):
     def _keep_accepted(self, slot: int) -> None:
         for token in self._guessed.pop(slot, ()):
             fed = self._fed[slot]
-            if fed >= self._computed[slot] or self._tokens[slot, fed] != token:
+            if fed >= self.computed[slot] or self.token_ids[slot, fed] != token:
                 return
             self._fed[slot] += 1
 
@@ -84,19 +80,19 @@ class ModelDrafter(_NetworkDrafter):
         batch: InputBatch,
         features: Sequence[Tensor],
     ) -> None:
-        self._limit_room(proposals)
+        self.limit_room(proposals, self._max_length)
         active = prices.worth_extending(proposals, 0)
-        slots = self._slots(active)
+        slots = self.slots_of(active)
         for slot, is_prompt in zip(
             batch.idx_mapping_np.tolist(), batch.is_prefilling_np, strict=True
         ):
             self._keep_accepted(slot)
             if slot in slots:  # Its last two tokens go in the first pass.
-                self._catch_up(slot, self._computed[slot] - 1)
+                self._catch_up(slot, self.computed[slot] - 1)
             elif is_prompt or not self._may_lag:  # Other requests may take over a prompt's blocks.
-                self._catch_up(slot, self._computed[slot])
+                self._catch_up(slot, self.computed[slot])
         if active:
-            self._draft(proposals, prices, active, self._feed(slots, self._computed[slots] + 1))
+            self._draft(proposals, prices, active, self._feed(slots, self.computed[slots] + 1))
             self._guessed |= zip(slots.tolist(), (p.tokens[:-1] for p in active), strict=True)
 
 
@@ -110,11 +106,11 @@ class HeadDrafter(_NetworkDrafter):
         batch: InputBatch,
         features: Sequence[Tensor],
     ) -> None:
-        self._limit_room(proposals)
+        self.limit_room(proposals, self._max_length)
         slots, firsts = batch.idx_mapping_np, batch.num_computed_tokens_np.astype(np.int64)
         # Rejected drafts are left out, and so is a last token that nothing follows.
-        longest = min(self._max_length, self._tokens.shape[1] - 1)
-        counts = self._computed[slots].clip(max=longest) - firsts
+        longest = min(self._max_length, self.token_ids.shape[1] - 1)
+        counts = self.computed[slots].clip(max=longest) - firsts
         rows = torch.from_numpy(positions_of(batch.query_start_loc_np[:-1], counts.clip(0)))
         slots, firsts, counts = (x[counts > 0] for x in (slots, firsts, counts))
         if not len(slots):
@@ -124,9 +120,9 @@ class HeadDrafter(_NetworkDrafter):
             with Lowered():
                 joined = torch.cat(list(features), 1)
                 hidden = self.network.model.combine_hidden_states(joined[rows])
-        tokens = self._tokens[slots.repeat(counts), positions_of(firsts + 1, counts)]
+        tokens = self.token_ids[slots.repeat(counts), positions_of(firsts + 1, counts)]
         output = self.network.run(slots, firsts, counts, tokens, hidden)
         if active := prices.worth_extending(proposals, 0):
             last_row = dict(zip(slots.tolist(), (counts.cumsum() - 1).tolist(), strict=True))
-            last = [last_row[slot] for slot in self._slots(active).tolist()]
+            last = [last_row[slot] for slot in self.slots_of(active).tolist()]
             self._draft(proposals, prices, active, (output[0][last], output[1][last]))

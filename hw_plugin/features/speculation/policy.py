@@ -58,8 +58,8 @@ class Drafting(Policy):
             shortest = spec.prompt_lookup_min if spec else 1
             vocabulary = config.model_config.get_vocab_size()
             self._lookup = Lookup(self.budget, vocabulary, shortest or 1, remembers=not spec)
-        self._has_network = not self._lookup
-        self._may_copy = speculation.may_copy_weights(config)
+        # A network with a cache of its own must follow every step, even if it drafts nothing.
+        self._has_network = self._follows_steps = False
         self._streams: dict[str, _Stream] = {}
         self._finished: Step | None = None
         self._only_decodes = False
@@ -74,11 +74,16 @@ class Drafting(Policy):
     def applies(config: VllmConfig) -> object:
         return not speculation.why_off(config)
 
+    def started(self, executor: Executor) -> None:
+        found: Any = executor.collective_rpc("call_hook", args=("drafting_network",))[0]
+        self._has_network, self._follows_steps = found
+
     def before_schedule(self, step: Step) -> None:
         scheduler = self.scheduler
+        step.one_pass |= self._follows_steps
         self._lent = self._spares.lend(scheduler.running)
         if self._has_network and not self._spec:
-            # The weights' copy writes KV ahead of the request, in blocks that nobody else needs.
+            # The network writes KV ahead of the request, in blocks that nobody else needs.
             cache, running = scheduler.kv_cache_manager, len(scheduler.running)
             is_roomy = cache.block_pool.get_num_free_blocks() > (
                 2 * running * cache.num_kv_cache_groups
@@ -182,8 +187,7 @@ class Drafting(Policy):
             else:
                 usual = self.budget.usual_chance(self._streams[proposal.name].rate)
                 asked.append(Proposal(proposal.name, proposal.room, usual))
-        # A user's network has a cache of its own, which must follow every step.
-        if not (self._spec or prices.worth_extending(asked, 0)):
+        if not (self._follows_steps or prices.worth_extending(asked, 0)):
             return []
         prices.bands, start = self.budget.band_chances(), time.perf_counter()
         made: Any = executor.collective_rpc("call_hook", args=("draft", asked, prices))[0]
@@ -193,16 +197,13 @@ class Drafting(Policy):
 
     def _draft(self, step: Step, going: Sequence[Request], executor: Executor) -> None:
         scheduler, count = self.scheduler, max(len(going), 1)
-        if self._may_copy:
-            self._has_network = executor.collective_rpc("call_hook", args=("can_draft",))[0]
-            self._may_copy = False
         most = step.output.num_spec_tokens_to_schedule if self._spec else self._most
         spare_rows = max(scheduler.max_num_scheduled_tokens - len(scheduler.running), 0)
         prices = self.budget.prices(count, min(count * most, spare_rows))
         least = prices.least()
         found = [self._look_up(request, self._room(request, most), least) for request in going]
         # A profile has a row for each pass of the model, and none for those of its copy.
-        asks = self._has_network and (self._spec or not step.one_pass)
+        asks = self._follows_steps or (self._has_network and not step.one_pass)
         made = self._ask_network(found, prices, executor) if asks else []
         chosen = {}
         for proposal in (*found, *made):

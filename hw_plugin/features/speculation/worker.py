@@ -1,6 +1,7 @@
 """The model runner's side of speculative decoding: it verifies drafts, and runs any network."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ from vllm.v1.worker.cpu.input_batch import InputBatch
 from hw_plugin.config import slow_paths
 from hw_plugin.config.units import size
 from hw_plugin.features import speculation
-from hw_plugin.features.speculation import verification
+from hw_plugin.features.speculation import own_head, verification
 from hw_plugin.features.speculation.budget import Prices, Proposal
 from hw_plugin.features.speculation.copy_drafter import CopyDrafter
 from hw_plugin.features.speculation.drafter import Drafter
@@ -45,10 +46,25 @@ class Speculation(WorkerHooks):
     def applies(runner: Runner) -> object:
         return not runner.is_pooling_model
 
+    @contextmanager
+    def _optional_head(self) -> Iterator[None]:
+        """Lets the model run without its MTP layer if that fails, unless the user asked for it."""
+        try:
+            yield
+        except Exception as error:
+            if self.runner.vllm_config.speculative_config:
+                raise
+            self.drafter = self.draft_network = None
+            slow_paths.note(f"The model's MTP layer cannot run, and so does not draft: {error}")
+
     def load(self) -> None:
-        spec = self.runner.vllm_config.speculative_config
-        if spec and spec.method != "ngram":
-            self.draft_network = DraftNetwork(self.runner.model, self.runner.vllm_config)
+        model, config = self.runner.model, self.runner.vllm_config
+        if spec := config.speculative_config:
+            self.draft_network = None if spec.method == "ngram" else DraftNetwork(model, config)
+        elif not speculation.why_off(config) and own_head.is_usable(config):
+            with self._optional_head():
+                self.draft_network = DraftNetwork(model, own_head.config_for(config))
+        self.runner.reads_hidden_states = bool(self.draft_network and self.draft_network.is_head)
 
     def prepare(self) -> None:
         self.runner.take_draft_token_ids = lambda: None  # vLLM asks, but policy.py hands them over.
@@ -57,7 +73,8 @@ class Speculation(WorkerHooks):
 
     def warm_up(self) -> None:
         if self.draft_network:
-            self.draft_network.dummy_run(1)
+            with self._optional_head():
+                self.draft_network.dummy_run(1)
 
     def capture(self, prefill_tokens: int) -> None:
         if self.draft_network and self.draft_network.graphs:
@@ -85,7 +102,9 @@ class Speculation(WorkerHooks):
     def ready(self) -> None:
         """Starts on a 4-bit copy of the weights, if the model can use one and memory allows."""
         runner = self.runner
-        if not (speculation.may_copy_weights(runner.vllm_config) and runner.graphs.all()):
+        if self.draft_network or not speculation.may_copy_weights(runner.vllm_config):
+            return
+        if not runner.graphs.all():
             return
         copy, ranks = WeightCopy(runner), runner.parallel_config.world_size
         if not copy.is_whole or copy.float_bytes * ranks < self.least_copied_bytes:
@@ -100,7 +119,8 @@ class Speculation(WorkerHooks):
 
     def summary(self) -> dict[str, str]:
         copied = self.drafter.copy.bytes if isinstance(self.drafter, CopyDrafter) else 0
-        return {"drafts": speculation.describe(self.runner.vllm_config, copied)}
+        has_head = bool(self.draft_network)
+        return {"drafts": speculation.describe(self.runner.vllm_config, has_head, copied)}
 
     def sleep(self) -> None:
         if isinstance(self.drafter, CopyDrafter):
@@ -186,8 +206,9 @@ class Speculation(WorkerHooks):
     def is_copying(self) -> bool:
         return isinstance(self.drafter, CopyDrafter) and not self.drafter.copy.has_ended.is_set()
 
-    def can_draft(self) -> bool:
-        return bool(self.drafter)
+    def drafting_network(self) -> tuple[bool, bool]:
+        """Returns whether a network drafts, and whether it must be told of every step."""
+        return bool(self.drafter), bool(self.draft_network)
 
     @torch.inference_mode()
     def draft(self, proposals: list[Proposal], prices: Prices) -> list[Proposal]:

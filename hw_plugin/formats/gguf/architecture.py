@@ -9,6 +9,7 @@ from torch import Tensor
 from hw_plugin.formats.gguf import layout
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer, Step
+from hw_plugin.formats.gguf.names import table
 from hw_plugin.formats.gguf.settings import Config
 
 
@@ -36,6 +37,27 @@ class Ollama(NamedTuple):
     pixels: tuple[list[float], list[float]] | None = None
 
 
+class Mtp(NamedTuple):
+    """How a checkpoint holds its first layer for multi-token prediction."""
+
+    setting: str  # In config.json, the number of such layers.
+    layer: str  # The layer's path, with {} for the number of the model's own layers.
+    names: Mapping[
+        str, str
+    ]  # Of the tensors around it. A name that starts with a dot is within it.
+
+
+# As DeepSeek V3 has it, and the families that follow that model.
+APPENDED_MTP = Mtp(
+    "num_nextn_predict_layers",
+    "model.layers.{}",
+    table(
+        "nextn.eh_proj=.eh_proj nextn.enorm=.enorm nextn.hnorm=.hnorm "
+        "nextn.shared_head_norm=.shared_head.norm"
+    ),
+)
+
+
 @dataclass(frozen=True)
 class Architecture:
     # Returns what it adds to the settings that all architectures have.
@@ -52,8 +74,9 @@ class Architecture:
     more_weights: Callable[[File, Config], Mapping[str, Tensor]] = lambda file, config: {}
     # Returns what goes before each of the names.
     prefix: Callable[[Config], str] = lambda config: ""
-    # Whether its last blocks may be layers for multi-token prediction, which are left out.
+    # Whether its last blocks may be layers for multi-token prediction (MTP).
     has_drafts: bool = False
+    mtp: Mtp | None = None  # Without this, they are left out.
     is_encoder: bool = False
     tower: Tower | None = None
     ollama: Ollama = field(default_factory=Ollama)

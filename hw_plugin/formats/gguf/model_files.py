@@ -1,10 +1,12 @@
 """Presents a GGUF file to vLLM: as a folder like any model's, and as the weights for that."""
 
 import hashlib
+import itertools
 import json
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ from hw_plugin.formats.gguf import (
 )
 from hw_plugin.formats.gguf.container import File, refuse_file
 from hw_plugin.formats.gguf.layout import Layer
+from hw_plugin.formats.gguf.settings import Config
 
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     name: name for name in ("top_k", "top_p", "min_p")
@@ -70,6 +73,22 @@ def _tower(file: File, own: File | None, found: Found) -> File | None:
     return None
 
 
+def _beside(file: File) -> Iterator[File]:
+    """Yields the MTP files in a model's folder that name the same model."""
+    for path in sorted(file.path.parent.glob("[mM][tT][pP]-*.gguf")):
+        with suppress(Refusal):
+            other = File(path)
+            if other.architecture == file.architecture and _model_name(other) == _model_name(file):
+                yield other
+
+
+def _with_mtp(file: File, config: Config) -> File | None:
+    """Returns the file that holds the model's MTP layer: its own, or one beside it."""
+    wanted = f"{text_model.mtp_prefix(config)}nextn.eh_proj.weight"
+    candidates = itertools.chain([file], _beside(file)) if families.of(file).mtp else ()
+    return next((each for each in candidates if wanted in each.tensors), None)
+
+
 def _write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2))
 
@@ -77,6 +96,8 @@ def _write_json(path: Path, value: object) -> None:
 def _write_folder(file: File, tower: File | None, folder: Path, with_tokenizer: bool) -> None:
     architecture = families.of(file)
     config = text = text_model.configuration(file)
+    if (drafter := _with_mtp(file, text)) and architecture.mtp:
+        text[architecture.mtp.setting] = 1
     files = [file, *filter(None, [tower])]
     types = {tensor.tensor_type for each in files for tensor in each.tensors.values()}
     if unknown := [kind.name for kind in types if not blocks.can_read(kind)]:
@@ -92,6 +113,7 @@ def _write_folder(file: File, tower: File | None, folder: Path, with_tokenizer: 
         "quant_method": GGUF,
         "file": str(file.path),
         "mmproj": tower and str(tower.path),
+        **({"mtp": str(drafter.path)} if drafter else {}),
         "parts": [str(part) for part in dict.fromkeys(p for each in files for p in each.parts)],
         "suppressed_tokens": special_tokens.suppressed(file, text["vocab_size"]),
     }
@@ -142,6 +164,16 @@ def _tensors(file: File, set_aside: Sequence[str] = ()) -> Layer:
     expand = codebooks.should_expand(file.tensors.values())
     body = (item for item in file.tensors.items() if item[0].rpartition(".")[0] not in set_aside)
     return {name: blocks.tensor_of(tensor, expand) for name, tensor in body}
+
+
+def mtp_weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Yields the weights of a model's MTP layer."""
+    if not scheme.get("mtp"):
+        refuse_file(Path(scheme["file"]), "it has no MTP layer", "Drop --speculative-config")
+    config = text_model.configuration(_open(Path(scheme["file"]))[0])
+    file, prefix = _open(Path(scheme["mtp"]))[0], text_model.mtp_prefix(config)
+    own = {name: tensor for name, tensor in _tensors(file).items() if name.startswith(prefix)}
+    yield from text_model.mtp_weights(file, own, config)
 
 
 def weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

@@ -48,24 +48,56 @@ def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
 
 
+def _with_plain_norms(file: File, tensors: Layer) -> Iterator[tuple[str, Tensor]]:
+    adds_one = families.of(file).adds_one_to_norms
+    for name, tensor in tensors.items():
+        is_shifted = adds_one and name.endswith("norm.weight") and "ssm_" not in name
+        yield name, tensor.float() - 1 if is_shifted else tensor
+
+
+def _layer_weights(
+    file: File, layer: Layer, path: str, config: Config
+) -> Iterator[tuple[str, Tensor]]:
+    architecture = families.of(file)
+    known = {**names.USUAL, **architecture.names}
+    for step in (layout.split_gates, *architecture.rearrange):
+        step(layer, config, file)
+    for name, tensor in layer.items():
+        yield from _unstacked(f"{path}.{names.renamed(file, name, known)}", tensor)
+
+
+def mtp_prefix(config: Config) -> str:
+    """Returns how the names of the first MTP layer's tensors begin in a file."""
+    return f"blk.{config['num_hidden_layers']}."
+
+
+def mtp_weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[str, Tensor]]:
+    """Yields the MTP layer's tensors, less its copies of the model's embeddings and head."""
+    mtp, layer = families.of(file).mtp, {}
+    assert mtp
+    path = mtp.layer.format(config["num_hidden_layers"])
+    for whole_name, tensor in _with_plain_norms(file, tensors):
+        name = whole_name.removeprefix(mtp_prefix(config))
+        if not name.startswith("nextn."):
+            layer[name] = tensor
+        elif not name.startswith(("nextn.embed_tokens.", "nextn.shared_head_head.")):
+            own = names.renamed(file, name, mtp.names)
+            yield path * own.startswith(".") + own, tensor
+    yield from _layer_weights(file, layer, path, config)
+
+
 def weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[str, Tensor]]:
     """Yields the tensors as transformers names them and lays them out."""
     architecture = families.of(file)
     known, prefix = {**names.USUAL, **architecture.names}, architecture.prefix(config)
     layers: dict[int, Layer] = defaultdict(dict)
-    for name, tensor in tensors.items():
-        if architecture.adds_one_to_norms and name.endswith("norm.weight") and "ssm_" not in name:
-            tensor = tensor.float() - 1
+    for name, tensor in _with_plain_norms(file, tensors):
         if found := re.fullmatch(r"blk\.(\d+)\.(.*)", name):
             layers[int(found[1])][found[2]] = tensor
         elif not name.startswith("rope_"):  # Those are in the configuration.
             rows = tensor.view(-1, config["hidden_size"]) if "token_types" in name else tensor
             yield from _unstacked(prefix + names.renamed(file, name, known), rows)
     for number in range(config["num_hidden_layers"]):
-        layer = layers.pop(number, {})
-        for step in (layout.split_gates, *architecture.rearrange):
-            step(layer, config, file)
-        for name, tensor in layer.items():
-            path = f"{prefix}{known['blk']}.{number}.{names.renamed(file, name, known)}"
-            yield from _unstacked(path, tensor)
+        path = f"{prefix}{known['blk']}.{number}"
+        yield from _layer_weights(file, layers.pop(number, {}), path, config)
     yield from architecture.more_weights(file, config).items()

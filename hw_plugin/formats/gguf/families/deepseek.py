@@ -3,7 +3,7 @@
 import torch
 
 from hw_plugin.formats.gguf import names, tokenizer
-from hw_plugin.formats.gguf.architecture import Architecture, Ollama
+from hw_plugin.formats.gguf.architecture import APPENDED_MTP, Architecture, Ollama
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
@@ -57,6 +57,7 @@ ARCHITECTURES = {
         _NAMES,
         [_join_latent],
         has_drafts=True,
+        mtp=APPENDED_MTP,
         ollama=Ollama("glm4moelite", mend=_mend),
     )
 }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hw_plugin.formats.gguf import keys, layout, names
-from hw_plugin.formats.gguf.architecture import Architecture
+from hw_plugin.formats.gguf.architecture import APPENDED_MTP, Architecture
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
@@ -47,5 +47,5 @@ _GLM4 = table(
 
 ARCHITECTURES = {
     "glm4": Architecture(_glm4, _GLM4, (layout.split_qkv, _unpair_rotary), has_drafts=True),
-    "glm4moe": Architecture(_glm4_moe, names.SHARED_EXPERTS, has_drafts=True),
+    "glm4moe": Architecture(_glm4_moe, names.SHARED_EXPERTS, has_drafts=True, mtp=APPENDED_MTP),
 }

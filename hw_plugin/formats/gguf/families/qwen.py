@@ -8,7 +8,7 @@ import transformers as hf
 from torch import Tensor
 
 from hw_plugin.formats.gguf import keys, layout, pooling, state_spaces, tokenizer, vision
-from hw_plugin.formats.gguf.architecture import Architecture, Ollama, Tower
+from hw_plugin.formats.gguf.architecture import Architecture, Mtp, Ollama, Tower
 from hw_plugin.formats.gguf.container import File, refuse_file
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.names import table
@@ -239,10 +239,19 @@ def _plain(model_type: str, name: str, **more: Any) -> Architecture:
     return Architecture(_qwen(model_type, f"{name}ForCausalLM"), _QWEN, **own | more)
 
 
+_MTP = Mtp(
+    "mtp_num_hidden_layers",
+    "mtp.layers.0",
+    table(
+        "nextn.eh_proj=mtp.fc nextn.enorm=mtp.pre_fc_norm_embedding "
+        "nextn.hnorm=mtp.pre_fc_norm_hidden nextn.shared_head_norm=mtp.norm"
+    ),
+)
 _HYBRID = {
     "rearrange": (_restore_hybrid, _restore_gate),
     "adds_one_to_norms": True,
     "has_drafts": True,
+    "mtp": _MTP,
 }
 _VL3 = {"tower": _VISION3, "ollama": Ollama("", "qwen2", _assume_sections, vision.HALVES)}
 _QWEN35 = _HYBRID | {"tower": _VISION3, "ollama": Ollama(splitting="qwen35", pixels=vision.HALVES)}
