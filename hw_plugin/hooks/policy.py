@@ -47,6 +47,9 @@ class Step:
     start: float = field(default_factory=time.perf_counter)
     whole_prompts: bool = False  # No policy may cut a prompt short.
     one_pass: bool = False  # No policy may have the model run more than once.
+    is_measured: bool = (
+        False  # It is compared with a plain workload, so no drafts follow by default.
+    )
     output: SchedulerOutput = field(init=False)  # From `after_schedule` on.
     result: ModelRunnerOutput = field(init=False)  # From `before_update` on.
     passes: int = 1

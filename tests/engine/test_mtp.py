@@ -56,7 +56,9 @@ def test_a_trained_head_is_nearly_always_right(tmp_path, name):
     if name == "qwen3_5_text":  # The layer in a file of its own, beside the model's.
         (apart := tmp_path / "apart").mkdir()
         files.append(apart / "model.gguf")
-        jobs += (folder, files[1], "--no-mtp"), (folder, apart / "mtp-model.gguf", "--mtp")
+        jobs.append((folder, files[1], "--no-mtp"))
+        # In a process of its own, since the converter remembers that flag.
+        llama_cpp.convert((folder, apart / "mtp-model.gguf", "--mtp"))
     if name == "deepseek_v3":  # llama.cpp's converter drops this family's layer.
         return
     llama_cpp.convert(*jobs)

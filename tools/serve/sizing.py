@@ -9,6 +9,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from hw_plugin import Refusal
 from hw_plugin.config.units import size
+from hw_plugin.features import speculation
 from hw_plugin.formats.gguf import locate
 from hw_plugin.worker import kv_cache
 
@@ -38,6 +39,8 @@ def fit(config: VllmConfig, budget: int | None) -> int:
     each = max(int(one_request * _CACHE_MARGIN), _LEAST_CACHE)
     if budget:
         each = cache.kv_cache_memory_bytes = min(each, (budget - fixed) // workers)
+        if isinstance(config.additional_config, dict):
+            config.additional_config[speculation.NO_COPY] = True
     return fixed + workers * each
 
 

@@ -19,6 +19,8 @@ METHODS = "ngram", "draft_model", "mtp", "eagle3"
 MOST_DRAFTS = 7
 # A smaller model's pass is so short that the Python around a draft pass takes most of the gain.
 LEAST_COPIED_BYTES = 512 << 20
+# Set in `additional_config` where a budget of memory has no room for the copy.
+NO_COPY = "hw_plugin_no_weight_copy"
 # Options that would change the answers, or that only a GPU's speculators have.
 _REFUSED_OPTIONS = (
     "parallel_drafting",
@@ -71,9 +73,10 @@ def may_copy_weights(config: VllmConfig) -> bool:
     The copy writes to the model's own cache. KV can be overwritten, and a recurrent state cannot.
     A mixture reads more experts for each draft that it checks, which leaves no gain.
     """
-    model = config.model_config
+    model, more = config.model_config, config.additional_config
     return not (
         config.speculative_config
+        or (isinstance(more, dict) and more.get(NO_COPY))
         or why_off(config)
         or model.is_moe
         or is_recurrent(model)

@@ -197,7 +197,8 @@ class Drafting(Policy):
 
     def _draft(self, step: Step, going: Sequence[Request], executor: Executor) -> None:
         scheduler, count = self.scheduler, max(len(going), 1)
-        most = step.output.num_spec_tokens_to_schedule if self._spec else self._most
+        usual = 0 if step.is_measured else self._most
+        most = step.output.num_spec_tokens_to_schedule if self._spec else usual
         spare_rows = max(scheduler.max_num_scheduled_tokens - len(scheduler.running), 0)
         prices = self.budget.prices(count, min(count * most, spare_rows))
         least = prices.least()

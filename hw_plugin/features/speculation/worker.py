@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -28,6 +29,18 @@ from hw_plugin.parallel.consensus import first_of_any_rank
 
 # Of the memory that is free and that no KV cache has been promised.
 _COPY_SHARE = 0.4
+
+
+def _room_for_a_copy(runner: Runner) -> float:
+    """Returns the bytes that this rank's copy may take."""
+    config, ranks = runner.vllm_config, runner.parallel_config.local_world_size
+    memory = Host().memory(claims.unused(""))
+    room = _COPY_SHARE * memory.free / ranks
+    if (share := config.cache_config.gpu_memory_utilization) is not None:
+        cache = {kv.untyped_storage().data_ptr(): kv.untyped_storage() for kv in runner.kv_caches}
+        held = psutil.Process().memory_info().rss + sum(map(len, cache.values()))
+        room = min(room, share * memory.total / ranks - held)
+    return room
 
 
 class Speculation(WorkerHooks):
@@ -109,10 +122,9 @@ class Speculation(WorkerHooks):
         copy, ranks = WeightCopy(runner), runner.parallel_config.world_size
         if not copy.is_whole or copy.float_bytes * ranks < self.least_copied_bytes:
             return
-        free = Host().memory(claims.unused("")).free // runner.parallel_config.local_world_size
         lack = f"Too little memory is free to draft with a copy of {size(copy.bytes)}."
-        if problem := first_of_any_rank(lack if copy.bytes > _COPY_SHARE * free else None):
-            slow_paths.note(f"{problem} Lower --kv-cache-memory-bytes, or free some memory.")
+        if problem := first_of_any_rank(lack if copy.bytes > _room_for_a_copy(runner) else None):
+            slow_paths.note(f"{problem} Lower --kv-cache-memory-bytes, or allow more memory.")
             return
         self.drafter = CopyDrafter(runner, copy)
         copy.start()

@@ -21,7 +21,7 @@ from hw_plugin.utilities.results import (
 
 def get_latency(core: EngineCore) -> Latency:
     log = running_policy(core, StepLog)
-    steps = list(log.finished)
+    steps, log.is_measuring = list(log.finished), False
     first = steps[0].number if steps else 0
     by_step = list(zip(*core.collective_rpc("get_latency", args=(first, len(steps))), strict=True))
     return {
@@ -50,7 +50,7 @@ def get_hfu_info(core: EngineCore, batch: int, input_len: int, output_len: int) 
     at_most("batch", batch, config.scheduler_config.max_num_seqs, "max_num_seqs")
     length = input_len + output_len
     at_most("input_len + output_len", length, config.model_config.max_model_len, "max_model_len")
-    steps = [] if log.dropped else list(log.finished)
+    steps, log.is_measuring = [] if log.dropped else list(log.finished), False
     return cost.hfu_info(core.collective_rpc("get_hfu_info"), steps, batch, input_len, output_len)
 
 
@@ -72,7 +72,9 @@ def recapture_model(
 def init_metric(core: EngineCore, use_unchunk_sched: bool, min_prefill_batch: int) -> Scheduling:
     most = core.vllm_config.scheduler_config.max_num_seqs
     at_most("min_prefill_batch", min_prefill_batch, most, "max_num_seqs")
-    running_policy(core, StepLog).clear()
+    log = running_policy(core, StepLog)
+    log.clear()
+    log.is_measuring = True
     running_policy(core, Unchunked).switch(min_prefill_batch if use_unchunk_sched else None)
     return {"use_unchunk_sched": use_unchunk_sched, "min_prefill_batch": min_prefill_batch}
 

@@ -64,6 +64,7 @@ class StepLog(Policy):
         self.dropped = 0
         self._in_flight: dict[Step, LoggedStep] = {}
         self._count = 0
+        self.is_measuring = False  # From init_metric until its figures are read.
 
     def clear(self) -> None:
         self.finished.clear()
@@ -71,6 +72,7 @@ class StepLog(Policy):
         self.dropped = 0
 
     def after_schedule(self, step: Step) -> None:
+        step.is_measured = self.is_measuring
         if step.output.total_num_scheduled_tokens:
             logged = self._in_flight[step] = LoggedStep.of(self.scheduler, step)
             logged.number, logged.start = self._count, step.start
