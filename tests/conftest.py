@@ -27,9 +27,11 @@ def _environment():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _modules_environment():
+def _modules_environment(request):
     """The same for what a module's own fixtures set, which is before any test starts."""
     with mock.patch.dict(os.environ):
+        if request.node.get_closest_marker("plain_steps"):
+            os.environ["HW_PLUGIN_SPECULATION"] = "off"
         yield
 
 

@@ -50,6 +50,8 @@ class Step:
     is_measured: bool = (
         False  # It is compared with a plain workload, so no drafts follow by default.
     )
+    # Blocks that the step will write to, which a policy has taken from the pool behind vLLM's back.
+    borrowed_blocks: Sequence[int] = ()
     output: SchedulerOutput = field(init=False)  # From `after_schedule` on.
     result: ModelRunnerOutput = field(init=False)  # From `before_update` on.
     passes: int = 1

@@ -69,10 +69,17 @@ def graph_breaks(llm):
 def _widened_layer_by_layer(model):
     """Computes what a float32 copy of a bfloat16 checkpoint would, in half the memory."""
     reference = hf.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).eval()
+    # These are mapped from the files, so Linux can drop them when memory is short.
+    stored = {weight: weight.data for weight in reference.parameters()}
+
+    def restore(module, *_):
+        for weight in module.parameters(recurse=False):
+            weight.data = stored[weight]
+
     for module in reference.modules():
         if [*module.parameters(recurse=False)]:
             module.register_forward_pre_hook(lambda module, _: module.float() and None)
-            module.register_forward_hook(lambda module, *_: module.bfloat16() and None)
+            module.register_forward_hook(restore)
     return reference
 
 

@@ -169,7 +169,8 @@ def check_a_short_text_and_a_sleep_beside_a_batch(server):
 
 
 def test_a_server_batches_counts_and_drains():
-    with launch(EMBEDDER, "--enable-sleep-mode", env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+    flags = "--enable-sleep-mode", "--shutdown-timeout", "200"  # For the batch, on a slow machine.
+    with launch(EMBEDDER, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
         server.wait_until_healthy()
         together = embeddings(server, MANY).json()
         with ThreadPoolExecutor(32) as pool:

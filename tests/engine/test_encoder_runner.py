@@ -13,6 +13,8 @@ from tests.engine import vision
 from tests.engine.parity import bits, engine, on_runner, scored
 from tests.engine.vision import new_image
 
+pytestmark = pytest.mark.plain_steps
+
 
 def start(connector=None, **options):
     options |= {"ec_transfer_config": ECTransferConfig(**connector)} if connector else {}
@@ -71,8 +73,12 @@ def deleted_before_the_load(llm):
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
     folder = tmp_path_factory.mktemp("store")
-    with start(vision.store("ec_both", folder)) as llm:
-        yield llm, folder
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "HW_PLUGIN_PREFILL_SECONDS", "off"
+        )  # It would shorten a slow machine's chunks.
+        with start(vision.store("ec_both", folder)) as llm:
+            yield llm, folder
 
 
 def test_ec_both_saves_only_what_it_encodes(both):

@@ -6,6 +6,8 @@ from hw_plugin.config import slow_paths
 from tests.engine import tiny
 from tests.engine.parity import assert_parity, graph_steps, on_runner, random_prompts, scored
 
+pytestmark = pytest.mark.plain_steps
+
 
 def check(llm):
     params = [scored(n, temperature=1, seed=n) for n in (30, 20, 10, 5)]

@@ -10,6 +10,8 @@ from tests.engine.http import eventually, post
 from tests.engine.parity import SMOL
 from tests.engine.servers import launch
 
+pytestmark = pytest.mark.plain_steps
+
 STEP = 64
 GATED_WORKER = """
 import time

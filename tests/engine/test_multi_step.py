@@ -12,6 +12,8 @@ from tests.engine.parity import SMOL, bits, engine, random_prompts, scored
 from tests.engine.test_containment import before, fail_if
 from tests.engine.test_replay import GEMMA_3N
 
+pytestmark = pytest.mark.plain_steps
+
 LONG_ENOUGH = 1e6
 
 

@@ -6,6 +6,8 @@ from tests import support
 from tests.engine import vision
 from tests.engine.parity import engine, graph_breaks, graph_steps, on_runner, scored, tower_calls
 
+pytestmark = pytest.mark.plain_steps
+
 
 @pytest.mark.full
 def test_a_vision_model_sees_its_image_and_the_encoder_is_timed():

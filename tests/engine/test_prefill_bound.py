@@ -5,6 +5,8 @@ import pytest
 from tests.engine import tiny
 from tests.engine.parity import bits, random_prompts, scored
 
+pytestmark = pytest.mark.plain_steps
+
 OPTIONS = {"max_num_batched_tokens": 160}
 
 

@@ -27,6 +27,8 @@ from tests.engine.parity import SMOL
 from tests.engine.test_mistakes import is_alive, with_a_stray_weight
 from tests.engine.test_speech import RATE, sound
 
+pytestmark = pytest.mark.plain_steps
+
 full = pytest.mark.full
 COMMAND = sys.executable, "-m", "hw_plugin_tools.cli", "serve"
 MODELS = {

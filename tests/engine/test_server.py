@@ -93,10 +93,11 @@ def test_each_server_has_claimed_its_cache_and_not_taken_it(servers):
 
 def test_the_engines_metrics(servers, client):
     url, steps = servers[0].url, "hw_plugin:replayed_steps_total"
-    before = metric(url, steps)
+    accepted = "vllm:spec_decode_num_accepted_tokens_total"
+    before = metric(url, steps) + metric(url, accepted)
     complete(client, extra={"ignore_eos": True})
     eventually(lambda: "bandwidth_utilization{" in requests.get(f"{url}/metrics").text)
-    assert metric(url, steps, engine="0") == before + 16
+    assert metric(url, steps, engine="0") + metric(url, accepted) == before + 16
     assert metric(url, "hw_plugin:threads") == Host().threads()
     assert 190e6 < metric(url, "hw_plugin:weights_bytes") < 280e6
     assert metric(url, "hw_plugin:arithmetic_utilization") > 0

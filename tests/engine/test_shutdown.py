@@ -14,6 +14,8 @@ from hw_plugin_tools.bench.server import launch
 from tests.engine import tiny
 from tests.engine.http import eventually, post
 
+pytestmark = pytest.mark.plain_steps
+
 full = pytest.mark.full
 LENGTH = 200_000  # A stream of this many tokens outlasts any test.
 ONE, TENSOR, DATA = (), ("--tensor-parallel-size", "2"), ("--data-parallel-size", "2")

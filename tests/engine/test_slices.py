@@ -24,6 +24,8 @@ from tests.engine.parity import (
     tower_calls,
 )
 
+pytestmark = pytest.mark.plain_steps
+
 TEXT, FAMILY = "Some plain words.", "qwen2_5_vl"
 OPTIONS = tiny_media.OPTIONS | {"limit_mm_per_prompt": {"video": 0}, "enable_prefix_caching": False}
 

@@ -13,16 +13,18 @@ from vllm.engine.protocol import StreamingInput
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from hw_plugin.features.speculation.policy import Drafting
 from hw_plugin.features.speculation.worker import Speculation
 from tests.engine import test_families as families
 from tests.engine import test_lora as lora
 from tests.engine import tiny
-from tests.engine.drafting import ALWAYS, copy_the_weights, switched
+from tests.engine.drafting import ALWAYS, AlwaysDrafts, copy_the_weights, switched
 from tests.engine.families import FAMILIES
 from tests.engine.parity import SMOL, bits, engine, graph_steps, on_runner, random_prompts, scored
 
 full = pytest.mark.full
 DEFAULT, COPY = {}, {"copy": True}
+CHOICES = ["the capital of France is Paris", "the capital of Spain is Madrid"]
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
@@ -270,6 +272,7 @@ def test_grammars_stop_strings_and_bad_words_on_a_real_model():
     }
     params = [
         scored(30, ignore_eos=False, structured_outputs=StructuredOutputsParams(json=schema)),
+        scored(30, ignore_eos=False, structured_outputs=StructuredOutputsParams(choice=CHOICES)),
         scored(30, stop=["age"]),
         scored(30, bad_words=['"age']),
         scored(
@@ -284,6 +287,30 @@ def test_grammars_stop_strings_and_bad_words_on_a_real_model():
             outputs = llm.generate([prompt] * len(params), params, use_tqdm=False)
             results.append([(output.outputs[0].text, bits(output)) for output in outputs])
             assert not speculation or 0 < accepted_share(llm) < 1
+    assert results[0] == results[1]
+
+
+class ChecksBorrowedBlocks(AlwaysDrafts):
+    def _build_kv_connector_meta(self, connector, output):
+        (drafting,) = (policy for policy in self.policies if isinstance(policy, Drafting))
+        written = connector.connector_scheduler._current_batch_write_candidate_block_ids
+        assert {block.block_id for block in drafting._spares._lent} <= written
+        return super()._build_kv_connector_meta(connector, output)
+
+
+def test_the_prompt_cache_finishes_saving_a_block_before_drafts_borrow_it(tmp_path, monkeypatch):
+    name, results = "qwen3_5_text", []
+    folder = families.save(name, tmp_path / "model")
+    monkeypatch.setenv("HW_PLUGIN_PROMPT_CACHE", str(tmp_path / "prompts"))
+    options = ALWAYS | {"scheduler_cls": f"{__name__}.ChecksBorrowedBlocks"}
+    # The second engine reads what the first has saved.
+    for speculation in (DEFAULT, None):
+        with (
+            switched(speculation),
+            families.start(name, folder, **options if speculation == DEFAULT else {}) as llm,
+        ):
+            results.append(answers(llm, name))
+            assert speculation is None or accepted_share(llm) > 0
     assert results[0] == results[1]
 
 
@@ -309,6 +336,8 @@ def test_what_each_source_drafts_on_a_real_model():
         assert again[1] >= 16 > 2 * first[1]
         assert other[1] <= first[1] + 1  # Only the choice between two guesses may differ.
         assert accepted("c", "Answer in JSON.", forced)[1] >= 8
+        endless = StructuredOutputsParams(grammar='root ::= "ab " root')
+        assert accepted("d", params=scored(20, ignore_eos=False, structured_outputs=endless))[1]
     with engine(SMOL, **ALWAYS) as llm:
         copy_the_weights(llm)
         assert accepted("a")[1] >= 14

@@ -110,6 +110,8 @@ PROMPT_CACHE = Feature(
     relies_on=[
         "hw_plugin.features.prompt_cache.spec",
         "vllm.v1.kv_offload.fs.manager:FSOffloadingManager._remember",
+        "vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler:"
+        "OffloadingConnectorScheduler._current_batch_write_candidate_block_ids",
     ],
     rules=_rules,
     needs="prompt_cache",

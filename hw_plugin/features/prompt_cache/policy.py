@@ -45,6 +45,12 @@ class PromptCachePolicy(Policy):
             tag = adapter_identity.of(request.lora_request)
             request.cache_salt, request.block_hashes = f"{tag} {request.cache_salt or ''}", None
 
+    def before_schedule(self, step: Step) -> None:
+        """Has the connector finish saving any block that this step has borrowed."""
+        connector: Any = self.scheduler.get_kv_connector()
+        written = connector.connector_scheduler._current_batch_write_candidate_block_ids
+        written.update(step.borrowed_blocks)
+
     def before_update(self, step: Step) -> None:
         if failed := [name for name, error in step.errors.items() if error.spoils_kv]:
             self._manager.discard_unconfirmed(failed)

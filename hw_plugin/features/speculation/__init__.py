@@ -4,9 +4,11 @@ By default vLLM is given no `speculative_config`, since it would then set aside 
 parts of its prefix cache. policy.py hands drafts to the scheduler either way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from hw_plugin.config import features, settings
+from hw_plugin import logger
+from hw_plugin.config import features, settings, slow_paths
 from hw_plugin.config.features import Feature, Rule
 from hw_plugin.config.model import is_recurrent
 from hw_plugin.config.units import size
@@ -97,6 +99,17 @@ def describe(config: VllmConfig, has_head: bool, copy_bytes: int) -> str:
     network = ", and the model's MTP layer" if has_head else copy
     sources = f"the request's text, earlier answers, grammars{network}"
     return f"up to {MOST_DRAFTS} from {sources}; HW_PLUGIN_SPECULATION=off turns them off"
+
+
+@contextmanager
+def drafts_may_fail(check: Callable[[Exception], None] = lambda error: None) -> Iterator[None]:
+    """Logs an error in drafting and goes on, unless `check` raises it."""
+    try:
+        yield
+    except Exception as error:
+        check(error)
+        slow_paths.note(f"Drafting raised {type(error).__name__}, so some steps have no drafts.")
+        logger.exception("Drafting failed.")
 
 
 def _network_rules(config: VllmConfig, spec: SpeculativeConfig) -> Iterator[Rule]:

@@ -2,9 +2,15 @@
 
 from typing import Any, cast
 
+import numpy as np
+import torch
 import wrapt
+from torch import Tensor
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
+
+# Forced text allows no more tokens than this: those that it starts with.
+_FEW = 24
 
 
 class _WithDrafts(wrapt.ObjectProxy):
@@ -34,18 +40,48 @@ def can_roll_back(request: Request) -> bool:
     return hasattr(_grammar(request), "matcher") or hasattr(_grammar(request), "ll_matcher")
 
 
-def forced_tokens(manager: StructuredOutputManager, request: Request) -> list[int]:
-    """Returns the usual tokens for the text that the grammar forces next.
+def _allowed(grammar: Any, mask: Tensor) -> list[int]:
+    """Returns the tokens that the grammar allows next, or none if they are many."""
+    grammar.fill_bitmask(mask, 0)
+    words = mask.numpy()[0]
+    if np.count_nonzero(words) > _FEW:
+        return []
+    tokens = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
+    return tokens.tolist() if len(tokens) <= _FEW else []
 
-    The model may still spell that text with other tokens, so they are verified like any drafts.
+
+def forced_tokens(manager: StructuredOutputManager, request: Request, most: int) -> list[int]:
+    """Returns up to `most` tokens that spell the text which the grammar forces next.
+
+    It takes the longest token each time. The model may spell the text otherwise, so these are
+    verified like any drafts. The back ends' own functions for this have no limit on their length.
     """
-    grammar, own = _grammar(request), request.structured_output_request
-    if not own or own.reasoning_ended is False or grammar.is_terminated():
-        return []
-    if hasattr(grammar, "ll_matcher"):
-        return grammar.ll_matcher.compute_ff_tokens()
+    grammar, own, tokenizer = (
+        _grammar(request),
+        request.structured_output_request,
+        manager.tokenizer,
+    )
+    assert own and request.sampling_params
+    mask = torch.zeros(1, -(-grammar.vocab_size // 32), dtype=torch.int32)
+    forced: list[int] = []
     try:
-        text = grammar.matcher.find_jump_forward_string()
-    except UnicodeDecodeError:  # The last token ended within a character.
-        return []
-    return manager.tokenizer.encode(text, add_special_tokens=False) if text else []
+        while (
+            len(forced) < most and own.reasoning_ended is not False and not grammar.is_terminated()
+        ):
+            tokens = _allowed(grammar, mask)
+            # Where it may end, nothing is forced.
+            if not tokens or request.sampling_params.all_stop_token_ids.intersection(tokens):
+                break
+            pieces = dict(zip(tokenizer.convert_ids_to_tokens(tokens), tokens, strict=True))
+            # Byte tokens such as <0x61> are never the usual spelling.
+            texts = [text for text in pieces if text and not text.startswith("<0x")]
+            longest = max(texts, key=len, default="")
+            if not (longest and all(map(longest.startswith, texts))):
+                break
+            if not grammar.accept_tokens(request.request_id, [pieces[longest]]):
+                break
+            forced.append(pieces[longest])
+    finally:
+        if forced:
+            grammar.rollback(len(forced))
+    return forced

@@ -14,13 +14,14 @@ from vllm.v1.executor import Executor
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request, RequestStatus
 
-from hw_plugin import logger
-from hw_plugin.config import slow_paths
 from hw_plugin.features import speculation
 from hw_plugin.features.speculation import grammars, rollback
 from hw_plugin.features.speculation.budget import Budget, Prices, Proposal, Rate
 from hw_plugin.features.speculation.lookup import LONGEST, Lookup, as_text
 from hw_plugin.hooks.policy import Policy, Step
+
+# The chance that the model spells forced text as we do, before any has been scored.
+_FORCED_CHANCE = 0.85
 
 
 @dataclass
@@ -81,7 +82,8 @@ class Drafting(Policy):
     def before_schedule(self, step: Step) -> None:
         scheduler = self.scheduler
         step.one_pass |= self._follows_steps
-        self._lent = self._spares.lend(scheduler.running)
+        self._lent = self._spares.lend(scheduler.running, step.limits.tokens)
+        step.borrowed_blocks = [b for own in self._lent.values() for group in own for b in group]
         if self._has_network and not self._spec:
             # The network writes KV ahead of the request, in blocks that nobody else needs.
             cache, running = scheduler.kv_cache_manager, len(scheduler.running)
@@ -119,14 +121,8 @@ class Drafting(Policy):
 
     def between_steps(self, executor: Executor) -> None:
         step, self._finished = self._finished, None
-        try:
-            if step:
-                self._draft(step, self._learn(step), executor)
-        except Exception as error:
-            slow_paths.note(
-                f"Drafting raised {type(error).__name__}, so some steps have no drafts."
-            )
-            logger.exception("Drafting failed.")
+        if step:
+            self._draft(step, self._learn(step), executor)
 
     def _learn(self, step: Step) -> list[Request]:
         """Scores the last drafts, and returns the requests that drew a token and go on."""
@@ -164,12 +160,11 @@ class Drafting(Policy):
 
     def _look_up(self, request: Request, room: int, least: float) -> Proposal:
         proposal, stream = Proposal(request.request_id, room), self._streams[request.request_id]
-        if room and request.use_structured_output and not self._spec:
-            forced = grammars.forced_tokens(self.scheduler.structured_output_manager, request)
-            for depth, token in enumerate(forced[:room]):
-                # The last token may well join with what follows the forced text.
-                grade = "forced", depth == 0, depth == len(forced) - 1
-                proposal.add([self.budget.guess(token, grade, 0.5 if grade[2] else 0.9)])
+        if room and request.use_structured_output and not self._spec and least < _FORCED_CHANCE:
+            with speculation.drafts_may_fail():
+                manager = self.scheduler.structured_output_manager
+                for depth, token in enumerate(grammars.forced_tokens(manager, request, room)):
+                    proposal.add([self.budget.guess(token, ("forced", depth > 0), _FORCED_CHANCE)])
         if self._lookup:
             self._lookup.extend(proposal, stream.scope, stream.text, stream.is_greedy, least)
         return proposal

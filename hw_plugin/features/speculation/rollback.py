@@ -31,6 +31,7 @@ class SpareStates:
         managers = cache.coordinator.single_type_managers
         self._sizes = [each.block_size for each in managers if isinstance(each, MambaManager)]
         self._pool, self._groups = cache.block_pool, len(managers)
+        self._least_size = min((each.block_size for each in managers), default=1)
         self._lent: list[KVCacheBlock] = []
 
     def room(self, request: Request, most: int) -> int:
@@ -41,12 +42,16 @@ class SpareStates:
         position = request.num_computed_tokens
         return min([most, *(max(size - 2 - position % size, 0) for size in self._sizes)])
 
-    def lend(self, running: Sequence[Request]) -> Spares:
+    def lend(self, running: Sequence[Request], step_tokens: int) -> Spares:
         """Returns spare blocks for the requests' drafts, and drops the drafts that get none."""
         spares: Spares = {}
-        for request in running if self._sizes else ():
-            # No request is to be preempted for the sake of a draft.
-            free = self._pool.get_num_free_blocks() - len(running) * self._groups
+        if not self._sizes:
+            return spares
+        # No request is to be preempted for the sake of a draft.
+        prefills = sum(request.is_prefill_chunk for request in running)
+        wanted = len(running) + 2 * prefills + bool(prefills) * step_tokens // self._least_size
+        for request in running:
+            free = self._pool.get_num_free_blocks() - wanted * self._groups
             request.spec_token_ids = request.spec_token_ids[: max(free, 0) // len(self._sizes)]
             if count := len(request.spec_token_ids):
                 groups = [self._pool.get_new_blocks(count) for _ in self._sizes]

@@ -25,7 +25,7 @@ from hw_plugin.features.speculation.rollback import SPARES, Spares, StateRollbac
 from hw_plugin.features.speculation.weight_copy import WeightCopy
 from hw_plugin.hooks.worker import Networks, Proceed, Runner, WorkerHooks
 from hw_plugin.host import Host, claims
-from hw_plugin.parallel.consensus import first_of_any_rank
+from hw_plugin.parallel.consensus import first_of_any_rank, raise_unless_on_every_rank
 
 # Of the memory that is free and that no KV cache has been promised.
 _COPY_SHARE = 0.4
@@ -62,13 +62,16 @@ class Speculation(WorkerHooks):
     @contextmanager
     def _optional_head(self) -> Iterator[None]:
         """Lets the model run without its MTP layer if that fails, unless the user asked for it."""
+        problem = None
         try:
             yield
         except Exception as error:
             if self.runner.vllm_config.speculative_config:
                 raise
+            problem = repr(error)
+        if problem := first_of_any_rank(problem):
             self.drafter = self.draft_network = None
-            slow_paths.note(f"The model's MTP layer cannot run, and so does not draft: {error}")
+            slow_paths.note(f"The model's MTP layer cannot run, and so does not draft: {problem}")
 
     def load(self) -> None:
         model, config = self.runner.model, self.runner.vllm_config
@@ -117,7 +120,7 @@ class Speculation(WorkerHooks):
         runner = self.runner
         if self.draft_network or not speculation.may_copy_weights(runner.vllm_config):
             return
-        if not runner.graphs.all():
+        if first_of_any_rank(None if runner.graphs.all() else "It has no graphs."):
             return
         copy, ranks = WeightCopy(runner), runner.parallel_config.world_size
         if not copy.is_whole or copy.float_bytes * ranks < self.least_copied_bytes:
@@ -227,5 +230,6 @@ class Speculation(WorkerHooks):
         """Returns the proposals with the network's drafts. The scheduler calls it between steps."""
         last, self._last = self._last, None
         if self.drafter and (last or not self.draft_network):
-            self.drafter.propose(proposals, prices, *(last or (None, ())))
+            with speculation.drafts_may_fail(raise_unless_on_every_rank):
+                self.drafter.propose(proposals, prices, *(last or (None, ())))
         return proposals
