@@ -335,6 +335,8 @@ def test_what_each_source_drafts_on_a_real_model():
         first, again, other = accepted("a"), accepted("a"), accepted("b")
         assert again[1] >= 16 > 2 * first[1]
         assert other[1] <= first[1] + 1  # Only the choice between two guesses may differ.
+        unsalted = [drafted_and_accepted(llm, story, scored(24))[1] for _ in range(2)]
+        assert unsalted[1] <= first[1] + 1
         assert accepted("c", "Answer in JSON.", forced)[1] >= 8
         endless = StructuredOutputsParams(grammar='root ::= "ab " root')
         assert accepted("d", params=scored(20, ignore_eos=False, structured_outputs=endless))[1]

@@ -4,6 +4,7 @@ Drafts are made between steps, once the last step's tokens have gone to the clie
 """
 
 import time
+import uuid
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,7 +40,11 @@ class _Stream:
     def of(cls, request: Request) -> "_Stream":
         params, adapter = request.sampling_params, request.lora_request
         assert params
-        scope = hash((request.cache_salt, adapter and adapter.lora_name))
+        # An answer's speed shows what the table holds, so requests with no salt share nothing. The
+        # prompt cache puts an adapter's tag and a space before the salt, even if there is none.
+        salt = request.cache_salt
+        owner = salt if salt and not salt.endswith(" ") else uuid.uuid4()
+        scope = hash((owner, adapter and adapter.lora_name))
         stops = {params.eos_token_id, *(params.stop_token_ids or ())}
         return cls(scope, stops, not params.temperature)
 
