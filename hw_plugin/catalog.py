@@ -52,12 +52,12 @@ FEATURES: tuple[Feature, ...] = (
     core.TOWERS,
     slicing.SLICING,
     core.GRAPHS,  # It records what those above have made of the model.
-    transformers_back_end.TRANSFORMERS_BACK_END,
     prefill_bound.PREFILL_BOUND,
     multi_step.MULTI_STEP,
     overlap.OVERLAP,
     speculation.CONFIGURED,
     speculation.DRAFTS,
+    transformers_back_end.TRANSFORMERS_BACK_END,  # After drafts, which may read inner states.
     speech.SPEECH,
     encoder.EC_CONNECTORS,
     encoder.ENCODER_ONLY,

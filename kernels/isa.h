@@ -177,8 +177,8 @@ struct Draw {
   float temperature;
   i64 top_k;
   float top_p;
-  bool mask;       // Whether to set the excluded logits to -inf.
-  double uniform;  // In [0, 1).
+  bool mask;     // Whether to set the excluded logits to -inf.
+  uint64_t key;  // Of the random numbers.
 };
 
 struct Kernels {

@@ -241,7 +241,10 @@ def _drafts(config: VllmConfig, values: float) -> Iterator[tuple[str, str]]:
     copies = speculation.may_copy_weights(config) and not config.model_config.quantization
     copied = values * _COPY_BYTES if copies and 2 * values >= speculation.LEAST_COPIED_BYTES else 0
     if config.model_config.runner_type == "generate":
-        yield "drafts", speculation.describe(config, own_head.is_usable(config), int(copied))
+        head = own_head.describe(found) if (found := own_head.find(config)) else None
+        yield "drafts", speculation.describe(config, head, int(copied))
+        if copied and not head:
+            yield "", "the copy is made only if that much memory is free beside the KV cache"
 
 
 def _roughly(value: float) -> str:

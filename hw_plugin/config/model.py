@@ -21,6 +21,13 @@ def dtype_of(model: ModelConfig) -> torch.dtype:
     return cast("torch.dtype", model.dtype)
 
 
+def fill_in(text: object, settings: dict[str, object]) -> None:
+    """Gives a checkpoint's configuration those of these settings that it lacks."""
+    for name, value in settings.items():
+        if not hasattr(text, name):
+            setattr(text, name, value)
+
+
 def halves_weights(model: ModelConfig) -> bool:
     """Whether a model that computes in float32 holds its weights in float16."""
     return getattr(model.hf_config, FLOAT16_WEIGHTS, False)
@@ -28,6 +35,11 @@ def halves_weights(model: ModelConfig) -> bool:
 
 def has_eight_bits(config: VllmConfig) -> bool:
     return config.cache_config.cache_dtype in EIGHT_BITS
+
+
+def has_own_clocks(config: VllmConfig) -> bool:
+    """Whether each rank has its own scheduler, so that no choice may depend on a timing."""
+    return config.parallel_config.distributed_executor_backend == "external_launcher"
 
 
 def is_recurrent(model: ModelConfig | None) -> bool:

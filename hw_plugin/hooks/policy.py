@@ -15,8 +15,27 @@ if TYPE_CHECKING:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor import Executor
     from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
 
     from hw_plugin.hooks.errors import StepError
+
+
+def stop_tokens(request: Request) -> set[int]:
+    """Returns the tokens that end a request's answer."""
+    params = request.sampling_params
+    assert params
+    tokens = params.eos_token_id, *(params.stop_token_ids or ())
+    return {token for token in tokens if token is not None}
+
+
+def tag_salt(request: EngineCoreRequest, tag: str) -> None:
+    """Keeps a request's cached blocks apart from those of requests with another tag."""
+    request.cache_salt, request.block_hashes = f"{tag} {request.cache_salt or ''}", None
+
+
+def has_own_salt(request: Request) -> bool:
+    """Returns whether the client gave a `cache_salt`, whatever `tag_salt` has added."""
+    return bool(request.cache_salt and not request.cache_salt.endswith(" "))
 
 
 @dataclass(slots=True)
@@ -47,9 +66,8 @@ class Step:
     start: float = field(default_factory=time.perf_counter)
     whole_prompts: bool = False  # No policy may cut a prompt short.
     one_pass: bool = False  # No policy may have the model run more than once.
-    is_measured: bool = (
-        False  # It is compared with a plain workload, so no drafts follow by default.
-    )
+    # The step is compared with a plain workload, so no drafts follow it by default.
+    is_measured: bool = False
     # Blocks that the step will write to, which a policy has taken from the pool behind vLLM's back.
     borrowed_blocks: Sequence[int] = ()
     output: SchedulerOutput = field(init=False)  # From `after_schedule` on.

@@ -10,12 +10,12 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from vllm.config import ModelConfig
-    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.worker.cpu.input_batch import InputBatch
 
     from hw_plugin.graph.runner import GraphRunner
@@ -39,6 +39,13 @@ STAGES = (
 )
 Proceed = Callable[..., Any]
 Networks = list[tuple["nn.Module", "ModelConfig"]]
+
+
+def step_of(counts: dict[str, int]) -> SchedulerOutput:
+    """Returns a step that gives each of the runner's requests so many tokens."""
+    step = SchedulerOutput.make_empty()
+    step.num_scheduled_tokens, step.total_num_scheduled_tokens = counts, sum(counts.values())
+    return step
 
 
 class WorkerHooks(ABC):

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -70,9 +71,23 @@ def forget_unreachable() -> None:
         os.environ.pop("HF_HUB_OFFLINE", None)
 
 
-def cached_files(repository: str, **options: str | None) -> list[str]:
-    """Lists a repository's cached files. `options` go to the hub's `snapshot_download`."""
-    folder = Path(
+def _snapshot(repository: str, **options: str | None) -> Path:
+    return Path(
         hub.snapshot_download(repository, ignore_patterns="*", local_files_only=True, **options)  # type: ignore[call-overload]
     )
+
+
+def folder_with_weights(name: str, revision: str | None, cache: str | None) -> str | None:
+    """Returns the folder of a model's safetensors if they are on this machine. It fetches none."""
+    with suppress(OSError, ValueError):  # It is not cached, or is no repository's name.
+        is_local = os.path.isdir(name)
+        folder = Path(name) if is_local else _snapshot(name, revision=revision, cache_dir=cache)
+        if any(folder.glob("*.safetensors")):
+            return str(folder)
+    return None
+
+
+def cached_files(repository: str, **options: str | None) -> list[str]:
+    """Lists a repository's cached files. `options` go to the hub's `snapshot_download`."""
+    folder = _snapshot(repository, **options)
     return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]

@@ -117,7 +117,7 @@ class HwAttentionImpl(AttentionImpl):
         sinks: Tensor | None = None,
         **unknown: object,
     ) -> None:
-        self.attn_type = attn_type
+        self.attn_type, self.is_causal = attn_type, attn_type == AttentionType.DECODER
         if attn_type == AttentionType.ENCODER_ONLY:
             extras = {"ALiBi": alibi_slopes, "a soft cap": logits_soft_cap or None, "sinks": sinks}
             unknown |= {f"{name} in an encoder": value for name, value in extras.items()}
@@ -173,7 +173,7 @@ class HwAttentionImpl(AttentionImpl):
             soft_cap=self.soft_cap,
             slopes=self.slopes,
             sinks=self.sinks,
-            causal=self.attn_type == AttentionType.DECODER,
+            causal=self.is_causal,
             visible=visible[0] if visible and getattr(layer, "use_mm_prefix", True) else None,
         )
         return output

@@ -50,6 +50,18 @@ class PackedWeight(Tensor):
     def rows(self, ids: Tensor) -> Tensor:
         return ops.packed_rows(self.packed, self.shape, ids, self.dtype)
 
+    def some_outputs(self, x: Tensor, first: int, end: int, dtype: torch.dtype) -> Tensor:
+        """Returns x @ self[first:end].T, and reads no panel that lies outside those rows."""
+        parts, start, skipped = [], 0, 0
+        for packed, outputs in self.parts:
+            low, high, panel = max(first - start, 0), end - start, packed.format.panel_outputs
+            if low < (high := min(high, outputs)):
+                data = packed.data[low // panel : -(-high // panel)]
+                parts.append(Part(packed._replace(data=data), high - low + low % panel))
+                skipped += low % panel
+            start += outputs
+        return ops.linear_in_parts(x, parts, None, dtype)[:, skipped:]
+
     def unpack(self) -> Tensor:
         def matrix(packed: Packed, outputs: int) -> Tensor:
             shape = outputs, self.shape[-1]
@@ -78,6 +90,8 @@ class PackedWeight(Tensor):
         # vLLM compares tables once, as it loads them, to see whether it can share them.
         if func is not torch.ops.aten.equal.default:
             slow_paths.note(f"A weight is read outside its layer ({func}), and unpacked each time.")
+        elif args[0].shape != args[1].shape:
+            return False
         args, kwargs = tree_map_only(cls, cls.unpack, (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -1,5 +1,7 @@
 """How much memory a worker's weights and KV cache hold."""
 
+from collections.abc import Iterable
+
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -19,8 +21,13 @@ def bytes_of(weight: torch.Tensor) -> int:
     return total
 
 
+def cache_bytes(caches: Iterable[torch.Tensor]) -> int:
+    """Returns the bytes of the layers' caches, which may share their memory."""
+    storages = (cache.untyped_storage() for cache in caches)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
 def held_by(worker: Worker) -> tuple[int, int]:
     """Returns the bytes of the weights, and of the KV cache."""
     weights = sum(map(bytes_of, worker.get_model().parameters()))
-    storages = (cache.untyped_storage() for cache in worker.model_runner.kv_caches)
-    return weights, sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return weights, cache_bytes(worker.model_runner.kv_caches)

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.logger import init_logger
 
-from hw_plugin.config.model import has_eight_bits, is_recurrent
+from hw_plugin.config.model import fill_in, has_eight_bits, is_recurrent
 from hw_plugin.config.vllm_types import ModelConfig, VllmConfig
 from hw_plugin.connectors.feature import has_peers
 
@@ -55,22 +55,16 @@ def _keep_within_positions(model: ModelConfig) -> None:
         model.max_model_len = min(model.max_model_len, usable)
 
 
-def _fill_in(text: object, settings: dict[str, object]) -> None:
-    for name, value in settings.items():
-        if not hasattr(text, name):
-            setattr(text, name, value)
-
-
 def apply(config: VllmConfig) -> None:
     model, attention = config.model_config, config.attention_config
     if model is None:
         return
     implied, spec = _implied_settings(model.hf_text_config), config.speculative_config
-    _fill_in(model.hf_text_config, implied)
+    fill_in(model.hf_text_config, implied)
     _keep_within_positions(model)
     if spec and spec.method == "draft_model":
         draft = spec.draft_model_config.hf_text_config
-        _fill_in(draft, _implied_settings(draft))
+        fill_in(draft, _implied_settings(draft))
     if model.hf_text_config.model_type == "llama4_text":
         # vLLM would ignore the checkpoint, and scale queries only if --max-model-len is large.
         tuning = bool(model.hf_text_config.attn_temperature_tuning)

@@ -168,10 +168,11 @@ class _Quantizing(BaseModelLoader):
         if config.quantization == GGUF:
             from hw_plugin.formats.gguf import model_files
 
-            is_mtp = config.hf_config.model_type.endswith("_mtp")
-            read = model_files.mtp_weights if is_mtp else model_files.weights
-            loaded = cast(Any, model).load_weights(read(readers.stored_scheme(config)))
-            if is_mtp:  # It is given the model's own tables later.
+            scheme = readers.stored_scheme(config)
+            is_head = scheme.get("drafts_by") or config.hf_config.model_type.endswith("_mtp")
+            read = model_files.draft_weights if is_head else model_files.weights
+            loaded = cast(Any, model).load_weights(read(scheme))
+            if is_head:  # It is given the model's own tables later.
                 return
         else:
             with _seeming_unquantized(model, config) as loaded:

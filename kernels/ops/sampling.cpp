@@ -7,20 +7,14 @@
 #include "ops/check.h"
 #include "ops/registry.h"
 #include "pool.h"
+#include "random.h"
 
 namespace hw {
 namespace {
 
-// The finaliser of SplitMix64.
-uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-  return x ^ (x >> 31);
-}
-
 // Depends on nothing else, so a seeded request draws the same in any batch, and after preemption.
-double uniform(uint64_t seed, uint64_t position) {
-  return (mix(mix(seed) + (position + 1) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
+uint64_t key_of(uint64_t seed, uint64_t position) {
+  return mix(mix(seed) + (position + 1) * kGoldenRatio);
 }
 
 // Temperature 0 is greedy. Unless `divide` is set, the logits are already divided by it.
@@ -44,7 +38,7 @@ void sample(const Tensor& out_, const Tensor& logits, const Tensor& requests_,
     out.set(row, kernels().draw({logits.row(row), logits.type, logits.cols(), !(heat > 0),
                                  divide ? heat : 1.0f, top_k ? top_k->index(request) : 0,
                                  top_p ? *top_p->at<float>(request) : 1.0f, mask != 0,
-                                 uniform(seeds(request), positions(row))}));
+                                 key_of(seeds(request), positions(row))}));
   });
 }
 HW_OPERATOR(sample);

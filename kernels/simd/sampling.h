@@ -5,12 +5,30 @@
 #include <functional>
 #include <vector>
 
+#include "random.h"
 #include "simd/math.h"
 
 namespace hw::HW_ISA::sampling {
 
 // Tokens per chunk. A chunk's maximum and total weight let later passes skip most of them.
 constexpr i64 kChunk = 64;
+
+// Draws an index in proportion to its weight, by the Gumbel-max trick. Unlike a walk along the
+// cumulative weights, it gives the same index for most keys if the weights change a little. So a
+// draft that is drawn with the model's key is more often right.
+inline i64 race(const float* weights, i64 count, uint64_t key) {
+  i64 winner = 0;
+  double best = 0;
+  for (i64 i = 0; i < count; ++i) {
+    if (weights[i] == 0) continue;
+    const double uniform = (double(i64(mix(key + (i + 1) * kGoldenRatio) >> 12)) + 0.5) * 0x1p-52;
+    // The exponential draw is no less than the uniform one, so few need their logarithm.
+    if (weights[i] <= best * uniform) continue;
+    const double score = weights[i] / -std::log1p(-uniform);
+    if (score > best) best = score, winner = i;
+  }
+  return winner;
+}
 
 class Row {
  public:
@@ -114,22 +132,10 @@ class Row {
     return first->first;
   }
 
-  // The token at which the running weight passes `target`. Follows weigh().
-  i64 pick(double target) const {
-    // Rounding can leave the target just past the end, so each search keeps its last candidate.
-    const auto search = [&](const float* masses, i64 count) {
-      i64 found = 0;
-      for (i64 i = 0; i < count; ++i) {
-        if (masses[i] == 0) continue;
-        found = i;
-        if (target < masses[i]) return found;
-        target -= masses[i];
-      }
-      target = INFINITY;
-      return found;
-    };
-    const i64 first = search(masses_, chunks_) * kChunk;
-    return first + search(weights_ + first, kChunk);
+  // Draws a chunk, and then one of its tokens. Follows weigh().
+  i64 pick(uint64_t key) const {
+    const i64 first = race(masses_, chunks_, key) * kChunk;
+    return first + race(weights_ + first, kChunk, mix(key));
   }
 
  private:
@@ -170,12 +176,12 @@ inline i64 draw(const Draw& d) {
   if (!std::isfinite(row.top())) return row.top() < 0 ? Draw::kAllBanned : Draw::kNotFinite;
   if (d.greedy) return row.best();
   float cut = d.top_k > 0 && d.top_k < d.size ? row.top_k_cut(d.top_k) : -INFINITY;
-  double total = row.weigh(cut);
-  if (d.top_p < 1) total = row.weigh(cut = row.top_p_cut(d.top_p, cut, total));
+  const double total = row.weigh(cut);
+  if (d.top_p < 1) row.weigh(cut = row.top_p_cut(d.top_p, cut, total));
   for (i64 token = 0; d.mask && token < d.size; ++token) {
     if (row.logit(token) < cut) reinterpret_cast<float*>(d.logits)[token] = -INFINITY;
   }
-  return row.pick(d.uniform * total);
+  return row.pick(d.key);
 }
 
 }  // namespace hw::HW_ISA::sampling

@@ -1,4 +1,4 @@
-"""Tiny models with an MTP layer, trained for seconds on a made-up language.
+"""Tiny models with MTP modules, trained for seconds on a made-up language.
 
 A miswired head is never wrong, only slow, so it takes a head that can be right to show it.
 """
@@ -26,21 +26,59 @@ def sentences(count, length):
     return torch.stack(words, 1) + FIRST
 
 
+def loss_of(logits, tokens):
+    return cross_entropy(logits.mT, tokens)
+
+
+def train(networks, losses, steps):
+    """`losses` is given a batch of sentences."""
+    optimizer = torch.optim.Adam(nn.ModuleList(networks).parameters(), 3e-3, fused=True)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Beside another test, a second thread mostly waits.
+    for _ in range(steps):
+        own = [*losses(sentences(32, 9))]
+        optimizer.zero_grad()
+        sum(own).backward()
+        optimizer.step()
+        if max(own) < 0.04:
+            break
+    torch.set_num_threads(threads)
+
+
+def untrained(name, folder, **changes):
+    """Returns a model, for a folder that llama.cpp's converter can read, and its settings."""
+    gguf_models.save(name, folder)
+    settings = json.loads((folder / "config.json").read_text()) | changes
+    config = AutoConfig.from_pretrained(
+        folder, dtype=torch.float32, initializer_range=0.04, **changes
+    )
+    return AutoModelForCausalLM.from_config(config), settings
+
+
+def store(model, folder, settings, more=()):
+    model.save_pretrained(folder)
+    save_file(load_file(folder / "model.safetensors") | dict(more), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder
+
+
 class Head(nn.Module):
     """A model of one layer, fed the next token's embedding and the target's last hidden state."""
 
     def __init__(self, config):
         super().__init__()
         config, width = copy.deepcopy(config), config.hidden_size
-        config.num_hidden_layers, config.first_k_dense_replace = 1, 0
-        config.layer_types, config.mlp_layer_types = ["full_attention"], ["sparse"]
-        self.body, self.fc = (
-            AutoModelForCausalLM.from_config(config),
-            nn.Linear(2 * width, width, False),
-        )
+        if config.model_type == "nemotron_h":
+            config.layers_block_type = config.mtp_layers_block_type
+            self.epsilon = config.layer_norm_epsilon
+        else:
+            config.num_hidden_layers, config.first_k_dense_replace = 1, 0
+            config.layer_types, config.mlp_layer_types = ["full_attention"], ["sparse"]
+            self.epsilon = config.rms_norm_eps
+        self.body = AutoModelForCausalLM.from_config(config)
+        self.fc = nn.Linear(2 * width, width, False)
         # They start far apart, so that mistaking one for the other, or for none, would show.
         self.gains = nn.Parameter(torch.randn(2, width))
-        self.epsilon = config.rms_norm_eps
 
     def forward(self, embeddings, hidden):
         parts = zip((embeddings, hidden), self.gains, strict=True)
@@ -48,55 +86,51 @@ class Head(nn.Module):
         return self.body.model(inputs_embeds=self.fc(joined), use_cache=False).last_hidden_state
 
 
-def _train(model, head, steps):
-    optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], 4e-3)
-    for _ in range(steps):
-        tokens = sentences(48, 10)
-        hidden = model.model(tokens, use_cache=False).last_hidden_state
-        ahead = head(model.model.embed_tokens(tokens[:, 1:]), hidden[:, :-1])
-        loss = cross_entropy(model.lm_head(hidden[:, 1:-1]).mT, tokens[:, 2:])
-        loss += cross_entropy(model.lm_head(ahead[:, :-1]).mT, tokens[:, 2:])
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if loss < 0.03:
-            return
-
-
-def _published_names(name, head, folder, layers):
+def _published_names(name, head, folder, layers, index=0):
     head.body.save_pretrained(folder)
     own, (embedding, hidden) = load_file(folder / "model.safetensors"), head.gains.data
+    (folder / "model.safetensors").unlink()
+    old, norm = "model.layers.0.", own.get("model.norm.weight")
     if name.startswith("qwen"):  # Its norms add 1 to their weights.
-        layer = "mtp.layers.0."
-        rest = {"fc": head.fc.weight, "norm": own["model.norm.weight"]}
+        layer = f"mtp.layers.{index}."
+        rest = {"fc": head.fc.weight, "norm": norm}
         rest |= {"pre_fc_norm_embedding": embedding - 1, "pre_fc_norm_hidden": hidden - 1}
         rest = {f"mtp.{key}.weight": weight for key, weight in rest.items()}
     else:
-        layer = f"model.layers.{layers}."
-        rest = {"eh_proj": head.fc.weight, "shared_head.norm": own["model.norm.weight"]}
-        rest |= {"enorm": embedding, "hnorm": hidden}
+        layer = f"model.layers.{layers + index}."
+        rest = {"eh_proj": head.fc.weight, "enorm": embedding, "hnorm": hidden}
+        if name == "nemotron_h":
+            old, layer = "backbone.layers.", "mtp.layers."
+            rest = {f"0.{key}": weight for key, weight in rest.items()}
+            rest["1.final_layernorm"] = own["backbone.norm_f.weight"]
+        else:
+            rest["shared_head.norm"] = norm
         rest = {f"{layer}{key}.weight": weight for key, weight in rest.items()}
-    inner = {
-        key.replace("model.layers.0.", layer): x for key, x in own.items() if ".layers." in key
-    }
+    inner = {key.replace(old, layer): x for key, x in own.items() if ".layers." in key}
     return {key: weight.data.clone() for key, weight in (inner | rest).items()}
 
 
-def save(name, folder, steps=500):
+def save(name, folder, steps=400, modules=1):
     """Saves a checkpoint that llama.cpp's converter can read. With no steps, it is random."""
-    gguf_models.save(name, folder)
-    settings = json.loads((folder / "config.json").read_text())
-    config = AutoConfig.from_pretrained(folder, dtype=torch.float32, initializer_range=0.04)
-    model, head = AutoModelForCausalLM.from_config(config), Head(config)
-    _train(model, head, steps)
-    model.save_pretrained(folder)
-    weights = load_file(folder / "model.safetensors")
-    weights |= _published_names(name, head, folder / "head", config.num_hidden_layers)
-    (folder / "head" / "model.safetensors").unlink()
-    save_file(weights, folder / "model.safetensors")
+    model, settings = untrained(name, folder)
+    heads = [Head(model.config) for _ in range(modules)]
+    for head in heads[1:] if name.startswith("qwen") else ():
+        head.fc, head.gains = heads[0].fc, heads[0].gains
+        head.body.model.norm = heads[0].body.model.norm
+
+    def losses(tokens):
+        hidden = model.model(tokens, use_cache=False).last_hidden_state[:, :-1]
+        yield loss_of(model.lm_head(hidden[:, 1:]), tokens[:, 2:])
+        for depth, head in enumerate(heads * (2 // modules), 1):
+            hidden = head(model.get_input_embeddings()(tokens[:, depth:-1]), hidden[:, :-1])
+            yield loss_of(model.lm_head(hidden), tokens[:, depth + 1 :])
+
+    train([model, *heads], losses, steps)
+    more, layers = {}, model.config.num_hidden_layers
+    for index, head in enumerate(heads):
+        more |= _published_names(name, head, folder / "head", layers, index)
     key = "mtp_num_hidden_layers" if name.startswith("qwen3_5") else "num_nextn_predict_layers"
-    (folder / "config.json").write_text(json.dumps(settings | {key: 1}))
-    return folder
+    return store(model, folder, settings | {key: modules}, more)
 
 
 def add_random_head(folder, scratch):

@@ -79,6 +79,8 @@ def _allow_tiny_tokenizers(text_model):
             model.get_vocab_base_pre = lambda tokenizer: "gpt-2"
             model.set_vocab = model._set_vocab_gpt2
             model.gguf_writer.add_token_merges(["~ ~"])  # llama.cpp loads no file without one.
+            if mask := model.hparams.get("dflash_config", {}).get("mask_token_id"):
+                model.gguf_writer.add_mask_token_id(mask)
             # transformers renames this as the converter reads the configuration through it.
             share = (model.hparams.get("rope_parameters") or {}).get("partial_rotary_factor", 1)
             model.hparams.setdefault("rotary_pct", share)

@@ -1,75 +1,68 @@
 """A model's own MTP layer drafts with no flag, from a checkpoint or a GGUF file."""
 
 import pytest
-import torch
+from safetensors.torch import load_file
 
 from hw_plugin.features.speculation.worker import Speculation
-from tests.engine import gguf_models, heads, llama_cpp, tiny
+from tests.engine import gguf_models, heads, llama_cpp, ollama, tiny
 from tests.engine import test_families as families
-from tests.engine.drafting import ALWAYS, switched
-from tests.engine.parity import bits, on_runner, scored
+from tests.engine.drafting import ALWAYS, accepted_by_both, share_right, switched
+from tests.engine.parity import bits, on_runner
+from tests.engine.test_ollama import renamed
 
 full = pytest.mark.full
+# What an older Ollama's converter did to the names of the MTP layer's tensors.
+OLLAMAS = (
+    r"input_layernorm=attn_norm post_attention_layernorm=post_attention_norm mlp.(\w+)_proj=ffn_\1 "
+    r"self_attn.o_proj=attn_output self_attn.(.)_proj=attn_\1 self_attn.(.)_norm=attn_\1_norm"
+)
 
 
 def has_a_head(llm):
     return on_runner(llm, lambda runner: runner.find(Speculation).draft_network is not None)
 
 
-def first_drafts_right(llm):
-    """Returns the share of the head's first drafts that the model then drew."""
-
-    def record(runner):
-        hooks, runner.drafted = runner.find(Speculation), []
-        draft, requests = hooks.draft, runner.req_states
-
-        def recording(proposals, prices):
-            for made in draft(proposals, prices):
-                place = int(requests.total_len[requests.req_id_to_index[made.name]])
-                runner.drafted += [(int(made.name.split("-")[0]), place, *made.tokens[:1])]
-                made.cut(0)  # Every token then gets a step, and a draft.
-            return proposals
-
-        hooks.draft = recording
-
-    on_runner(llm, record)
-    torch.manual_seed(1)
-    prompts = heads.sentences(8, 2).tolist()
-    asked = [{"prompt_token_ids": own, "cache_salt": str(n)} for n, own in enumerate(prompts)]
-    outputs = llm.generate(asked, scored(8), use_tqdm=False)
-    texts = {int(o.request_id): [*o.prompt_token_ids, *o.outputs[0].token_ids] for o in outputs}
-    drafted = [each for each in on_runner(llm, lambda runner: runner.drafted) if len(each) == 3]
-    assert len(drafted) > 30
-    return sum(texts[name][place] == token for name, place, token in drafted) / len(drafted)
+@full
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [
+        *(("qwen3_5_text", 1), ("qwen3_5_moe_text", 1), ("qwen3_next", 1), ("qwen3_5_text", 2)),
+        *(("deepseek_v3", 1), ("glm4_moe", 2), ("glm4_moe_lite", 1), ("nemotron_h", 1)),
+    ],
+)
+def test_a_trained_head_is_nearly_always_right(tmp_path, name, modules):
+    folder = heads.save(name, tmp_path / "checkpoint", modules=modules)
+    with tiny.start(folder, **ALWAYS) as llm:
+        assert share_right(llm, modules) > 0.9
+    if name == "deepseek_v3":  # llama.cpp's converter drops this family's layer.
+        return
+    llama_cpp.convert((folder, file := tmp_path / "whole.gguf", "--outtype", "q8_0"))
+    with gguf_models.start(name, file, **ALWAYS) as llm:
+        assert share_right(llm, modules) > 0.9
 
 
 @full
-@pytest.mark.parametrize(
-    "name", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "deepseek_v3", "glm4_moe"]
-)
-def test_a_trained_head_is_nearly_always_right(tmp_path, name):
-    folder = heads.save(name, tmp_path / "checkpoint")
-    with tiny.start(folder, **ALWAYS) as llm:
-        assert first_drafts_right(llm) > 0.9
-    files = [tmp_path / "whole.gguf"]
-    jobs = [(folder, files[0], "--outtype", "q8_0")]
-    if name == "qwen3_5_text":  # The layer in a file of its own, beside the model's.
-        (apart := tmp_path / "apart").mkdir()
-        files.append(apart / "model.gguf")
-        jobs.append((folder, files[1], "--no-mtp"))
-        # In a process of its own, since the converter remembers that flag.
-        llama_cpp.convert((folder, apart / "mtp-model.gguf", "--mtp"))
-    if name == "deepseek_v3":  # llama.cpp's converter drops this family's layer.
-        return
-    llama_cpp.convert(*jobs)
-    for file in files:
+def test_a_head_in_a_file_of_its_own_and_in_ollamas_two_layouts(trained, tmp_path, monkeypatch):
+    name, model, head = "qwen3_5_text", tmp_path / "model.gguf", tmp_path / "mtp-model.gguf"
+    # Each in a process of its own, since the converter remembers these flags.
+    llama_cpp.convert((trained, model, "--no-mtp"))
+    llama_cpp.convert((trained, head, "--mtp"))
+    stored = load_file(trained / "model.safetensors")
+    older = {renamed(key, OLLAMAS): x.numpy() for key, x in stored.items() if key[:4] == "mtp."}
+    older = gguf_models.edited(model, tmp_path / "blob", more=older)
+    store, library = tmp_path / "store", "registry.ollama.ai/library"
+    ollama.add(store, f"{library}/apart/latest", model=model.read_bytes(), draft=head.read_bytes())
+    ollama.add(store, f"{library}/older/latest", model=older.read_bytes())
+    monkeypatch.setenv("OLLAMA_MODELS", str(store))
+    for file in (model, "ollama:apart", "ollama:older"):
         with gguf_models.start(name, file, **ALWAYS) as llm:
-            assert first_drafts_right(llm) > 0.9
+            assert share_right(llm, 1) > 0.9
 
 
-def test_the_answers_are_the_same_and_a_broken_head_is_left_out(tmp_path):
+@pytest.mark.parametrize("modules", [1, pytest.param(2, marks=full)])
+def test_the_answers_are_the_same_and_a_broken_head_is_left_out(tmp_path, modules):
     name = "qwen3_5_text"
-    folder, results = heads.save(name, tmp_path, steps=0), []
+    folder, results = heads.save(name, tmp_path, steps=0, modules=modules), []
 
     def run(speculation, expects_a_head):
         with switched(speculation), families.start(name, folder, **ALWAYS) as llm:
@@ -104,7 +97,7 @@ def test_a_trained_head_with_other_features(trained, options):
             llm.sleep()
             llm.wake_up()
             llm.collective_rpc("reload_weights")
-        assert first_drafts_right(llm) > 0.9
+        assert share_right(llm, 1) > 0.9
 
 
 @pytest.fixture(scope="module")
@@ -122,3 +115,16 @@ def test_with_images(tmp_path):
             assert has_a_head(llm) == bool(speculation)
             assert not speculation or families.counter(llm, "vllm:spec_decode_num_drafts") > 20
     assert results[0] == results[1]
+
+
+@full
+def test_as_many_drafts_stand_as_in_llama_server(trained, tmp_path):
+    llama_cpp.convert((trained, file := tmp_path / "unfused.gguf", "--outtype", "f32"))
+    three = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+    same = "--spec-type", "draft-mtp", "--spec-draft-n-max", "3", "--spec-draft-p-min", "0"
+    with (
+        llama_cpp.server(file, *same) as peer,
+        gguf_models.start("qwen3_5_text", file, **ALWAYS | three) as llm,
+    ):
+        ours, theirs = accepted_by_both(llm, peer)
+    assert ours >= 0.95 * theirs  # We draft no token that the answer has no room for.

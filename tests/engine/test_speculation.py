@@ -3,8 +3,10 @@
 import asyncio
 import itertools
 import json
+import re
 
 import pytest
+import requests
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
@@ -15,12 +17,15 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from hw_plugin.features.speculation.policy import Drafting
 from hw_plugin.features.speculation.worker import Speculation
+from tests.engine import test_agents as agents
 from tests.engine import test_families as families
 from tests.engine import test_lora as lora
 from tests.engine import tiny
 from tests.engine.drafting import ALWAYS, AlwaysDrafts, copy_the_weights, switched
 from tests.engine.families import FAMILIES
+from tests.engine.http import post
 from tests.engine.parity import SMOL, bits, engine, graph_steps, on_runner, random_prompts, scored
+from tests.engine.servers import launch
 
 full = pytest.mark.full
 DEFAULT, COPY = {}, {"copy": True}
@@ -59,14 +64,14 @@ def mixed_requests(name):
 
 
 def answers(llm, name):
-    requests = mixed_requests(name)
-    outputs = [output for request in requests for output in families.run(llm, [request])]
+    asked = mixed_requests(name)
+    outputs = [output for request in asked for output in families.run(llm, [request])]
     # This takes from the prefix cache what an answer left there, a hybrid's state included.
     tokens = [*outputs[0].prompt_token_ids, *outputs[0].outputs[0].token_ids]
     outputs += families.run(llm, [({"prompt_token_ids": tokens}, scored(4))])
     assert outputs[-1].num_cached_tokens > len(outputs[0].prompt_token_ids)
     # Together they are chunked and preempted, and start again from the prefix cache.
-    return [*map(bits, outputs + families.run(llm, requests))]
+    return [*map(bits, outputs + families.run(llm, asked))]
 
 
 def check(name, folder, speculation, **options):
@@ -287,6 +292,26 @@ def test_grammars_stop_strings_and_bad_words_on_a_real_model():
             outputs = llm.generate([prompt] * len(params), params, use_tqdm=False)
             results.append([(output.outputs[0].text, bits(output)) for output in outputs])
             assert not speculation or 0 < accepted_share(llm) < 1
+    assert results[0] == results[1]
+
+
+@full
+def test_tool_calls_on_a_real_model():
+    tools = [{"type": "function", "function": agents.FUNCTION}]
+    asked = {"messages": [agents.QUESTION], "tools": tools, "logprobs": True, "max_tokens": 40}
+    options = [{"temperature": 0}, {"tool_choice": "required", "temperature": 0.7, "seed": 1}]
+    results = []
+    for switch in ("off", "on"):
+        always = "--scheduler-cls", ALWAYS["scheduler_cls"]
+        with launch(agents.GRANITE, *always, env={"HW_PLUGIN_SPECULATION": switch}) as server:
+            server.wait_until_healthy()
+            replies = [post(server.url, "/v1/chat/completions", **asked | own) for own in options]
+            choices = [reply.json()["choices"][0] for reply in replies]
+            calls = [[c["function"] for c in each["message"]["tool_calls"]] for each in choices]
+            results.append((calls, [each["logprobs"] for each in choices]))
+            metrics = requests.get(f"{server.url}/metrics", timeout=60).text
+            accepted = re.search(r"num_accepted_tokens_total\S* [1-9]", metrics)
+            assert all(calls) and bool(accepted) == (switch == "on")
     assert results[0] == results[1]
 
 

@@ -68,6 +68,13 @@ def test_a_draw_depends_only_on_seed_position_and_logits(rng):
     assert not torch.equal(sample(logits, 0.5, seed=8), tokens)
 
 
+def test_close_distributions_mostly_draw_the_same_token(rng):
+    """So a draft is often right. A walk along the cumulative weights would almost never agree."""
+    logits = torch.randn(400, 3000)
+    same = sample(logits) == sample(logits + 0.1 * torch.randn_like(logits))
+    assert same.float().mean() > 0.8
+
+
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_broken_logits_give_no_token(temperature):
     nan, inf = torch.nan, torch.inf

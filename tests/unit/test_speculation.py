@@ -1,13 +1,21 @@
 """The pure logic of speculation: looking drafts up, and deciding how much to draft."""
 
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
-from hw_plugin.features.speculation.budget import Budget, Proposal, Rate
+from hw_plugin.features.speculation.budget import Budget, Prices, Proposal, Rate
 from hw_plugin.features.speculation.cost import StepCost
 from hw_plugin.features.speculation.lookup import Answers, Lookup, as_text, find_match
+from hw_plugin.features.speculation.vocabulary import likely_ranges
+from hw_plugin.hooks.policy import has_own_salt, tag_salt
+from hw_plugin.layers.linear import PackedWeight
+from hw_plugin.native import ops
+from hw_plugin.native.formats import Part
 
 
 def cheap_rows(rows):
@@ -105,3 +113,36 @@ def test_drafting_goes_deep_where_it_pays():
 def test_a_costly_network_that_is_nearly_always_right_gets_tried():
     # The best fixed count is 3, which gives 3.71 tokens in 3.15 steps' time.
     assert speedup(1, 0.95, 0.65) >= 1.1
+
+
+@pytest.mark.parametrize("salt", [None, "", "tenant"])
+def test_an_adapters_tag_is_no_salt_of_the_clients(salt):
+    request = SimpleNamespace(cache_salt=salt)
+    tag_salt(request, "digest")
+    assert "digest" in request.cache_salt and has_own_salt(request) == bool(salt)
+
+
+def test_a_pass_that_makes_every_draft_is_paid_for_once():
+    prices = Prices([0.1 * n for n in range(8)], [0, 1.0])
+    assert not prices.worth_extending([Proposal("", 7, 0.8)], 0)
+    assert replace(prices, at_once=True).worth_extending([Proposal("", 7, 0.8)], 0)
+
+
+def test_the_likely_tokens_include_the_first_and_the_recent_ones_and_not_all():
+    rng = np.random.default_rng(0)
+    for size in rng.integers(1000, 300_000, 50).tolist():
+        recent, is_read = rng.integers(size, size=8), np.zeros(size, int)
+        for first, end in likely_ranges(np.append(recent, size + 5), size):
+            is_read[first:end] += 1
+        assert is_read.max() == 1 and is_read[recent].all() and is_read[: size // 8].all()
+        assert is_read.mean() < 0.5
+
+
+def test_some_outputs_of_a_weight_in_parts():
+    torch.manual_seed(0)
+    rng, weight, x = random.Random(0), torch.randn(90, 40), torch.randn(3, 40)
+    parts = [Part(ops.pack(rows), len(rows)) for rows in weight.split([37, 20, 33])]
+    packed, whole = PackedWeight(torch.nn.Parameter(weight), parts), ops.linear_in_parts(x, parts)
+    for _ in range(100):
+        first, end = sorted(rng.sample(range(91), 2))
+        assert torch.equal(packed.some_outputs(x, first, end, x.dtype), whole[:, first:end])

@@ -89,7 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="llama.cpp's llama-batched-bench, its llama-server for `speculate`, `image` and "
         "`embed`, or its llama-perplexity for `perplexity`",
     )
-    add("--ik-llama-cpp", type=Path, metavar="BINARY", help="ik_llama.cpp's llama-batched-bench")
+    add("--ik-llama-cpp", type=Path, metavar="BINARY", help="the same program of ik_llama.cpp")
     add("--vllm-cpu", type=Path, metavar="PYTHON", help="the python that has vLLM's own CPU build")
     add(
         "--gguf",
@@ -119,9 +119,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise Refusal(f"There is nothing to measure: {decision.reason}.")
     if not os.access(arguments.out.parent, os.W_OK):
         raise Refusal(f"Cannot write to the folder {arguments.out.parent}. Choose another --out.")
-    given = arguments.against or arguments.ik_llama_cpp or arguments.vllm_cpu
-    if given and arguments.suite != "generate":
-        raise Refusal("--against, --ik-llama-cpp and --vllm-cpu are for --suite generate.")
+    if (arguments.against or arguments.vllm_cpu) and arguments.suite != "generate":
+        raise Refusal("--against and --vllm-cpu are for --suite generate.")
+    if arguments.ik_llama_cpp and arguments.suite not in ("generate", "speculate"):
+        raise Refusal("--ik-llama-cpp is for --suite generate or speculate.")
     if arguments.kv_cache_dtype != "auto" and arguments.suite != "generate":
         raise Refusal("--kv-cache-dtype is for --suite generate.")
     if arguments.depth and arguments.suite not in _WITH_DEPTH:

@@ -20,13 +20,26 @@ from .harness import OURS, Result, turns
 from .prompts import TIMED, TUNING
 from .server import Server
 
-_PLAIN, _DRAFT, _PEER = "no speculation", "--draft", "llama.cpp"
+_PLAIN, _DRAFT = "no speculation", "--draft"
 _TOKENS, _MANY = 128, 16
 _ALL, _CROWD, _SAMPLED = "all kinds", f"{_MANY} requests", ", sampled"
 _CONTEXT = 768
-# llama.cpp's settings: the fastest of those that docs/bench.md lists.
-_PEER_NGRAM = "ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 7"
-_PEER_DRAFT = "draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.5"
+# Each peer's flag, its usual options, and its settings for n-grams and for a draft model. They are
+# the fastest of those that docs/bench.md lists.
+_PEERS = {
+    "llama.cpp": (
+        "--llama-cpp",
+        [],
+        "ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 7",
+        "draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.5",
+    ),
+    "ik_llama.cpp": (
+        "--ik-llama-cpp",
+        ["-rtr"],
+        "ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3",
+        "draft:n_max=7,p_min=0.5",
+    ),
+}
 
 
 class _Job(NamedTuple):
@@ -80,19 +93,22 @@ def _engines(arguments: argparse.Namespace) -> dict[str, LLM]:
 
 
 def _peers(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Server]:
-    """Returns llama.cpp's servers, one for each of its methods."""
-    if not (arguments.llama_cpp or arguments.gguf or arguments.draft_gguf):
-        return {}
-    peer = llama_cpp.LlamaCpp(arguments.llama_cpp, arguments.gguf, "llama-server")
-    methods = {_PEER: [], f"{_PEER}, n-grams": ["--spec-type", *_PEER_NGRAM.split()]}
-    if draft := arguments.draft_gguf:
-        if not (arguments.draft and draft.is_file()):
-            raise Refusal("--draft-gguf must be a file that holds the model given to --draft.")
-        methods[f"{_PEER}, draft"] = ["-md", str(draft), "--spec-type", *_PEER_DRAFT.split()]
-    return {
-        name: stack.enter_context(peer.serving("-c", str(_CONTEXT), *options))
-        for name, options in methods.items()
-    }
+    """Returns the peers' servers, one for each of their methods."""
+    if (draft := arguments.draft_gguf) and not (arguments.draft and draft.is_file()):
+        raise Refusal("--draft-gguf must be a file that holds the model given to --draft.")
+    binaries = {"llama.cpp": arguments.llama_cpp, "ik_llama.cpp": arguments.ik_llama_cpp}
+    asked = [name for name, binary in binaries.items() if binary]
+    servers = {}
+    for name in asked or ["llama.cpp"] * bool(arguments.gguf or draft):
+        flag, always, ngrams, by_draft = _PEERS[name]
+        peer = llama_cpp.LlamaCpp(binaries[name], arguments.gguf, "llama-server", flag)
+        methods = {name: [], f"{name}, n-grams": ["--spec-type", *ngrams.split()]}
+        if draft:
+            methods[f"{name}, draft"] = ["-md", str(draft), "--spec-type", *by_draft.split()]
+        for label, options in methods.items():
+            serving = peer.serving("-c", str(_CONTEXT), *always, *options)
+            servers[label] = stack.enter_context(serving)
+    return servers
 
 
 def _jobs(llm: LLM, rounds: int) -> dict[str, list[_Job]]:

@@ -34,7 +34,7 @@ from hw_plugin.config.subclassing import extend
 from hw_plugin.features.containment import bad_outputs, lost_adapters
 from hw_plugin.graph.signature import flatten, unflatten
 from hw_plugin.hooks.errors import STAND_IN, StepError
-from hw_plugin.hooks.worker import Proceed, WorkerHooks
+from hw_plugin.hooks.worker import Proceed, WorkerHooks, step_of
 from hw_plugin.parallel.consensus import raise_unless_on_every_rank
 
 _LOST_STATE = StepError(
@@ -44,8 +44,7 @@ _LOST_STATE = StepError(
 
 
 def _step_of(counts: dict[str, int], media: dict[str, list[int]]) -> SchedulerOutput:
-    step = SchedulerOutput.make_empty()
-    step.num_scheduled_tokens, step.total_num_scheduled_tokens = counts, sum(counts.values())
+    step = step_of(counts)
     step.scheduled_encoder_inputs = {name: media[name] for name in counts if name in media}
     return step
 

@@ -16,8 +16,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
+from hw_plugin.config.model import has_own_clocks
 from hw_plugin.connectors.feature import has_peers
-from hw_plugin.hooks.policy import Policy, Step
+from hw_plugin.hooks.policy import Policy, Step, stop_tokens
 
 # How long a step of several passes should take at most. A token, an abort or a new request may
 # wait this long.
@@ -40,20 +41,12 @@ def _needs_every_step(config: VllmConfig) -> bool:
         or parallel.pipeline_parallel_size > 1
         or parallel.use_ubatching  # A batch is cut in two only while its inputs are prepared.
         or parallel.data_parallel_size > 1  # vLLM sets this to 1 for ranks that run apart.
-        # Each rank has its own scheduler there, and their clocks would give different plans.
-        or parallel.distributed_executor_backend == "external_launcher"
+        or has_own_clocks(config)
         or model.return_sampling_mask
         or model.enable_trace_replay
         or config.observability_config.enable_mfu_metrics
         or envs.VLLM_COMPUTE_NANS_IN_LOGITS
     )
-
-
-def _stop_tokens(request: Request) -> set[int]:
-    params = request.sampling_params
-    assert params
-    tokens = params.eos_token_id, *(params.stop_token_ids or ())
-    return {token for token in tokens if token is not None}
 
 
 class SeveralPasses(Policy):
@@ -102,7 +95,7 @@ class SeveralPasses(Policy):
             passes = min(int(STEP_SECONDS / self._pass_seconds), *map(self._room, requests))
             if passes > 1:
                 given = {each.name: getattr(output, each.name) for each in fields(output)}
-                stops = {request.request_id: _stop_tokens(request) for request in requests}
+                stops = {request.request_id: stop_tokens(request) for request in requests}
                 step.output = PlannedStep(**given, passes=passes, stop_tokens=stops)
 
     def before_update(self, step: Step) -> None:

@@ -9,6 +9,7 @@ its own prefill, so there always is one.
 import time
 
 from hw_plugin.config import settings
+from hw_plugin.config.model import has_own_clocks
 from hw_plugin.config.vllm_types import Scheduler, VllmConfig
 from hw_plugin.hooks.policy import Limits, Policy, Step
 
@@ -25,9 +26,7 @@ class PrefillBound(Policy):
 
     @staticmethod
     def applies(config: VllmConfig) -> object:
-        # Each rank has its own scheduler there, and their clocks would give different steps.
-        own_clocks = config.parallel_config.distributed_executor_backend == "external_launcher"
-        return settings.prefill_seconds() and not own_clocks
+        return settings.prefill_seconds() and not has_own_clocks(config)
 
     def _least(self, decoding: set[str]) -> int:
         """The fewest tokens with which any prompt can advance."""

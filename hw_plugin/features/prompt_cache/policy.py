@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hw_plugin.connectors import adapter_identity
 from hw_plugin.features.prompt_cache import PROMPT_CACHE
-from hw_plugin.hooks.policy import Policy, Step
+from hw_plugin.hooks.policy import Policy, Step, tag_salt
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -42,8 +42,7 @@ class PromptCachePolicy(Policy):
     def request_added(self, request: EngineCoreRequest) -> None:
         """Adds the adapter's digest to `cache_salt`, since vLLM hashes only its name and path."""
         if request.lora_request:
-            tag = adapter_identity.of(request.lora_request)
-            request.cache_salt, request.block_hashes = f"{tag} {request.cache_salt or ''}", None
+            tag_salt(request, adapter_identity.of(request.lora_request))
 
     def before_schedule(self, step: Step) -> None:
         """Has the connector finish saving any block that this step has borrowed."""

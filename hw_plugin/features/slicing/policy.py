@@ -16,6 +16,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.executor import Executor
 from vllm.v1.request import Request
 
+from hw_plugin.config.model import has_own_clocks
 from hw_plugin.config.subclassing import extend
 from hw_plugin.hooks.policy import Limits, Policy, Step
 
@@ -35,7 +36,7 @@ def _can_slice(config: VllmConfig) -> bool:
         config.ec_transfer_config  # The connector decides where each item is encoded.
         or media.mm_encoder_tp_mode == "data"  # Ranks would reach different places to pause.
         or media.mm_processor_cache_type == "shm"  # The scheduler holds only a handle to an item.
-        or config.parallel_config.distributed_executor_backend == "external_launcher"
+        or has_own_clocks(config)
         # They belong to the step that encodes an item.
         or config.observability_config.enable_mm_processor_stats
     )

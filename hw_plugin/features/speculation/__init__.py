@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from hw_plugin import logger
 from hw_plugin.config import features, settings, slow_paths
 from hw_plugin.config.features import Feature, Rule
-from hw_plugin.config.model import is_recurrent
+from hw_plugin.config.model import has_own_clocks, is_recurrent
 from hw_plugin.config.units import size
 from hw_plugin.config.vllm_types import SpeculativeConfig, VllmConfig
 from hw_plugin.connectors.feature import has_peers
 
 HIJACK = "speculative_decoding"
-METHODS = "ngram", "draft_model", "mtp", "eagle3"
+METHODS = "ngram", "draft_model", "mtp", "eagle3", "dflash"
+READS_INNER_LAYERS = "eagle3", "dflash"
 # The most drafts for a request in one step, unless --speculative-config sets it.
 MOST_DRAFTS = 7
 # A smaller model's pass is so short that the Python around a draft pass takes most of the gain.
@@ -25,7 +26,6 @@ LEAST_COPIED_BYTES = 512 << 20
 NO_COPY = "hw_plugin_no_weight_copy"
 # Options that would change the answers, or that only a GPU's speculators have.
 _REFUSED_OPTIONS = (
-    "parallel_drafting",
     "draft_lm_head_quantization",
     "enable_adaptive_verification",
     "prefill_context_kv_only",
@@ -45,9 +45,22 @@ def _conflicts(config: VllmConfig) -> list[tuple[object, str]]:
     ]
 
 
-def has_own_clock(config: VllmConfig) -> bool:
-    """Returns whether each rank has its own scheduler, whose timings would differ from others'."""
-    return config.parallel_config.distributed_executor_backend == "external_launcher"
+def network_conflicts(config: VllmConfig) -> list[tuple[object, str]]:
+    """Returns the set-ups that no draft model or head works in, each after whether this is one."""
+    model = config.model_config
+    return [
+        (has_peers(config), "with NIXL or LMCache"),
+        (
+            model.is_moe and config.parallel_config.data_parallel_size > 1,
+            "on data-parallel experts",
+        ),
+        (model.is_encoder_decoder, "on an encoder-decoder model"),
+    ]
+
+
+def is_assistant(spec: SpeculativeConfig) -> bool:
+    """Returns whether the drafter is Gemma 4's assistant, which vLLM counts as MTP."""
+    return spec.draft_model_config.hf_config.model_type == "gemma4_mtp"
 
 
 def why_off(config: VllmConfig) -> str | None:
@@ -62,7 +75,7 @@ def why_off(config: VllmConfig) -> str | None:
         (config.is_mm_encoder_only, "an encoder instance"),
         (model.is_encoder_decoder, "an encoder-decoder model"),
         (model.logits_processors, "--logits-processors, which may expect one row a request"),
-        (has_own_clock(config), "an external launcher"),
+        (has_own_clocks(config), "an external launcher"),
     ):
         if hit:
             return f"it is not used with {what}"
@@ -89,14 +102,14 @@ def may_copy_weights(config: VllmConfig) -> bool:
     )
 
 
-def describe(config: VllmConfig, has_head: bool, copy_bytes: int) -> str:
-    """Returns what the summary and `doctor` say about drafts. `copy_bytes` is 0 with no copy."""
+def describe(config: VllmConfig, head: str | None, copy_bytes: int) -> str:
+    """Returns what the summary and `doctor` say about drafts. `head` names the model's own."""
     if reason := why_off(config):
         return f"none: {reason}"
     if spec := config.speculative_config:
         return f"up to {spec.num_speculative_tokens} by {spec.method}, from --speculative-config"
     copy = f", and a 4-bit copy of the weights ({size(copy_bytes)})" if copy_bytes else ""
-    network = ", and the model's MTP layer" if has_head else copy
+    network = f", and {head}" if head else copy
     sources = f"the request's text, earlier answers, grammars{network}"
     return f"up to {MOST_DRAFTS} from {sources}; HW_PLUGIN_SPECULATION=off turns them off"
 
@@ -114,17 +127,18 @@ def drafts_may_fail(check: Callable[[Exception], None] = lambda error: None) -> 
 
 def _network_rules(config: VllmConfig, spec: SpeculativeConfig) -> Iterator[Rule]:
     model, draft = config.model_config, spec.draft_model_config
-    parallel = config.parallel_config
+    overlaps, is_dflash = config.parallel_config.use_ubatching, spec.method == "dflash"
     for hit, what in (
-        (has_peers(config), "with NIXL or LMCache"),
-        (model.is_moe and parallel.data_parallel_size > 1, "on data-parallel experts"),
-        (model.is_encoder_decoder, "on an encoder-decoder model"),
-        (spec.method == "eagle3" and parallel.use_ubatching, "with two-batch overlap"),
+        *network_conflicts(config),
+        (spec.method in READS_INNER_LAYERS and overlaps, "with two-batch overlap"),
         (spec.method == "draft_model" and is_recurrent(draft), "from a recurrent draft model"),
-        (spec.method == "mtp" and spec.use_multi_module_mtp(), "from several MTP modules"),
-        (draft.hf_config.model_type == "gemma4_mtp", "from Gemma 4's assistant"),
+        (is_dflash and draft.architecture != "DFlashDraftModel", f"from {draft.architecture}"),
     ):
         yield hit, f"{spec.method} speculation {what}", 'Use "method": "ngram"'
+    yield is_dflash and draft.dtype != model.dtype, "DFlash in float16", "Pass --dtype bfloat16"
+    if is_assistant(spec):
+        fits = draft.hf_config.backbone_hidden_size == model.get_hidden_size()
+        yield not fits, "an assistant that was made for another model", "Use this model's own"
 
 
 def _rules(config: VllmConfig) -> Iterator[Rule]:
@@ -133,6 +147,8 @@ def _rules(config: VllmConfig) -> Iterator[Rule]:
     known = f"Use {', '.join(METHODS[:-1])} or {METHODS[-1]}"
     yield spec.method not in METHODS, f"speculation by {spec.method}", known
     options = [name for name in _REFUSED_OPTIONS if getattr(spec, name, None)]
+    if spec.parallel_drafting and spec.method != "dflash":
+        options.append("parallel_drafting")
     if spec.rejection_sample_method != "standard":
         options.append("rejection_sample_method")
     for name in options:
@@ -141,6 +157,11 @@ def _rules(config: VllmConfig) -> Iterator[Rule]:
         yield hit, f"speculative decoding with {what}", "Drop --speculative-config"
     if spec.method in METHODS and spec.method != "ngram":
         yield from _network_rules(config, spec)
+
+
+def check(config: VllmConfig) -> None:
+    """Raises Refusal if we cannot run the configuration's `speculative_config`."""
+    features.refuse(_rules(config))
 
 
 CONFIGURED = Feature(

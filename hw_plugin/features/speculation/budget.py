@@ -86,6 +86,7 @@ class Prices:
     passes: list[float]  # Of a draft pass for 0, 1, 2 and more requests.
     # The chance of a network's draft by its band: for greedy requests, and then for the rest.
     bands: Sequence[float] = ()
+    at_once: bool = False  # Whether one pass makes all of a request's drafts.
     taken: int = 0  # The drafts of the requests that the network is not asked about.
 
     def least(self) -> float:
@@ -113,7 +114,8 @@ class Prices:
             for count, own in enumerate(able[: max(len(rows) - 1, 0) // ahead], 1):
                 more = min(ahead, own.room - depth)
                 gain += own.chance * sum(own.usual ** (n + 1) for n in range(more))
-                profit = gain - rows[count * ahead] + rows[0] - ahead * self.passes[count]
+                drafting = self.passes[count] * (1 if self.at_once else ahead)
+                profit = gain - rows[count * ahead] + rows[0] - drafting
                 if profit > most:
                     best, most = count, profit
         return able[:best]
@@ -122,6 +124,7 @@ class Prices:
 class Budget:
     def __init__(self) -> None:
         self.cost, self.pass_share = StepCost(), _HOPED_PASS_SHARE
+        self.drafts_at_once = False
         self._by_grade: defaultdict[Hashable, Rate] = defaultdict(Rate)
         self._network = Rate()
         # Recent steps' expected tokens and their time, both as multiples of a plain step's.
@@ -175,13 +178,15 @@ class Budget:
         # A timing may be noisy, but no row saves time.
         rows = np.maximum.accumulate(seconds[requests:]) - self._plain
         passes = self._seconds[1 : requests + 1] * (self.pass_share * self._rate)
-        return Prices((rows * self._rate).tolist(), [0, *passes.tolist()])
+        return Prices(
+            (rows * self._rate).tolist(), [0, *passes.tolist()], at_once=self.drafts_at_once
+        )
 
     def observe_drafting(self, proposals: Sequence[Proposal], seconds: float) -> None:
         """Learns what a draft pass costs, from the time that a network took over these drafts."""
         depths = [len(proposal.tokens) for proposal in proposals]
         rows = [sum(own > depth for own in depths) for depth in range(max(depths, default=0))]
-        if rows:
+        if rows := rows[:1] if self.drafts_at_once else rows:
             share = seconds / float(self._seconds[rows].sum())
             # The first passes also build a graph, or catch up on a prompt.
             self.pass_share += (min(share, 3 * self.pass_share) - self.pass_share) / 4

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu.kv_connector import NO_OP_KV_CONNECTOR
 
 from hw_plugin.features.speculation.budget import Prices, Proposal
 from hw_plugin.features.speculation.drafter import Drafter
 from hw_plugin.features.speculation.weight_copy import WeightCopy
-from hw_plugin.hooks.worker import Runner, StepReport
+from hw_plugin.hooks.worker import Runner, StepReport, step_of
 from hw_plugin.parallel.consensus import on_any_rank
 
 # An engine that is never idle makes the copy between steps, a slice at a time. It starts only when
@@ -43,16 +42,13 @@ class CopyDrafter(Drafter):
         """Runs the runner's own step on each proposal's last token, and returns the logits."""
         runner: Any = self.runner
         slots, last = self.slots_of(active), runner.req_states.last_sampled_tokens.numpy()
-        step = SchedulerOutput.make_empty()
-        step.num_scheduled_tokens = {proposal.name: 1 for proposal in active}
-        step.total_num_scheduled_tokens = len(active)
         saved = self.computed[slots], last[slots], runner.kv_connector
         for slot, proposal in zip(slots, active, strict=True):
             self.computed[slot] += len(proposal.tokens)
             last[slot] = proposal.tokens[-1] if proposal.tokens else last[slot]
         runner.kv_connector, runner.graphs.swap = NO_OP_KV_CONNECTOR, self.copy.in_graph
         try:
-            runner.execute_model(step)
+            runner.execute_model(step_of({proposal.name: 1 for proposal in active}))
             hidden = runner.execute_model_state.hidden_states
         finally:
             self.computed[slots], last[slots], runner.kv_connector = saved

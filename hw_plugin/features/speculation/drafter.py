@@ -18,6 +18,8 @@ from hw_plugin.native import ops
 
 
 class Drafter(ABC):
+    drafts_at_once = False  # Whether one pass makes all of a request's drafts.
+
     def __init__(self, runner: Runner) -> None:
         assert runner.sampler
         self.runner, self._options = runner, runner.sampler.sampling_states
@@ -38,7 +40,7 @@ class Drafter(ABC):
         """Fills in the proposals, which are for some of the last batch's requests.
 
         The runner's state already holds the step's tokens. `features` are the target's hidden
-        states for the batch: its last layer's, or for EAGLE-3 those of several.
+        states for the batch: its last layer's, or for EAGLE-3 and DFlash those of several.
         """
 
     def slots_of(self, proposals: Sequence[Proposal]) -> np.ndarray:
@@ -46,11 +48,11 @@ class Drafter(ABC):
         slot_of = self.runner.req_states.req_id_to_index
         return np.array([slot_of[proposal.name] for proposal in proposals], np.int64)
 
-    def limit_room(self, proposals: Sequence[Proposal], longest: int) -> None:
-        """Keeps drafts within `longest` tokens, and within the KV blocks that a request holds."""
+    def limit_room(self, proposals: Sequence[Proposal], longest: int, spare: int = 0) -> None:
+        """Keeps drafts and `spare` more tokens within `longest`, and a request's KV blocks."""
         tables, slots = self.runner.block_tables, self.slots_of(proposals)
         held = (tables.num_blocks_np[:, slots] * np.array(tables.block_sizes)[:, None]).min(0)
-        rooms = held.clip(max=longest - 1) - self.computed[slots]
+        rooms = held.clip(max=longest - 1) - self.computed[slots] - spare
         for proposal, room in zip(proposals, rooms.tolist(), strict=True):
             proposal.room = min(proposal.room, room)
 

@@ -15,11 +15,12 @@ from vllm.v1.executor import Executor
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request, RequestStatus
 
+from hw_plugin.config.model import has_own_clocks
 from hw_plugin.features import speculation
 from hw_plugin.features.speculation import grammars, rollback
 from hw_plugin.features.speculation.budget import Budget, Prices, Proposal, Rate
 from hw_plugin.features.speculation.lookup import LONGEST, Lookup, as_text
-from hw_plugin.hooks.policy import Policy, Step
+from hw_plugin.hooks.policy import Policy, Step, has_own_salt, stop_tokens
 
 # The chance that the model spells forced text as we do, before any has been scored.
 _FORCED_CHANCE = 0.85
@@ -30,7 +31,7 @@ class _Stream:
     """What is kept of one request from step to step."""
 
     scope: Hashable  # Only requests of one scope draft from each other's answers.
-    stops: set[int | None]
+    stops: set[int]
     is_greedy: bool
     text: str = ""
     rate: Rate = field(default_factory=Rate)
@@ -40,13 +41,10 @@ class _Stream:
     def of(cls, request: Request) -> "_Stream":
         params, adapter = request.sampling_params, request.lora_request
         assert params
-        # An answer's speed shows what the table holds, so requests with no salt share nothing. The
-        # prompt cache puts an adapter's tag and a space before the salt, even if there is none.
-        salt = request.cache_salt
-        owner = salt if salt and not salt.endswith(" ") else uuid.uuid4()
+        # An answer's speed shows what the table holds, so requests with no salt share nothing.
+        owner = request.cache_salt if has_own_salt(request) else uuid.uuid4()
         scope = hash((owner, adapter and adapter.lora_name))
-        stops = {params.eos_token_id, *(params.stop_token_ids or ())}
-        return cls(scope, stops, not params.temperature)
+        return cls(scope, stop_tokens(request), not params.temperature)
 
 
 class Drafting(Policy):
@@ -58,7 +56,7 @@ class Drafting(Policy):
         spec = self._spec = config.speculative_config
         self._most = spec.num_speculative_tokens if spec else speculation.MOST_DRAFTS
         self.budget, self._spares = Budget(), rollback.SpareStates(scheduler.kv_cache_manager)
-        self._is_timed = not speculation.has_own_clock(config)
+        self._is_timed = not has_own_clocks(config)
         self._lookup: Lookup | None = None
         if not spec or spec.method == "ngram":
             shortest = spec.prompt_lookup_min if spec else 1
@@ -82,7 +80,7 @@ class Drafting(Policy):
 
     def started(self, executor: Executor) -> None:
         found: Any = executor.collective_rpc("call_hook", args=("drafting_network",))[0]
-        self._has_network, self._follows_steps = found
+        self._has_network, self._follows_steps, self.budget.drafts_at_once = found
 
     def before_schedule(self, step: Step) -> None:
         scheduler = self.scheduler
@@ -96,7 +94,8 @@ class Drafting(Policy):
                 2 * running * cache.num_kv_cache_groups
             )
             is_settled = running == len(scheduler.requests) and self._only_decodes
-            scheduler.num_lookahead_tokens = self._most if is_roomy and is_settled else 0
+            ahead = self._most + self.budget.drafts_at_once
+            scheduler.num_lookahead_tokens = ahead if is_roomy and is_settled else 0
 
     def after_schedule(self, step: Step) -> None:
         output = step.output

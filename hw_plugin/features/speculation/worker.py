@@ -1,6 +1,6 @@
 """The model runner's side of speculative decoding: it verifies drafts, and runs any network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -9,22 +9,22 @@ import psutil
 import torch
 from torch import Tensor, nn
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.worker.cpu.input_batch import InputBatch
 
 from hw_plugin.config import slow_paths
 from hw_plugin.config.units import size
 from hw_plugin.features import speculation
-from hw_plugin.features.speculation import own_head, verification
+from hw_plugin.features.speculation import head_drafters, own_head, verification
 from hw_plugin.features.speculation.budget import Prices, Proposal
 from hw_plugin.features.speculation.copy_drafter import CopyDrafter
 from hw_plugin.features.speculation.drafter import Drafter
+from hw_plugin.features.speculation.model_drafter import ModelDrafter
 from hw_plugin.features.speculation.network import DraftNetwork
-from hw_plugin.features.speculation.network_drafters import HeadDrafter, ModelDrafter
 from hw_plugin.features.speculation.rollback import SPARES, Spares, StateRollback
 from hw_plugin.features.speculation.weight_copy import WeightCopy
 from hw_plugin.hooks.worker import Networks, Proceed, Runner, WorkerHooks
 from hw_plugin.host import Host, claims
+from hw_plugin.layers.memory import cache_bytes
 from hw_plugin.parallel.consensus import first_of_any_rank, raise_unless_on_every_rank
 
 # Of the memory that is free and that no KV cache has been promised.
@@ -37,21 +37,32 @@ def _room_for_a_copy(runner: Runner) -> float:
     memory = Host().memory(claims.unused(""))
     room = _COPY_SHARE * memory.free / ranks
     if (share := config.cache_config.gpu_memory_utilization) is not None:
-        cache = {kv.untyped_storage().data_ptr(): kv.untyped_storage() for kv in runner.kv_caches}
-        held = psutil.Process().memory_info().rss + sum(map(len, cache.values()))
+        held = psutil.Process().memory_info().rss + cache_bytes(runner.kv_caches)
         room = min(room, share * memory.total / ranks - held)
     return room
+
+
+def _drafter_for(network: DraftNetwork) -> Callable[[Runner, DraftNetwork], Drafter]:
+    if not network.is_head:
+        return ModelDrafter
+    if network.spec.method == "dflash":
+        return head_drafters.BlockDrafter
+    if speculation.is_assistant(network.spec):
+        return head_drafters.AssistantDrafter
+    return head_drafters.ModulesDrafter if network.modules[1:] else head_drafters.HeadDrafter
 
 
 class Speculation(WorkerHooks):
     runner: Any
     drafter: Drafter | None = None
     draft_network: DraftNetwork | None = None
+    _own: own_head.Settings | None = None
     least_copied_bytes = speculation.LEAST_COPIED_BYTES
     # Those of this step, replaced and never changed.
     _drafts: verification.Drafts = {}  # noqa: RUF012
     _spares: Spares = {}  # noqa: RUF012
     _auxiliary: Sequence[Tensor] = ()
+    _has_tried_a_network = False  # If it has failed, the model may still return states for it.
     # The last step's batch and hidden states, unless a head could not read them.
     _last: tuple[Any, Sequence[Tensor]] | None = None
 
@@ -61,7 +72,7 @@ class Speculation(WorkerHooks):
 
     @contextmanager
     def _optional_head(self) -> Iterator[None]:
-        """Lets the model run without its MTP layer if that fails, unless the user asked for it."""
+        """Lets the model run without its own drafter if that fails, unless the user chose it."""
         problem = None
         try:
             yield
@@ -70,16 +81,18 @@ class Speculation(WorkerHooks):
                 raise
             problem = repr(error)
         if problem := first_of_any_rank(problem):
-            self.drafter = self.draft_network = None
-            slow_paths.note(f"The model's MTP layer cannot run, and so does not draft: {problem}")
+            self.drafter = self.draft_network = self._own = None
+            slow_paths.note(f"The model's own drafter cannot run, and so does not draft: {problem}")
 
     def load(self) -> None:
         model, config = self.runner.model, self.runner.vllm_config
         if spec := config.speculative_config:
+            self._has_tried_a_network = spec.method != "ngram"
             self.draft_network = None if spec.method == "ngram" else DraftNetwork(model, config)
-        elif not speculation.why_off(config) and own_head.is_usable(config):
+        elif not speculation.why_off(config) and (found := own_head.find(config)):
             with self._optional_head():
-                self.draft_network = DraftNetwork(model, own_head.config_for(config))
+                self._own, self._has_tried_a_network = found, True
+                self.draft_network = DraftNetwork(model, own_head.config_for(config, found))
         self.runner.reads_hidden_states = bool(self.draft_network and self.draft_network.is_head)
 
     def prepare(self) -> None:
@@ -108,12 +121,7 @@ class Speculation(WorkerHooks):
         if not (network := self.draft_network):
             return
         network.use_cache(runner.kv_cache_config, runner.block_tables)
-        if network.is_head:
-            self.drafter = HeadDrafter(runner, network)
-            return
-        layers = runner.get_kv_cache_layer_configs()
-        managers = {layer.manager_cls for name, layer in layers.items() if name in network.layers}
-        self.drafter = ModelDrafter(runner, network, managers <= {FullAttentionManager})
+        self.drafter = _drafter_for(network)(runner, network)
 
     def ready(self) -> None:
         """Starts on a 4-bit copy of the weights, if the model can use one and memory allows."""
@@ -134,8 +142,8 @@ class Speculation(WorkerHooks):
 
     def summary(self) -> dict[str, str]:
         copied = self.drafter.copy.bytes if isinstance(self.drafter, CopyDrafter) else 0
-        has_head = bool(self.draft_network)
-        return {"drafts": speculation.describe(self.runner.vllm_config, has_head, copied)}
+        head = own_head.describe(self._own) if self._own else None
+        return {"drafts": speculation.describe(self.runner.vllm_config, head, copied)}
 
     def sleep(self) -> None:
         if isinstance(self.drafter, CopyDrafter):
@@ -182,9 +190,9 @@ class Speculation(WorkerHooks):
         return StateRollback(self.runner)
 
     def around_forward(self, proceed: Proceed) -> Any:
-        """Returns the model's output, and stores the inner layers' states that EAGLE-3 adds."""
+        """Returns the model's output, and stores the inner layers' states that a head reads."""
         result = proceed()
-        if self.draft_network and isinstance(result, tuple):
+        if self._has_tried_a_network and isinstance(result, tuple):
             result, self._auxiliary = result
         return result
 
@@ -221,9 +229,10 @@ class Speculation(WorkerHooks):
     def is_copying(self) -> bool:
         return isinstance(self.drafter, CopyDrafter) and not self.drafter.copy.has_ended.is_set()
 
-    def drafting_network(self) -> tuple[bool, bool]:
-        """Returns whether a network drafts, and whether it must be told of every step."""
-        return bool(self.drafter), bool(self.draft_network)
+    def drafting_network(self) -> tuple[bool, bool, bool]:
+        """Returns whether a network drafts, must be told of every step, and drafts in one pass."""
+        at_once = bool(self.drafter and self.drafter.drafts_at_once)
+        return bool(self.drafter), bool(self.draft_network), at_once
 
     @torch.inference_mode()
     def draft(self, proposals: list[Proposal], prices: Prices) -> list[Proposal]:

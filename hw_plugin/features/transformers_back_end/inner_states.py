@@ -1,4 +1,4 @@
-"""Carries the inner layers' states that EAGLE-3 reads out of a replayed graph.
+"""Carries the inner layers' states that a drafter reads out of a replayed graph.
 
 vLLM's transformers back end collects them in a list, through hooks on the layers. A replay runs no
 hook, so `Returning` adds them to the graph's results, and `Restoring` puts them back outside it.

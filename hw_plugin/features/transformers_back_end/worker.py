@@ -9,7 +9,7 @@ from hw_plugin.hooks.worker import WorkerHooks
 class BackEnd(WorkerHooks):
     def load(self) -> None:
         model, config = self.runner.model, self.runner.vllm_config
-        is_read = config.speculative_config and config.speculative_config.method == "eagle3"
+        is_read = getattr(model, "aux_hidden_state_layers", None)
         self._modules = compiled_modules(model, config) if is_read else []
         for module in self._modules:
             vars(extend(module, inner_states.Returning))["collected"] = model._aux_hidden_states

@@ -15,3 +15,4 @@ class Found(NamedTuple):
     path: Path
     towers: list[Path]  # The mmproj files that may go with it.
     keys: dict[str, object] | None = None  # What Ollama's store says beside the file.
+    drafter: Path | None = None  # The file that Ollama's store has for drafts.

@@ -38,19 +38,19 @@ class Ollama(NamedTuple):
 
 
 class Mtp(NamedTuple):
-    """How a checkpoint holds its first layer for multi-token prediction."""
+    """How a checkpoint holds its modules for multi-token prediction."""
 
-    setting: str  # In config.json, the number of such layers.
-    layer: str  # The layer's path, with {} for the number of the model's own layers.
-    names: Mapping[
-        str, str
-    ]  # Of the tensors around it. A name that starts with a dot is within it.
+    setting: str  # In config.json, the number of such modules.
+    # A module's path. `index` counts the modules, and `block` counts on from the model's layers.
+    layer: str
+    # Of the tensors that a layer lacks or names otherwise. One that starts with a dot is within it.
+    names: Mapping[str, str]
 
 
 # As DeepSeek V3 has it, and the families that follow that model.
 APPENDED_MTP = Mtp(
     "num_nextn_predict_layers",
-    "model.layers.{}",
+    "model.layers.{block}",
     table(
         "nextn.eh_proj=.eh_proj nextn.enorm=.enorm nextn.hnorm=.hnorm "
         "nextn.shared_head_norm=.shared_head.norm"
@@ -74,9 +74,12 @@ class Architecture:
     more_weights: Callable[[File, Config], Mapping[str, Tensor]] = lambda file, config: {}
     # Returns what goes before each of the names.
     prefix: Callable[[Config], str] = lambda config: ""
+    # Returns the whole configuration, where that holds the text model's within it.
+    wrap: Callable[[File, Config], Config] = lambda file, config: config
     # Whether its last blocks may be layers for multi-token prediction (MTP).
     has_drafts: bool = False
     mtp: Mtp | None = None  # Without this, they are left out.
+    drafts_by: str = ""  # vLLM's method of speculation, if it only drafts for another model.
     is_encoder: bool = False
     tower: Tower | None = None
     ollama: Ollama = field(default_factory=Ollama)

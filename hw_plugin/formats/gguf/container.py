@@ -110,6 +110,13 @@ class File:
         if len(self.tensors) != self.get("split.tensors.count", len(self.tensors)):
             refuse_file(path, "its parts do not belong together", "Download them again")
         self.architecture: str = self.get("general.architecture")
+        # An older Ollama keeps an MTP module's tensors apart from the layers.
+        self.mtp = {name: each for name, each in self.tensors.items() if name.startswith("mtp.")}
+
+    @property
+    def name(self) -> str:
+        """The model's name, in a form that ignores letter case and punctuation."""
+        return re.sub(r"\W|_", "", self.get("general.name", "")).lower()
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
         """Returns a key's value. A leading dot stands for the architecture's prefix."""

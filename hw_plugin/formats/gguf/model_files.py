@@ -1,15 +1,14 @@
 """Presents a GGUF file to vLLM: as a folder like any model's, and as the weights for that."""
 
 import hashlib
-import itertools
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from gguf import ReaderTensor
 from torch import Tensor
 from vllm import envs
 
@@ -23,6 +22,7 @@ from hw_plugin.formats.gguf import (
     families,
     locate,
     ollama_files,
+    own_drafters,
     pooling,
     special_tokens,
     text_model,
@@ -31,15 +31,12 @@ from hw_plugin.formats.gguf import (
 )
 from hw_plugin.formats.gguf.container import File, refuse_file
 from hw_plugin.formats.gguf.layout import Layer
+from hw_plugin.formats.gguf.names import VOCABULARY_MAP
 from hw_plugin.formats.gguf.settings import Config
 
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     name: name for name in ("top_k", "top_p", "min_p")
 }
-
-
-def _model_name(file: File) -> str:
-    return re.sub(r"\W|_", "", file.get("general.name", "")).lower()
 
 
 def _open(path: Path) -> tuple[File, File | None]:
@@ -65,7 +62,7 @@ def _tower(file: File, own: File | None, found: Found) -> File | None:
     for tower in ([own] if own else _towers(found)) if wanted else ():
         cause = vision.misfit(file, tower, kind)
         # One folder may hold many models of the same width. Ollama's store says which is whose.
-        if not cause and found.keys is None and _model_name(tower) not in ("", _model_name(file)):
+        if not cause and found.keys is None and tower.name not in ("", file.name):
             cause = "it names another model. If it is this one's, set HW_PLUGIN_MMPROJ to its path"
         if not cause:
             return tower
@@ -73,39 +70,45 @@ def _tower(file: File, own: File | None, found: Found) -> File | None:
     return None
 
 
-def _beside(file: File) -> Iterator[File]:
-    """Yields the MTP files in a model's folder that name the same model."""
-    for path in sorted(file.path.parent.glob("[mM][tT][pP]-*.gguf")):
-        with suppress(Refusal):
-            other = File(path)
-            if other.architecture == file.architecture and _model_name(other) == _model_name(file):
-                yield other
-
-
-def _with_mtp(file: File, config: Config) -> File | None:
-    """Returns the file that holds the model's MTP layer: its own, or one beside it."""
-    wanted = f"{text_model.mtp_prefix(config)}nextn.eh_proj.weight"
-    candidates = itertools.chain([file], _beside(file)) if families.of(file).mtp else ()
-    return next((each for each in candidates if wanted in each.tensors), None)
-
-
 def _write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2))
 
 
-def _write_folder(file: File, tower: File | None, folder: Path, with_tokenizer: bool) -> None:
+def _own_drafter(file: File, found: Found, text: Config) -> Config:
+    """Returns what the scheme says of the model's drafter, and counts MTP modules in `text`."""
+    if not (drafter := own_drafters.find(file, found, text)):
+        return {}
+    if mtp := families.of(drafter).mtp:
+        text[mtp.setting] = count = own_drafters.mtp_modules(drafter, text)
+        return {"mtp": str(drafter.path), "mtp_modules": count}
+    try:
+        return {"drafter": drafter_settings(str(drafter.path))}
+    except Refusal as refusal:
+        logger.warning("%s It does not draft.", refusal)
+        return {}
+
+
+def _write_folder(
+    file: File, tower: File | None, found: Found, folder: Path, with_tokenizer: bool
+) -> None:
     architecture = families.of(file)
-    config = text = text_model.configuration(file)
-    if (drafter := _with_mtp(file, text)) and architecture.mtp:
-        text[architecture.mtp.setting] = 1
+    text = text_model.configuration(file)
+    drafts_by = architecture.drafts_by
+    drafting = {"drafts_by": drafts_by} if drafts_by else _own_drafter(file, found, text)
+    config = architecture.wrap(file, text)
     files = [file, *filter(None, [tower])]
-    types = {tensor.tensor_type for each in files for tensor in each.tensors.values()}
+    types = {
+        tensor.tensor_type
+        for each in files
+        for name, tensor in each.tensors.items()
+        if name != VOCABULARY_MAP
+    }
     if unknown := [kind.name for kind in types if not blocks.can_read(kind)]:
         refuse_file(file.path, f"it has tensors of type {unknown[0]}", "Choose a file of a K type")
     if tower and architecture.tower:
         config, processor = architecture.tower.describe(file, tower, text)
         processor.save_pretrained(folder)
-    elif with_tokenizer:
+    elif with_tokenizer and not drafts_by:
         tokenizer.build(file).save_pretrained(folder)
     # An encoder has no KV cache to keep small.
     is_wide = architecture.is_encoder or {kind.name for kind in types} == {"F32"}
@@ -113,7 +116,7 @@ def _write_folder(file: File, tower: File | None, folder: Path, with_tokenizer: 
         "quant_method": GGUF,
         "file": str(file.path),
         "mmproj": tower and str(tower.path),
-        **({"mtp": str(drafter.path)} if drafter else {}),
+        **drafting,
         "parts": [str(part) for part in dict.fromkeys(p for each in files for p in each.parts)],
         "suppressed_tokens": special_tokens.suppressed(file, text["vocab_size"]),
     }
@@ -150,7 +153,7 @@ def folder_for(name: str, with_tokenizer: bool = True, **hub_options: object) ->
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root) as temporary:
             (made := Path(temporary) / "model").mkdir()
-            _write_folder(file, _tower(file, own_tower, found), made, with_tokenizer)
+            _write_folder(file, _tower(file, own_tower, found), found, made, with_tokenizer)
             return str(_keep(made, root))
     except Refusal:
         raise
@@ -160,20 +163,34 @@ def folder_for(name: str, with_tokenizer: bool = True, **hub_options: object) ->
         refuse_file(path, f"its header makes no sense ({error!r})", "Download or convert it again")
 
 
-def _tensors(file: File, set_aside: Sequence[str] = ()) -> Layer:
+def drafts_by(folder: str) -> str | None:
+    """Returns the method of speculation of a folder of ours, if its file only drafts."""
+    config = json.loads(Path(folder, "config.json").read_text())
+    return config["quantization_config"].get("drafts_by")
+
+
+def drafter_settings(name: str, **hub_options: object) -> Config:
+    """Returns vLLM's settings for speculation with this file: its folder, and any method."""
+    method = drafts_by(folder := folder_for(name, True, **hub_options))
+    return {"model": folder} | ({"method": method} if method else {})
+
+
+def _tensors(file: File, chosen: Mapping[str, ReaderTensor] | None = None) -> Layer:
     expand = codebooks.should_expand(file.tensors.values())
-    body = (item for item in file.tensors.items() if item[0].rpartition(".")[0] not in set_aside)
-    return {name: blocks.tensor_of(tensor, expand) for name, tensor in body}
+    return {name: blocks.tensor_of(each, expand) for name, each in (chosen or file.tensors).items()}
 
 
-def mtp_weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """Yields the weights of a model's MTP layer."""
+def draft_weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Yields the weights of a model's MTP modules, or of a file that only drafts."""
+    if scheme.get("drafts_by"):
+        yield from weights(scheme)
+        return
     if not scheme.get("mtp"):
         refuse_file(Path(scheme["file"]), "it has no MTP layer", "Drop --speculative-config")
-    config = text_model.configuration(_open(Path(scheme["file"]))[0])
-    file, prefix = _open(Path(scheme["mtp"]))[0], text_model.mtp_prefix(config)
-    own = {name: tensor for name, tensor in _tensors(file).items() if name.startswith(prefix)}
-    yield from text_model.mtp_weights(file, own, config)
+    files = {path: _open(Path(path))[0] for path in {scheme["file"], scheme["mtp"]}}
+    file, config = files[scheme["mtp"]], text_model.configuration(files[scheme["file"]])
+    tensors = _tensors(file, own_drafters.mtp_tensors(file, config))
+    yield from own_drafters.mtp_weights(file, tensors, config)
 
 
 def weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -185,7 +202,13 @@ def weights(scheme: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
             tower = File(Path(scheme["mmproj"]))
         prefix = architecture.tower.text_prefix
         yield from vision.weights(tower, _tensors(tower), architecture.tower)
-    tensors = _tensors(file, architecture.set_aside(file))
+    aside = architecture.set_aside(file)
+    body = {
+        n: x
+        for n, x in file.tensors.items()
+        if n.removesuffix(".weight").removesuffix(".bias") not in aside
+    }
+    tensors = _tensors(file, body)
     for name, weight in text_model.weights(file, tensors, text_model.configuration(file)):
         if name.startswith("lm_head") and prefix.startswith("language_model."):
             name = f"language_model.{name}"

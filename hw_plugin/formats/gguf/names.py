@@ -41,6 +41,8 @@ MLP = {name: path for name, path in (USUAL | SHARED_EXPERTS).items() if path.sta
 FEED_FORWARD = under("feed_forward", MLP)
 # How the names begin of the tensors that Ollama keeps beside the text model's.
 NOT_TEXT = "v.", "mm.", "a.", "mtp.", "model.vision_tower."
+# The token that each row of a drafter's LM head stands for. It holds integers, and no weights.
+VOCABULARY_MAP = "d2t"
 
 
 def renamed(file: File, name: str, names: Mapping[str, str]) -> str:

@@ -88,4 +88,5 @@ def find(name: str) -> Found:
             f"Ollama's {name} has an adapter, which vLLM cannot read. Serve its base model, with "
             "the adapter in PEFT's format and --enable-lora."
         )
-    return Found(blobs["model"], [*filter(None, [blobs.get("projector")])], settings)
+    towers = [*filter(None, [blobs.get("projector")])]
+    return Found(blobs["model"], towers, settings, blobs.get("draft"))

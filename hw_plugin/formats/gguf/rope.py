@@ -73,7 +73,7 @@ def parameters(file: File) -> dict[str, Any]:
     found = {"rope_type": "default", "rope_theta": theta}
     if file.has("rope_factors_long.weight"):
         return found | _longrope(file)
-    if file.has("rope_freqs.weight") and file.architecture != "gemma4":
+    if file.has("rope_freqs.weight") and not file.architecture.startswith("gemma4"):
         return found | _llama3(file, theta)
     factor = file.get(".rope.scaling.factor", file.get(".rope.scale_linear", 0))
     if kind in ("none", "default") or factor in (0, 1):

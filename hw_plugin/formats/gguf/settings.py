@@ -12,7 +12,9 @@ _SCORING = {1: "softmax", 2: "sigmoid"}
 
 def layer_count(file: File) -> int:
     """Returns the number of layers, without the multi-token prediction layers at the end."""
-    count = file.get(".block_count") - file.get(".nextn_predict_layers", 0)
+    count, drafting = file.get(".block_count"), file.get(".nextn_predict_layers", 0)
+    if not file.architecture.endswith("-assistant"):  # All of an assistant's layers count as such.
+        count -= drafting
     if not 0 < count <= min(_MOST_LAYERS, len(file.tensors)):
         refuse_file(file.path, f"its header claims {count:,} layers", "Download it again")
     return count
@@ -49,7 +51,11 @@ def is_classifier(config: Config) -> bool:
 
 
 def common_settings(file: File) -> Config:
-    vocabulary, width = file.shape("token_embd.weight")
+    if "token_embd.weight" not in file.tensors and "fc.weight" in file.tensors:
+        # A drafter may use its target's embeddings.
+        vocabulary, width = len(file.get("tokenizer.ggml.tokens")), file.shape("fc.weight")[0]
+    else:
+        vocabulary, width = file.shape("token_embd.weight")
     heads = uniform(file, ".attention.head_count")
     if width != file.get(".embedding_length") or not 0 <= heads <= width:
         refuse_file(

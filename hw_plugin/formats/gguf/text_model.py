@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
@@ -18,6 +18,8 @@ _BIDIRECTIONAL = ("llama", "mistral", "qwen2", "qwen3", "apertus")
 
 def _direction(file: File, own: Config) -> Config:
     keys.expect(file, ".pooling_type", *pooling.MODES, *[_RANK] * is_classifier(own))
+    if families.of(file).drafts_by:
+        return {}
     if families.of(file).is_encoder:
         keys.expect(file, ".attention.causal", False)
     elif own["model_type"] not in _BIDIRECTIONAL or not file.get(".pooling_type", 0):
@@ -48,42 +50,22 @@ def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
 
 
-def _with_plain_norms(file: File, tensors: Layer) -> Iterator[tuple[str, Tensor]]:
+def with_plain_norms(file: File, tensors: Layer) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors, less the 1 that the converter added to some families' norms."""
     adds_one = families.of(file).adds_one_to_norms
     for name, tensor in tensors.items():
         is_shifted = adds_one and name.endswith("norm.weight") and "ssm_" not in name
         yield name, tensor.float() - 1 if is_shifted else tensor
 
 
-def _layer_weights(
-    file: File, layer: Layer, path: str, config: Config
+def layer_weights(
+    file: File, layer: Layer, path: str, config: Config, known: Mapping[str, str]
 ) -> Iterator[tuple[str, Tensor]]:
-    architecture = families.of(file)
-    known = {**names.USUAL, **architecture.names}
-    for step in (layout.split_gates, *architecture.rearrange):
+    """Yields one layer's tensors, as transformers lays them out, under `path`."""
+    for step in (layout.split_gates, *families.of(file).rearrange):
         step(layer, config, file)
     for name, tensor in layer.items():
         yield from _unstacked(f"{path}.{names.renamed(file, name, known)}", tensor)
-
-
-def mtp_prefix(config: Config) -> str:
-    """Returns how the names of the first MTP layer's tensors begin in a file."""
-    return f"blk.{config['num_hidden_layers']}."
-
-
-def mtp_weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[str, Tensor]]:
-    """Yields the MTP layer's tensors, less its copies of the model's embeddings and head."""
-    mtp, layer = families.of(file).mtp, {}
-    assert mtp
-    path = mtp.layer.format(config["num_hidden_layers"])
-    for whole_name, tensor in _with_plain_norms(file, tensors):
-        name = whole_name.removeprefix(mtp_prefix(config))
-        if not name.startswith("nextn."):
-            layer[name] = tensor
-        elif not name.startswith(("nextn.embed_tokens.", "nextn.shared_head_head.")):
-            own = names.renamed(file, name, mtp.names)
-            yield path * own.startswith(".") + own, tensor
-    yield from _layer_weights(file, layer, path, config)
 
 
 def weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[str, Tensor]]:
@@ -91,7 +73,7 @@ def weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[str, T
     architecture = families.of(file)
     known, prefix = {**names.USUAL, **architecture.names}, architecture.prefix(config)
     layers: dict[int, Layer] = defaultdict(dict)
-    for name, tensor in _with_plain_norms(file, tensors):
+    for name, tensor in with_plain_norms(file, tensors):
         if found := re.fullmatch(r"blk\.(\d+)\.(.*)", name):
             layers[int(found[1])][found[2]] = tensor
         elif not name.startswith("rope_"):  # Those are in the configuration.
@@ -99,5 +81,5 @@ def weights(file: File, tensors: Layer, config: Config) -> Iterator[tuple[str, T
             yield from _unstacked(prefix + names.renamed(file, name, known), rows)
     for number in range(config["num_hidden_layers"]):
         path = f"{prefix}{known['blk']}.{number}"
-        yield from _layer_weights(file, layers.pop(number, {}), path, config)
+        yield from layer_weights(file, layers.pop(number, {}), path, config, known)
     yield from architecture.more_weights(file, config).items()

@@ -102,6 +102,24 @@ def _gemma4(file: File, config: Config) -> Config:
     }
 
 
+def _assistant(file: File, config: Config) -> Config:
+    found = _gemma4(file, config)
+    full = found["layer_types"].index("full_attention")
+    file.get(".embedding_length_out")  # `_around_assistant` has it.
+    return found | {
+        "final_logit_softcapping": file.get(".final_logit_softcapping", 0) or None,
+        "num_kv_shared_layers": layer_count(file),
+        "vocab_size_per_layer_input": 0,
+        "attention_k_eq_v": True,  # Without this, the next one is ignored.
+        "num_global_key_value_heads": per_layer(file, ".attention.head_count_kv")[full],
+    }
+
+
+def _around_assistant(file: File, text: Config) -> Config:
+    whole = named("gemma4_assistant", "Gemma4AssistantForCausalLM")
+    return whole | {"text_config": text, "backbone_hidden_size": file.get(".embedding_length_out")}
+
+
 def _embedding_gemma(file: File, config: Config) -> Config:
     for name in pooling.PROJECTIONS:  # The tensors' shapes say the same.
         file.get(f".{name}_feat_in", 0), file.get(f".{name}_feat_out", 0)
@@ -201,6 +219,14 @@ ARCHITECTURES = {
     "gemma3n": Architecture(_gemma3n, _GEMMA3N, ollama=Ollama(mend=_cut_vocabulary)),
     "gemma4": Architecture(
         _gemma4, _GEMMA, (layout.split_qkv, layout.join_gates), ollama=Ollama(mend=_mend_gemma4)
+    ),
+    "gemma4-assistant": Architecture(
+        _assistant,
+        _GEMMA | table("nextn.pre_projection=pre_projection nextn.post_projection=post_projection"),
+        set_aside=lambda file: ("masked_embd_centroids", "masked_embd_ordering"),
+        wrap=_around_assistant,
+        has_drafts=True,
+        drafts_by="mtp",
     ),
     "gemma-embedding": Architecture(
         _embedding_gemma,

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from hw_plugin.formats.gguf import layout, state_spaces
-from hw_plugin.formats.gguf.architecture import Architecture, Ollama
+from hw_plugin.formats.gguf import layout, names, state_spaces
+from hw_plugin.formats.gguf.architecture import Architecture, Mtp, Ollama
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.names import table
 from hw_plugin.formats.gguf.settings import Config, layer_count, named, routing
@@ -46,7 +46,18 @@ _NAMES = state_spaces.BACKBONE | table(
     "ffn_latent_down=mixer.fc1_latent_proj ffn_latent_up=mixer.fc2_latent_proj"
 )
 _STEPS = layout.split_qkv, layout.unpair_halves, state_spaces.restore
-_NEMOTRON_H = Architecture(_nemotron_h, _NAMES, _STEPS, has_drafts=True)
+# The converter folds the module's two layers, of attention and of experts, into one block.
+_MTP = Mtp(
+    "num_nextn_predict_layers",
+    "mtp.layers",
+    {name: f".0.{_NAMES[name]}" for name in (*names.ATTENTION, "attn_norm")}
+    | {name: f".1.{_NAMES[name]}" for name in (*names.MLP, "ffn_latent_down", "ffn_latent_up")}
+    | table(
+        "nextn.eh_proj=.0.eh_proj nextn.enorm=.0.enorm nextn.hnorm=.0.hnorm "
+        "post_attention_norm=.1.norm nextn.shared_head_norm=.1.final_layernorm"
+    ),
+)
+_NEMOTRON_H = Architecture(_nemotron_h, _NAMES, _STEPS, has_drafts=True, mtp=_MTP)
 ARCHITECTURES = {
     "nemotron_h": replace(_NEMOTRON_H, ollama=Ollama("nemotron_h_omni")),
     "nemotron_h_moe": _NEMOTRON_H,

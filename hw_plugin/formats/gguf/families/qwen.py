@@ -241,7 +241,7 @@ def _plain(model_type: str, name: str, **more: Any) -> Architecture:
 
 _MTP = Mtp(
     "mtp_num_hidden_layers",
-    "mtp.layers.0",
+    "mtp.layers.{index}",
     table(
         "nextn.eh_proj=mtp.fc nextn.enorm=mtp.pre_fc_norm_embedding "
         "nextn.hnorm=mtp.pre_fc_norm_hidden nextn.shared_head_norm=mtp.norm"
