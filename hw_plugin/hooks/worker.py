@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
@@ -171,8 +171,11 @@ class Runner(StandaloneCPUModelRunner):
         return {module for root in roots for module in root.modules()}
 
     def sleep(self) -> None:
-        for hooks in () if self._is_asleep else self.hooks:
-            hooks.sleep()
+        with ExitStack() as on_failure:
+            for hooks in () if self._is_asleep else self.hooks:
+                hooks.sleep()
+                on_failure.callback(hooks.wake)
+            on_failure.pop_all()
         self._is_asleep = True
 
     def wake(self) -> None:
