@@ -44,6 +44,9 @@ struct Prefetch {
 template <class F>
 struct InPlace {
   static constexpr i64 step_bytes = F::kStepBytes, kBufferBytes = 64;
+  // The registers that the few-row tile has for sums, and the rows that it takes in any case.
+  // Four rows are a token and three drafts, which are still bound by reading the weights.
+  static constexpr int kStreamSums = F::kSums, kStreamRows = 4;
 
   explicit InPlace(const Linear& whole) : steps(whole.packed.shape[1]) {}
 
@@ -141,8 +144,8 @@ template <class F, class Weights = InPlace<F>>
 class Product : Operands {
   static constexpr int kTileRows =
       F::kMatrixRows ? F::kMatrixRows : F::kSums / (kTilePanels * kVectorsPerPanel);
-  // Four rows are a token and three drafts, which are still bound by reading the weights.
-  static constexpr int kStreamRows = std::max(4, F::kSums / (kStreams * kVectorsPerPanel));
+  static constexpr int kStreamRows =
+      std::max(Weights::kStreamRows, F::kSums / (kStreams * kVectorsPerPanel));
 
  public:
   static HW_NOINLINE void multiply(const Linear& whole, const Weights& weights) {
@@ -219,7 +222,7 @@ class Product : Operands {
   HW_INLINE void stream_pass(float* sums, typename Weights::Cursor* cursors, i64 streams,
                              i64 pass) const {
     // Where the sums of all the streams do not fit the registers, the streams take turns.
-    constexpr int kRoom = F::kSums / (Rows * kVectorsPerPanel);
+    constexpr int kRoom = Weights::kStreamSums / (Rows * kVectorsPerPanel);
     constexpr int kAtOnce = kRoom >= kStreams ? kStreams : kRoom >= 2 ? 2 : 1;
     // Each width of tile is compiled apart, and three streams at once pay only for one row.
     constexpr int kNarrower = Rows == 1 ? kAtOnce : std::min(2, kAtOnce);

@@ -113,7 +113,7 @@ def test_a_format_keeps_every_value_and_multiplies_them(rng, name):
     torch.testing.assert_close(
         together.double(), x.double() @ values.double().T, rtol=0, atol=noise
     )
-    for rows in range(1, 6):  # Few rows read the records in place.
+    for rows in range(1, 8):  # Few rows read the records in place.
         assert torch.equal(ops.linear(x[-rows:], packed, outputs), together[-rows:])
 
 

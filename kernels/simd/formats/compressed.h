@@ -98,6 +98,8 @@ class Weights {
  public:
   static constexpr i64 step_bytes = kStepSize / 2, kPlainWeights = kStepWeights / 2;
   static constexpr i64 kBufferBytes = Plain::kPassSteps * Plain::kStepBytes;
+  // Restoring takes up to 8 registers.
+  static constexpr int kStreamSums = kRegisters - 8, kStreamRows = 4;
 
   Weights(const Tensor& packed, i64 inputs)
       : steps(inputs / 2), header_bytes((packed.shape[1] - inputs / kStepInputs) * kStepSize) {}

@@ -47,6 +47,7 @@ HW_INLINE void for_each(const char* panel, i64 first, i64 count, Body body) {
 struct Weights {
   static constexpr i64 step_bytes = ceil_div(Group::kMeanGroupBytes, kQuantGroup);
   static constexpr i64 kBufferBytes = Plain::kPassSteps * Plain::kStepBytes;
+  static constexpr int kStreamSums = Plain::kSums, kStreamRows = 4;
 
   explicit Weights(const Linear& whole) : steps(round_up(whole.inputs(), 2)) {}
 

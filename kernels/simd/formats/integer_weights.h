@@ -8,6 +8,10 @@
 
 namespace hw::HW_ISA::integer_tile {
 
+// The rows that read the records where they lie. Six have room for their sums in AVX2's registers.
+// More than four have been timed on no other instruction set.
+constexpr int kRowsWithDrafts = kLanes == 8 ? 6 : 4;
+
 // Steps [first, first + count) of a panel, as the many-row tile reads them.
 template <class F>
 void restore(char* buffer, const char* panel, i64 first, i64 count) {
@@ -66,14 +70,21 @@ void stream(float* sums, i64 sums_stride, const float* x, const char* const* pan
 struct Reader {
   i64 step_bytes;
   void (*restore)(char*, const char*, i64, i64);
-  void (*stream[4])(float*, i64, const float*, const char* const*, i64, i64, i64, i64);
+  void (*stream[kRowsWithDrafts])(float*, i64, const float*, const char* const*, i64, i64, i64,
+                                  i64);
 };
+
+template <class F, int... Rows>
+constexpr Reader reader_of(std::integer_sequence<int, Rows...>) {
+  return {F::kMeanGroupBytes, restore<F>, {stream<F, Rows + 1>...}};
+}
 
 // As InPlace in linear.h.
 template <class Tile>
 class Weights {
  public:
   static constexpr i64 kBufferBytes = Tile::kPassSteps * Tile::Buffer::kBytes;
+  static constexpr int kStreamSums = Tile::kSums, kStreamRows = kRowsWithDrafts;
 
   Weights(const Linear& whole, const Reader& reader)
       : steps(ceil_div(whole.inputs(), kQuantGroup)),
@@ -108,8 +119,8 @@ class Weights {
 
 template <class F>
 void multiply(const Linear& whole) {
-  static constexpr Reader kReader{
-      F::kMeanGroupBytes, restore<F>, {stream<F, 1>, stream<F, 2>, stream<F, 3>, stream<F, 4>}};
+  static constexpr Reader kReader =
+      reader_of<F>(std::make_integer_sequence<int, kRowsWithDrafts>{});
   using Shared = Weights<TileOf<F>>;
   Product<TileOf<F>, Shared>::multiply(whole, Shared(whole, kReader));
 }
