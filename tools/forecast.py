@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hw_plugin import Refusal
-from hw_plugin.config import settings
 from hw_plugin.config.model import (
     TRAILER_BYTES,
     dtype_of,
@@ -27,7 +26,7 @@ from hw_plugin.features import speculation
 from hw_plugin.features.speculation import own_head
 from hw_plugin.formats import GGUF
 from hw_plugin.host import Host, Memory, claims, layout
-from hw_plugin.native import library, machine, threads
+from hw_plugin.native import compression, machine, threads
 from hw_plugin.startup import adapters, mistakes
 from hw_plugin.worker import kv_cache
 
@@ -104,7 +103,7 @@ def _held(weight: Weight, model: ModelConfig) -> float:
         )
     dtype = dtype_of(model)
     packs = str(dtype) == "torch.bfloat16" and model.runner_type == "generate"
-    packs &= settings.pack_bf16() != "off" and library.chosen_isa().startswith(("avx", "amx"))
+    packs &= compression.is_wanted()
     return weight.values * (1.5 if packs else 2 if halves_weights(model) else dtype.itemsize)
 
 

@@ -172,9 +172,17 @@ class Host:
         """Returns the most memory that this process has held, in bytes."""
         return int(self._status("VmHWM")) * 1024
 
-    def processor(self) -> str:
+    def _cpu_info(self) -> dict[str, str]:
         fields = (line.partition(":") for line in _read(self._root / "proc/cpuinfo").splitlines())
-        info = {key.strip(): value.strip() for key, _, value in fields}
+        return {key.strip(): value.strip() for key, _, value in fields}
+
+    def is_first_zen(self) -> bool:
+        """Whether the cores are AMD's Zen 1 or Zen+, which run an AVX2 instruction in halves."""
+        info = self._cpu_info()
+        return info.get("cpu family") == "23" and int(info["model"]) < 0x30
+
+    def processor(self) -> str:
+        info = self._cpu_info()
         # A virtual machine often hides the product's name, but not these numbers.
         keys = "cpu family", "model", "CPU implementer", "CPU part"
         numbers = ", ".join(f"{key} {info[key]}" for key in keys if key in info)

@@ -36,7 +36,7 @@ _PEERS = {
     "ik_llama.cpp": (
         "--ik-llama-cpp",
         ["-rtr"],
-        "ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3",
+        "ngram-simple:n_max=3,ngram_size_n=2,ngram_size_m=3",
         "draft:n_max=7,p_min=0.5",
     ),
 }
@@ -57,18 +57,26 @@ def _tokenize(llm: LLM, kind: str, text: str) -> list[int]:
 
 
 def _decode(llm: LLM, job: _Job) -> tuple[list[list[int]], int, float]:
-    """Returns the answers, and the tokens and seconds after all have a first token."""
+    """Returns the answers, and the tokens and seconds of decoding.
+
+    One request is timed from its first token. Several would start at times that depend on their
+    drafts, so they are timed whole, with their prompts in the prefix cache.
+    """
     params = SamplingParams(max_tokens=_TOKENS, output_kind=RequestOutputKind.DELTA, **job.sampling)
     engine: Any = llm.llm_engine
-    answers: dict[str, list[int]] = {str(number): [] for number in range(len(job.prompts))}
-    for name, tokens in zip(answers, job.prompts, strict=True):
-        engine.add_request(name, {"prompt_token_ids": tokens, "cache_salt": job.salt}, params)
+    prompts: Any = [{"prompt_token_ids": own, "cache_salt": job.salt} for own in job.prompts]
+    answers: dict[str, list[int]] = {str(number): [] for number in range(len(prompts))}
     marks = []
+    if len(prompts) > 1:
+        llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+        marks.append((0, time.perf_counter()))
+    for name, prompt in zip(answers, prompts, strict=True):
+        engine.add_request(name, prompt, params)
     while engine.has_unfinished_requests():
         for output in engine.step():
             answers[output.request_id] += output.outputs[0].token_ids
-        if all(answers.values()):
-            marks.append((sum(map(len, answers.values())), time.perf_counter()))
+        if count := sum(map(len, answers.values())):
+            marks.append((count, time.perf_counter()))
     return [*answers.values()], marks[-1][0] - marks[0][0], marks[-1][1] - marks[0][1]
 
 
@@ -94,8 +102,8 @@ def _engines(arguments: argparse.Namespace) -> dict[str, LLM]:
 
 def _peers(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Server]:
     """Returns the peers' servers, one for each of their methods."""
-    if (draft := arguments.draft_gguf) and not (arguments.draft and draft.is_file()):
-        raise Refusal("--draft-gguf must be a file that holds the model given to --draft.")
+    if (draft := arguments.draft_gguf) and not draft.is_file():
+        raise Refusal(f"--draft-gguf: there is no file {draft}.")
     binaries = {"llama.cpp": arguments.llama_cpp, "ik_llama.cpp": arguments.ik_llama_cpp}
     asked = [name for name, binary in binaries.items() if binary]
     servers = {}
