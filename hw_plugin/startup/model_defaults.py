@@ -8,6 +8,7 @@ from vllm.logger import init_logger
 from hw_plugin.config.model import fill_in, has_eight_bits, is_recurrent
 from hw_plugin.config.vllm_types import ModelConfig, VllmConfig
 from hw_plugin.connectors.feature import has_peers
+from hw_plugin.formats.checkpoints.readers import stored_scheme
 
 logger = init_logger("vllm.hw_plugin")
 
@@ -27,7 +28,8 @@ def _keep_a_state_where_prompts_end(config: VllmConfig) -> None:
     model, cache = config.model_config, config.cache_config
     # vLLM cannot do so beside a window, and it is untried with its own drafts and other connectors.
     applies = model.is_hybrid and cache.enable_prefix_caching and not model.get_sliding_window()
-    if applies and not (cache.prefix_match_unit or config.speculative_config or has_peers(config)):
+    drafts = config.speculative_config or stored_scheme(model).get("drafter")
+    if applies and not (cache.prefix_match_unit or drafts or has_peers(config)):
         cache.prefix_match_unit = math.gcd(cache.block_size, cache.mamba_block_size or 0, 32)
 
 

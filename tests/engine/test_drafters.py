@@ -12,6 +12,7 @@ from tests.engine import drafters, gguf_models, heads, llama_cpp, ollama, tiny
 from tests.engine import test_families as families
 from tests.engine.drafting import ALWAYS, drafts_of, share_right, switched
 from tests.engine.parity import bits, on_runner, random_prompts
+from tests.engine.test_mtp import has_a_head
 from tests.engine.test_speculation import accepted_share, mixed_requests
 
 full = pytest.mark.full
@@ -62,6 +63,43 @@ def test_the_answers_are_the_same(tmp_path, kind):
             asked = mixed_requests(name)
             results.append([*map(bits, families.run(llm, asked) + families.run(llm, asked[:1]))])
             assert not options or (accepted_share(llm) < 1 and replays(llm))
+    assert results[0] == results[1]
+
+
+@full
+def test_a_drafter_that_is_damaged_or_made_for_another_model_is_left_out(tmp_path, monkeypatch):
+    model, head = drafters.dflash(tmp_path, steps=0)
+    file, drafter = tmp_path / "model.gguf", tmp_path / "head.gguf"
+    llama_cpp.convert((model, file), (head, drafter, "--target-model-dir", model))
+    gguf_models.edited(
+        file, tmp_path / "mtp-damaged.gguf", {".block_count": "four", "general.name": 1}
+    )
+    deeper = gguf_models.edited(drafter, tmp_path / "blob", {".target_layers": [1, 2, 30]})
+    layers = {"model": file.read_bytes(), "draft": deeper.read_bytes()}
+    ollama.add(tmp_path / "store", "registry.ollama.ai/library/tiny/latest", **layers)
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    for name in (file, "ollama:tiny"):
+        with gguf_models.start("qwen3", name, **ALWAYS) as llm:
+            assert not has_a_head(llm) and llm.generate(random_prompts([40]), use_tqdm=False)
+
+
+@full
+def test_dflash_with_a_window_drafts_for_a_hybrid_in_ollamas_store(tmp_path, monkeypatch):
+    name, (_, head) = "qwen3_5_text", drafters.dflash(tmp_path, steps=0)
+    model, settings = heads.untrained(name, tmp_path / "hybrid", **drafters.SMALL)
+    model = heads.store(model, tmp_path / "hybrid", settings)
+    file, drafter = tmp_path / "model.gguf", tmp_path / "head.gguf"
+    llama_cpp.convert((head, drafter, "--target-model-dir", model), (model, file, "--no-mtp"))
+    window = {".attention.sliding_window": 40, ".attention.sliding_window_pattern": [True, False]}
+    drafter = gguf_models.edited(drafter, tmp_path / "blob", window)
+    layers = {"model": file.read_bytes(), "draft": drafter.read_bytes()}
+    ollama.add(tmp_path / "store", "registry.ollama.ai/library/tiny/latest", **layers)
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    results = []
+    for speculation in (None, True):
+        with switched(speculation), gguf_models.start(name, "ollama:tiny", **ALWAYS) as llm:
+            results.append([*map(bits, families.run(llm, mixed_requests(name)))])
+            assert not speculation or replays(llm)
     assert results[0] == results[1]
 
 

@@ -100,7 +100,8 @@ class DraftNetwork:
             else:
                 blocks = table[slots, : -(-lengths.max() // size)]
                 own_blocks = table[slots.repeat(counts), positions // size]
-                places = own_blocks * np.int64(size) + positions % size
+                # Block 0 stands in for those that a sliding window has left behind.
+                places = np.where(own_blocks, own_blocks * np.int64(size) + positions % size, -1)
             arrays = starts, lengths, blocks, places
             by_layer |= dict.fromkeys(names, HwAttentionMetadata(*map(torch.from_numpy, arrays)))
         return by_layer

@@ -84,15 +84,27 @@ class Speculation(WorkerHooks):
             self.drafter = self.draft_network = self._own = None
             slow_paths.note(f"The model's own drafter cannot run, and so does not draft: {problem}")
 
+    def _load_own_head(self) -> None:
+        config, found = self.runner.vllm_config, None
+        with self._optional_head():
+            found = None if speculation.why_off(config) else own_head.find(config)
+        lack = first_of_any_rank(None if found else "Only some hosts have the model's drafter.")
+        if found and lack:
+            slow_paths.note(f"{lack} None uses it.")
+        elif found:
+            with self._optional_head():
+                self._own, self._has_tried_a_network = found, True
+                self.draft_network = DraftNetwork(
+                    self.runner.model, own_head.config_for(config, found)
+                )
+
     def load(self) -> None:
         model, config = self.runner.model, self.runner.vllm_config
         if spec := config.speculative_config:
             self._has_tried_a_network = spec.method != "ngram"
             self.draft_network = None if spec.method == "ngram" else DraftNetwork(model, config)
-        elif not speculation.why_off(config) and (found := own_head.find(config)):
-            with self._optional_head():
-                self._own, self._has_tried_a_network = found, True
-                self.draft_network = DraftNetwork(model, own_head.config_for(config, found))
+        else:
+            self._load_own_head()
         self.runner.reads_hidden_states = bool(self.draft_network and self.draft_network.is_head)
 
     def prepare(self) -> None:

@@ -42,6 +42,7 @@ def choose(files: list[str], tag: str) -> list[str]:
     models = [name for name in files if name.lower().endswith(".gguf") and not is_mmproj(name)]
     # Some publishers have such a word in the name of every model, as in `-MTP-` or `-imatrix-`.
     leading = [name for name in models if not _NOT_A_MODEL.match(PurePosixPath(name).name.lower())]
+    leading = leading or models  # A drafter may have a repository to itself.
     models = [
         name for name in leading if not _NOT_A_MODEL.search(PurePosixPath(name).name)
     ] or leading

@@ -2,30 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from gguf import ReaderTensor
 from torch import Tensor
 
-from hw_plugin import Refusal
+from hw_plugin import logger
 from hw_plugin.formats.gguf import Found, families, names, ollama_files, text_model
 from hw_plugin.formats.gguf.container import File
 from hw_plugin.formats.gguf.layout import Layer
 from hw_plugin.formats.gguf.settings import Config
 
 # llama.cpp's converter gives the first name, and Gemma's publisher the second.
-_SIDECAR = re.compile(r"(^mtp[-_.]|[-_.](assistant|mtp)[-_.]).*gguf$", re.IGNORECASE)
+_SIDECAR = re.compile(r"(^|[-_.])(mtp|assistant)[-_.].*gguf$", re.IGNORECASE)
 _COPIES = "nextn.embed_tokens.", "nextn.shared_head_head."  # Of the model's own tables.
-
-
-def _beside(file: File, found: Found) -> Iterator[File]:
-    is_ollamas = found.keys is not None
-    paths = [found.drafter] if is_ollamas else sorted(file.path.parent.iterdir())
-    for path in filter(None, paths):
-        if is_ollamas or (_SIDECAR.search(path.name) and path != file.path):
-            with suppress(Refusal):
-                ollama_files.translate(other := File(path))
-                yield other
 
 
 def mtp_modules(file: File, config: Config) -> int:
@@ -39,23 +28,28 @@ def mtp_modules(file: File, config: Config) -> int:
     return next(n for n in blocks if f"blk.{n}.nextn.eh_proj.weight" not in file.tensors) - first
 
 
+def _drafts_for(file: File, other: File, config: Config, is_named: bool) -> bool:
+    """Returns whether `other` is a drafter for `file`. `is_named` says that it was meant to be."""
+    if other.architecture == file.architecture:
+        return bool(mtp_modules(other, config)) and (is_named or other.name == file.name)
+    fits = other.get(".embedding_length_out", 0) == config["hidden_size"]
+    is_assistant = other.architecture == f"{file.architecture}-assistant" and fits
+    return bool(families.of(other).drafts_by) and (is_named or is_assistant)
+
+
 def find(file: File, found: Found, config: Config) -> File | None:
     """Returns the file that holds the model's drafter: its own, or one that goes with it."""
     if mtp_modules(file, config):
         return file
-    for other in _beside(file, found):
-        is_named = found.keys is not None  # Ollama's store says which is whose.
-        if other.architecture == file.architecture:
-            if mtp_modules(other, config) and (is_named or other.name == file.name):
+    is_ollamas = found.keys is not None  # Its store says which file is whose.
+    beside = (path for path in file.path.parent.glob("*") if _SIDECAR.search(path.name))
+    for path in filter(None, [found.drafter] if is_ollamas else sorted({*beside} - {file.path})):
+        try:
+            ollama_files.translate(other := File(path))
+            if _drafts_for(file, other, config, is_ollamas):
                 return other
-        elif families.of(other).drafts_by and (
-            is_named
-            or (
-                other.architecture == f"{file.architecture}-assistant"
-                and other.get(".embedding_length_out", 0) == config["hidden_size"]
-            )
-        ):
-            return other
+        except Exception as error:  # Whatever is wrong with that file, the model can run.
+            logger.warning("%s does not draft, since it cannot be read: %s", path.name, error)
     return None
 
 
