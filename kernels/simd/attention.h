@@ -113,7 +113,7 @@ void prefill_or_redo(const Batch& b, const Task& task) {
 
 template <class Prefill, class Decode = Prefill>
 void run_as(const Attention& arguments) {
-  Batch b(arguments);
+  Batch b(arguments, kRounded<Prefill>);
   const Plan& plan = plan_tasks(b);
   const std::vector<Task>& tasks = plan.tasks;
   const auto& shared = plan.shared;
@@ -142,6 +142,10 @@ inline bool run_dotted(const Attention& a) {
     // The decode kernel reads 16 bytes of a key at a time.
     if (a.cache.type == DType::bf16 && a.query.type == DType::bf16 && a.query.shape[2] % 8 == 0)
       return run_as<Pairs>(a), true;
+  } else if constexpr (kLanes >= 8) {  // On x86.
+    const i64 size = a.query.shape[2];
+    if (a.cache.type == DType::bf16 && a.cache.cols() == size && (size | a.out.shape[2]) % 32 == 0)
+      return run_as<LatentShorts>(a), true;
   }
   return false;
 }

@@ -120,6 +120,15 @@ HW_INLINE void interleave_shorts(U* halves, Shorts a, Shorts b) {
   halves[1] = interleave_shorts<1>(a, b, std::make_index_sequence<2 * kLanes>{});
 }
 
+template <size_t... Short>
+HW_INLINE Shorts first_shorts_twice(Shorts a, std::index_sequence<Short...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, a, Short / 2 * 2 ...);
+#else
+  return __builtin_shuffle(a, Shorts{int16_t(Short / 2 * 2)...});
+#endif
+}
+
 // The first short of every lane, and then the second of every lane.
 HW_INLINE U separate_shorts(U words) {
 #if defined(HW_AVX2)
@@ -132,6 +141,23 @@ HW_INLINE U separate_shorts(U words) {
 #endif
 }
 
+// Whether dot_shorts is a product and then an addition.
+#if (defined(HW_AVX2) || defined(HW_AVX512)) && !defined(HW_VNNI)
+constexpr bool kShortsAddApart = true;
+#else
+constexpr bool kShortsAddApart = false;
+#endif
+
+// In assembly, or GCC reorders the additions of a register tile and spills their operands.
+HW_INLINE U add_in_place(U sum, U more) {
+#if defined(HW_AVX2) || defined(HW_AVX512)
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(more));
+  return sum;
+#else
+  return sum + more;
+#endif
+}
+
 // Adds the products of the two signed shorts in each lane. A sum may wrap on its way.
 HW_INLINE U dot_shorts(U sum, U a, U b) {
 #if defined(HW_AVX512) && defined(HW_VNNI)
@@ -141,7 +167,7 @@ HW_INLINE U dot_shorts(U sum, U a, U b) {
 #elif defined(HW_AVX2) || defined(HW_AVX512)
   U pairs;
   asm volatile("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(a), "v"(b));
-  asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(pairs));
+  sum = add_in_place(sum, pairs);
 #elif defined(HW_NEON)
   const int32x4_t low = vmull_s16(vget_low_s16(int16x8_t(a)), vget_low_s16(int16x8_t(b)));
   sum += U(vpaddq_s32(low, vmull_high_s16(int16x8_t(a), int16x8_t(b))));
@@ -149,6 +175,17 @@ HW_INLINE U dot_shorts(U sum, U a, U b) {
   sum += U(I(a << 16) >> 16) * U(I(b << 16) >> 16) + U(I(a) >> 16) * U(I(b) >> 16);
 #endif
   return sum;
+}
+
+// The same, from a sum of zero.
+HW_INLINE U dot_shorts(U a, U b) {
+#if defined(HW_AVX2) || defined(HW_AVX512)
+  U sum;
+  asm volatile("vpmaddwd %2, %1, %0" : "=v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return dot_shorts(U{}, a, b);
+#endif
 }
 
 // Lanes 0 and 1 change places, and so on.
@@ -187,9 +224,31 @@ struct ByteDot {
     return (kShift - center) * (first + second);
   }
 
-  // add(0, w, x)
-  static HW_INLINE I first(U w, U x) {
-    if constexpr (!kSumsPairs) return add(I{}, w, x);
+  // Puts a 16-bit multiplier in the form that `times` takes.
+  static HW_INLINE I spread(I multiplier) {
+    if constexpr (!kSumsPairs) return multiplier;
+    return I(first_shorts_twice(Shorts(multiplier), std::make_index_sequence<2 * kLanes>{}));
+  }
+
+  // total(sum) * multiplier. A sum of pairs takes no more steps for it than for its total.
+  static HW_INLINE I times(I sum, I multiplier) {
+    if constexpr (!kSumsPairs) return total(sum) * multiplier;
+#if defined(HW_AVX2) || defined(HW_AVX512)
+    asm volatile("vpmaddwd %1, %0, %0" : "+v"(sum) : "v"(multiplier));
+#endif
+    return sum;
+  }
+
+  // Adds two sums of pairs.
+  static HW_INLINE I add_pairs(I sum, [[maybe_unused]] I pairs) {
+#if defined(HW_AVX2) || defined(HW_AVX512)
+    asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs));
+#endif
+    return sum;
+  }
+
+  // Where kSumsPairs, `add` is this and then add_pairs.
+  static HW_INLINE I multiply_pairs([[maybe_unused]] U w, [[maybe_unused]] U x) {
     I pairs{};
 #if defined(HW_AVX2) || defined(HW_AVX512)
     asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(w), "v"(x));
@@ -222,14 +281,9 @@ struct ByteDot {
   }
   // A pair of products has 16 bits. They hold 255 * 128. A sum may wrap on its way.
   static HW_INLINE I add(I sum, U w, U x) {
-    I pairs;
-    asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(w), "v"(x));
-    if constexpr (Bits == 4) {
-      asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs));
-    } else {
-      asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(fours(pairs)));
-    }
-    return sum;
+    const I pairs = multiply_pairs(w, x);
+    if constexpr (Bits == 4) return add_pairs(sum, pairs);
+    return I(add_in_place(U(sum), U(fours(pairs))));
   }
   static HW_INLINE I total(I sum) { return Bits == 4 ? fours(sum) : sum; }
 #else

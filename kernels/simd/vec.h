@@ -65,6 +65,7 @@ HW_INLINE Vector load_bits(const void* from) {
 // Subtracting zero, unlike adding it, changes no value, so this compiles to a bare broadcast.
 HW_INLINE V splat(float x) { return x - V{}; }
 HW_INLINE U splat_bits(uint32_t x) { return x + U{}; }
+HW_INLINE U splat_word(const float* from) { return splat_bits(load_bits<uint32_t>(from)); }
 
 #if defined(HW_AVX512)
 // The zero-masked forms are the same instructions, and spare a false warning from GCC 12.

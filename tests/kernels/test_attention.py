@@ -212,8 +212,40 @@ def test_values_of_another_size_than_keys(rng, dtype, size, value_size, latent):
     cache = key.new_empty(1, 1, 100, sum(half.shape[-1] for half in halves))
     ops.write_kv(cache, *halves, torch.arange(100))
     out = one_request(query, cache, value_size)
-    assert_attended(out, partial(reference, scale=0.1), query, key, value)
+    if (size, dtype) != (576, torch.bfloat16):  # The tests below have that case.
+        assert_attended(out, partial(reference, scale=0.1), query, key, value)
     assert torch.equal(one_request(query[-1:], cache, value_size), out[-1:])
+
+
+@pytest.mark.parametrize("outliers", [1, 4])
+def test_latent_attention_adds_less_error_than_its_cache_of_bfloat16(rng, outliers):
+    query, exact = torch.randn(20, 16, 576), torch.randn(200, 1, 576)
+    exact[..., 7:512:100] *= outliers
+    exact[..., :512] /= 20  # As in DeepSeek, whose rotary keys are the larger part.
+    held = exact.bfloat16()
+    out = one_request(query, held[None].transpose(1, 2), 512)
+    unrounded, expected = (reference(query, key, key[..., :512], 0.1) for key in (exact, held))
+    assert (out - expected).norm() < 0.5 * (expected - unrounded).norm()
+
+
+def test_latent_attention_has_the_same_bits_in_any_chunk(rng, set_threads):
+    query = torch.randn(12, 16, 576).bfloat16()
+    cache = torch.randn(1, 1, 500, 576).bfloat16()
+    cache[0, 0, -1, rng.choice([3, 570])] = rng.choice([torch.nan, torch.inf])
+    whole = one_request(query, cache, 512)
+    assert whole[:-1].isfinite().all() and whole[-1].isnan().any()
+    for first, last in (0, 1), (10, 11), (1, 3), (3, 11):
+        set_threads(rng.choice([1, 3]))
+        part = one_request(query[first:last], cache[:, :, : 488 + last], 512)
+        assert torch.equal(part, whole[first:last])
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_the_largest_latents_overflow_nothing(queries):
+    query, cache = torch.ones(queries, 16, 576).bfloat16(), torch.ones(1, 1, 192, 576).bfloat16()
+    cache[0, 0, 1::50] = -1
+    key = cache[0].transpose(0, 1)
+    assert_close(one_request(query, cache, 512), reference(query, key, key[..., :512], 0.1), 1e-3)
 
 
 @pytest.mark.parametrize("queries", [3, 150])

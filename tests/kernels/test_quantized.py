@@ -107,7 +107,7 @@ def test_a_format_keeps_every_value_and_multiplies_them(rng, name):
     source, values = any_weight(name, outputs, inputs)
     packed = packed_from(source, outputs, torch.arange(inputs))
     assert torch.equal(restored(packed, values.shape), values)
-    x = exact_inputs(rng, 13, inputs)
+    x = exact_inputs(rng, 13, inputs, group=256 if name.endswith("_K") else 32)
     together = ops.linear(x, packed, outputs)
     noise = 1e-6 * (x.abs() @ values.abs().T).max().item()
     torch.testing.assert_close(
@@ -226,12 +226,27 @@ def test_the_largest_codes_overflow_nothing(bits):
         torch.testing.assert_close(ops.linear(x, packed, 2), expected)
 
 
-def test_the_largest_codes_of_q6_k_overflow_nothing():
-    codes = torch.tensor([0, 63], dtype=torch.uint8)[:, None].expand(2, 256)
-    ones = torch.ones(2, 1).half(), torch.full((2, 16), 129, dtype=torch.uint8)
-    x = torch.tensor([127.0, -127.0]).repeat(9)[:, None].expand(18, 256)
-    packed = quantized.pack(formats.named("q6_k"), Codes(codes, *ones))
-    torch.testing.assert_close(ops.linear(x, packed, 2), x @ (codes.T - 32.0))
+@pytest.mark.parametrize(
+    ("name", "words", "bytes"),
+    [("q2_k", 2, 255), ("q4_k", 2, 63), ("q5_k", 2, 63), ("q3_k", 1, 96), ("q6_k", 1, 0)],
+)
+def test_the_largest_codes_and_scales_of_a_k_type_overflow_nothing(name, words, bytes):
+    codes = torch.tensor([0, 2 ** int(name[1]) - 1], dtype=torch.uint8)[:, None].expand(2, 256)
+    scales = torch.ones(2, words).half(), torch.full((2, 16), bytes, dtype=torch.uint8)
+    packed = quantized.pack(formats.named(name), Codes(codes, *scales))
+    for rows in (2, 18):
+        x = torch.tensor([127.0, -127.0]).repeat(rows // 2)[:, None].expand(rows, 256)
+        torch.testing.assert_close(ops.linear(x, packed, 2), x @ restored(packed, (2, 256)).T)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
+def test_what_is_not_finite_stays_in_its_row_of_a_k_type(rng, name):
+    packed = packed_from(any_weight(name, 20, 768)[0], 20, torch.arange(768))
+    for rows in (4, 9):
+        x = strided(rng, rows, 768, dtype=torch.float32)
+        x[1, 255], x[2, 600] = torch.nan, torch.inf
+        bad = ~ops.linear(x, packed, 20).isfinite()
+        assert bad[1:3].all() and bad.sum() == 40
 
 
 def test_inputs_are_rounded_to_the_nearest_step(rng):

@@ -5,17 +5,13 @@
 // ShortCodes and ByteCodes give the same results, in any order.
 #pragma once
 
-#include "simd/attention/quantized_kv.h"
+#include "simd/attention/rounded_latent.h"
 
 namespace hw::HW_ISA::attention {
 
 // Times the largest sum of a key's codes, outliers included, it fits in 31 bits.
 constexpr float kLargestQuery = 15000;
 static_assert(kLargestQuery * (kOutliers * kLargestOutlier + kMaxHeadSize * 128) < 0x1p31);
-// The most that two signed bytes make.
-constexpr float kLargestWeight = 127 * 256 + 127;
-
-HW_INLINE U splat_word(const float* from) { return splat_bits(load_bits<uint32_t>(from)); }
 
 // `load_values` gives kSpread vectors, with a word for each channel of kPerWord tokens. Shuffles
 // are cheap only within 16 bytes, so the vectors take turns, four channels at a time.
@@ -85,6 +81,21 @@ struct ByteCodes {
   }
 };
 
+// The tokens of rounded_latent.h, whose elements hold shorts.
+struct LatentShorts {
+  using Element = BF16;
+  using Sum = U;
+  static constexpr int kPerWord = 2, kPlanes = 1, kSpread = 2;
+
+  static HW_INLINE U add(U sum, U a, U b) { return dot_shorts(sum, a, b); }
+
+  static HW_INLINE U load_key(const BF16* from) { return load_bits<U>(from); }
+
+  static HW_INLINE void load_values(U* words, const BF16* const* tokens, i64 at) {
+    Pairs::load_values(words, tokens, at);
+  }
+};
+
 #if defined(HW_NEON_DOT)
 using DecodeCodes = ByteCodes;
 #else
@@ -93,11 +104,32 @@ using DecodeCodes = ShortCodes;
 using PrefillCodes = std::conditional_t<kHasAmx, ByteCodes, DecodeCodes>;
 
 template <class A>
-constexpr bool kQuantized = std::is_same_v<typename A::Element, Code>;
+constexpr bool kQuantized = !std::is_same_v<typename A::Sum, V>;
+template <class A>
+constexpr bool kRounded = std::is_same_v<A, LatentShorts>;
+template <class A>
+constexpr bool kHasOutliers = kQuantized<A> && !kRounded<A>;
 template <class A>
 constexpr bool kPaired = std::is_same_v<A, Pairs>;
 template <class A>
 constexpr bool kOnAmx = kHasAmx && (kPaired<A> || A::kPlanes == 2);
+
+// The most that two signed bytes make, or that keeps a block's sum of latents within 31 bits.
+template <class A>
+constexpr float kLargestWeight =
+    kRounded<A> ? INT32_MAX / (kBlock * kLargestLatent) : 127 * 256 + 127;
+
+// sums[i] += a * b[i]. Zen 3 is faster when the products come together, and then the additions.
+template <class A, int Count>
+HW_INLINE void add_each(typename A::Sum* sums, U a, const U* b) {
+  if constexpr (kShortsAddApart && std::is_same_v<typename A::Sum, U> && Count == 2) {
+    const U first = dot_shorts(a, b[0]), second = dot_shorts(a, b[1]);
+    sums[0] = add_in_place(sums[0], first), sums[1] = add_in_place(sums[1], second);
+  } else {
+    HW_UNROLL
+    for (int i = 0; i < Count; ++i) sums[i] = A::add(sums[i], a, b[i]);
+  }
+}
 
 // Stores vector `number` of what `load_values` gave, or of sums of those, with channels in order.
 template <class A>

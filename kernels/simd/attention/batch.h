@@ -10,9 +10,10 @@
 //     interleaved chains, and the weighted values in one chain, in the order of the keys. Its links
 //     take as many keys as a score's take elements, from positions that are multiples of that.
 //  4. The blocks' results are merged in order, by merge_softmax.
-// In an 8-bit cache the chains are exact sums of integers. A key's scale multiplies its score. A
-// value's multiplies its weight, which is then rounded against the largest in the block.
-// A key or a whole block that the query must not see adds exact zeros, and so changes nothing.
+// In an 8-bit or a rounded latent cache the chains are exact sums of integers. A key's scale
+// multiplies its score. A value's multiplies its weight, which is then rounded against the largest
+// in the block. A key or a whole block that the query must not see adds exact zeros, and so changes
+// nothing.
 #pragma once
 
 #include <array>
@@ -62,7 +63,8 @@ struct Task {
 };
 
 // A stretch of a query, and the stretch of a token that it multiplies. There is one, but for an
-// 8-bit latent cache: its key is only the rotary part, and the query multiplies its value too.
+// 8-bit or a rounded latent cache: its key is only the rotary part, and the query multiplies its
+// value too.
 struct Part {
   i64 in_query, in_token, size;
 };
@@ -70,16 +72,28 @@ struct Part {
 // What an integer of 1 stands for, in each part of a query.
 using QuerySteps = std::array<float, 2>;
 
+// What kLargestQuery stands for. Against rounded latents, it is also the sum of the magnitudes that
+// must keep a score within 31 bits, each of them rounded up by as much as a half.
+template <class A>
+float query_reach(const float* numbers, i64 size) {
+  const float largest = largest_magnitude(numbers, size);
+  if constexpr (!kRounded<A>) return largest;
+  constexpr float kLargestSum = INT32_MAX / kLargestLatent - kMaxHeadSize;
+  V sum{};
+  for (i64 d = 0; d < size; d += kLanes) sum -= minus_abs(load(numbers + d));
+  return std::max(largest, sum_of(sum) * (kLargestQuery / kLargestSum));
+}
+
 struct Batch : Attention {
-  explicit Batch(const Attention& a)
+  Batch(const Attention& a, bool rounded)
       : Attention(a),
         size(query.shape[2]),
         value_size(out.shape[2]),
         group(query.shape[1] / cache.shape[1]),
         token_bytes(cache.cols() * size_of(cache.type)),
         trailer_offset(cache.cols() - (cache.type == DType::u8) * kKvTrailerBytes),
-        part_count(trailer_offset == size && cache.type == DType::u8 ? 2 : 1),
-        value_offset(cache.cols() == size ? 0 : trailer_offset - value_size) {
+        part_count(trailer_offset == size && (cache.type == DType::u8 || rounded) ? 2 : 1),
+        value_offset(cache.cols() == size && !rounded ? 0 : trailer_offset - value_size) {
     parts[0] = {size - (part_count == 2 ? value_offset : size), 0,
                 part_count == 2 ? value_offset : size};
     parts[1] = {0, value_offset, part_count == 2 ? value_size : 0};
@@ -144,7 +158,7 @@ struct Batch : Attention {
       for (i64 p = 0; p < part_count; to += A::kPlanes * plane_words<A>(p++)) {
         alignas(64) float numbers[kMaxHeadSize];
         widen(numbers, from + parts[p].in_query * size_of(query.type), query.type, parts[p].size);
-        const V step = step_for(splat(largest_magnitude(numbers, parts[p].size)), kLargestQuery);
+        const V step = step_for(splat(query_reach<A>(numbers, parts[p].size)), kLargestQuery);
         steps[p] = step[0] * scale;
         for (i64 d = 0; d < parts[p].size; d += kLanes) {
           const U rounded = round_to_integer(load(numbers + d), 1 / step) - U(splat(kRounder));
@@ -189,7 +203,8 @@ struct Batch : Attention {
     }
   }
 
-  void read_scales(Scales& scales, const Code* const* tokens, i64 first, i64 last) const {
+  template <class T>
+  void read_scales(Scales& scales, const T* const* tokens, i64 first, i64 last) const {
     for (i64 t = first; t < last; ++t) {
       const Trailer trailer = load_bits<Trailer>(tokens[t] + trailer_offset);
       scales.key[t] = from_bfloat16(trailer.key_scale);

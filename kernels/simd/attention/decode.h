@@ -66,7 +66,7 @@ V round_weights(float* to, float* weights, Keys keys, const Scales& scales) {
   }
   uint32_t bits = 0;
   for (int lane = 0; lane < kLanes; ++lane) bits = std::max<uint32_t>(bits, U(largest)[lane]);
-  const V step = step_for(V(splat_bits(bits)), kLargestWeight), factor = 1 / step;
+  const V step = step_for(V(splat_bits(bits)), kLargestWeight<A>), factor = 1 / step;
   for (i64 t = keys.begin; t < keys.end; t += kLanes) {
     const V weight = load(weights + t);
     store_along<A>(to, kPlaneWords, t,
@@ -134,12 +134,12 @@ class TaskQueries {
   // With room for whatever channel a damaged outlier names.
   static i64 floats(const Batch& b, i64 rows) {
     return rows * (b.query_words<A>() + 2) +
-           kQuantized<A> * (rows * b.parts[0].size + kChannelNumbers) * 4;
+           kHasOutliers<A> * (rows * b.parts[0].size + kChannelNumbers) * 4;
   }
 
   TaskQueries(const Batch& b, const Task& task, float* memory)
       : stride_(b.query_words<A>()),
-        channels_(kQuantized<A> ? b.parts[0].size : 0),
+        channels_(kHasOutliers<A> ? b.parts[0].size : 0),
         words_(memory),
         by_channel_(reinterpret_cast<U4*>(memory + task.rows * stride_)),
         steps_(reinterpret_cast<QuerySteps*>(by_channel_ + task.rows * channels_)) {
@@ -242,8 +242,11 @@ class Totals {
 template <class A>
 void attend(const Batch& b, const Task& task, const Task* next) {
   const i64 block_floats = task.rows * result_stride(b), count = task.blocks();
-  float* own = thread_scratch(2 * block_floats + TaskQueries<A>::floats(b, task.rows));
-  const TaskQueries<A> queries(b, task, own + 2 * block_floats);
+  const i64 rounded_floats = kRounded<A> * RoundedLatents::floats(b.size);
+  float* own =
+      thread_scratch(2 * block_floats + rounded_floats + TaskQueries<A>::floats(b, task.rows));
+  float* const rounded = own + 2 * block_floats;
+  const TaskQueries<A> queries(b, task, rounded + rounded_floats);
   const Totals totals(b, task, own);
   Block<typename A::Element> blocks[2];
   b.locate(blocks[0], task, 0);
@@ -256,6 +259,7 @@ void attend(const Batch& b, const Task& task, const Task* next) {
                      passes * (b.size + b.value_size) * (block.last - block.first));
     float* results =
         task.result < 0 ? own + block_floats : b.results + task.result + i * block_floats;
+    if constexpr (kRounded<A>) RoundedLatents(rounded, b.size, b.value_size).round(block);
     attend_rows(b, task, queries, results, block, ahead);
     if (task.result < 0) totals.add(results);
   }

@@ -125,11 +125,11 @@ HW_INLINE U4 totals_of(U a, U b, U c, U d) {
 }
 
 // One part of two keys, against each head. Integers need no fixed order, and so no transposing.
-template <class A, int Heads>
+template <class A, int Heads, class T>
 HW_INLINE void dot_codes(U4* totals, const float* q, i64 stride, i64 plane_words,
-                         const Code* const* keys, Part part) {
+                         const T* const* keys, Part part) {
   typename A::Sum sum[2][4] = {};
-  const Code *first = keys[0] + part.in_token, *second = keys[1] + part.in_token;
+  const T *first = keys[0] + part.in_token, *second = keys[1] + part.in_token;
   for (i64 d = 0; d < part.size; d += A::kPerWord * kLanes, q += kLanes) {
     const U codes[2] = {A::load_key(first + d), A::load_key(second + d)};
     HW_UNROLL
@@ -149,9 +149,9 @@ HW_INLINE void dot_codes(U4* totals, const float* q, i64 stride, i64 plane_words
   }
 }
 
-template <class A, int Heads>
-void score_codes(const Batch& b, float* scores, const Queries& queries, const Code* const* keys,
-                 const Scales& scales, i64 first, Prefetcher<Code>& ahead) {
+template <class A, int Heads, class T>
+void score_codes(const Batch& b, float* scores, const Queries& queries, const T* const* keys,
+                 const Scales& scales, i64 first, Prefetcher<T>& ahead) {
   const float* q = queries.words;
   for (i64 p = 0; p < b.part_count; q += A::kPlanes * b.plane_words<A>(p++)) {
     const Part part = b.parts[p];
@@ -161,8 +161,8 @@ void score_codes(const Batch& b, float* scores, const Queries& queries, const Co
       ahead.advance(2 * part.size);
       dot_codes<A, Heads>(totals + t, q, queries.stride, plane_words, keys + t, part);
     }
-    for (int t = 0; p == 0 && t < kScored; ++t) {
-      const Code* trailer = keys[t] + b.trailer_offset;
+    for (int t = 0; kHasOutliers<A> && p == 0 && t < kScored; ++t) {
+      const Code* trailer = reinterpret_cast<const Code*>(keys[t] + b.trailer_offset);
       if (!outlier_at(trailer, 0).bits) continue;
       U4 total = totals[t];
       HW_UNROLL
@@ -214,8 +214,7 @@ void weigh_values(const Batch& b, float* out, i64 out_stride, const float* weigh
         for (int r = 0; r < kRows; ++r) {
           const float* row = weights + r * (A::kPlanes == 1 ? kBlock : kPlaneWords);
           const U weight = splat_word(row + size_t(t + i) / A::kPerWord);
-          HW_UNROLL
-          for (int v = 0; v < kVectors; ++v) sum[r][v] = A::add(sum[r][v], values[v], weight);
+          add_each<A, kVectors>(sum[r], weight, values);
         }
       }
     }

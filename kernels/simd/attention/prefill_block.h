@@ -45,15 +45,17 @@ class Workspace {
                          kBlock * kStrip,
                          std::max(channels, kBlock) * kStrip,
                          A::kPlanes * kWords * kStrip,
+                         kRounded<A> * RoundedLatents::floats(b.size),
                          more_floats};
-    float** const places[] = {&keys_, &values_, &scores_, &sums_, &weights_, &more};
+    float** const places[] = {&keys_, &values_, &scores_, &sums_, &weights_, &rounded_, &more};
     float* next = thread_scratch(std::accumulate(sizes, std::end(sizes), i64(0)));
     for (size_t i = 0; i < std::size(sizes); next += sizes[i++]) *places[i] = next;
     if constexpr (A::kPerWord == 1) weights_ = scores_;
     if constexpr (kOnAmx<A>) amx::configure(amx::kRows, amx::kWords);
   }
 
-  void read(const Block<T>& block) {
+  void read(Block<T>& block) {
+    if constexpr (kRounded<A>) RoundedLatents(rounded_, b_.size, b_.value_size).round(block);
     start_ = block.start;
     const i64 first = block.first / kGroup * kGroup, last = round_up(block.last, kGroup);
     for (i64 t = first; t < last; ++t) read_key(keys_ + t * key_stride_, block.tokens[t]);
@@ -61,7 +63,7 @@ class Workspace {
          word += kLanes)
       read_values(block, word);
     if constexpr (kQuantized<A>) b_.read_scales(scales_, block.tokens, first, last);
-    if constexpr (kQuantized<A>) read_outliers(block, first, last);
+    if constexpr (kHasOutliers<A>) read_outliers(block, first, last);
   }
 
   // Takes keys [first, last) of the block into the strip's results.
@@ -256,7 +258,7 @@ class Workspace {
       }
       if constexpr (!kQuantized<A>) store_weights(weights, t, four);
     }
-    step = step_for(largest, kLargestWeight);
+    step = step_for(largest, kLargestWeight<A>);
     const V factor = 1 / step;
     for (i64 t = 0; kQuantized<A> && t < count; t += 4) {
       HW_UNROLL
@@ -279,6 +281,7 @@ class Workspace {
   float* scores_;   // [keys, kStrip]
   float* weights_;  // [planes, kWords, kStrip]
   float* sums_;     // [value size, kStrip]. Before that, the second part of a latent key's scores.
+  float* rounded_;
   i64 start_ = 0;
   Scales scales_;
   const Code* trailers_[kBlock];

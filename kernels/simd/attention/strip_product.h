@@ -28,13 +28,9 @@ HW_NOINLINE void tile(float* out, const Product& p, i64 row) {
   for (int plane = 0; plane < A::kPlanes; ++plane) {
     const float *a = p.left + row * stride, *b = p.right + plane * p.plane_words * kStrip;
     for (const float* const end = a + p.words; a < end; ++a, b += kStrip) {
-      const U low = load_bits<U>(b), high = load_bits<U>(b + kLanes);
+      const U halves[] = {load_bits<U>(b), load_bits<U>(b + kLanes)};
       HW_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const U x = splat_word(a + r * stride);
-        sum[r][0] = A::add(sum[r][0], x, low);
-        sum[r][1] = A::add(sum[r][1], x, high);
-      }
+      for (int r = 0; r < Rows; ++r) add_each<A, 2>(sum[r], splat_word(a + r * stride), halves);
     }
     if (plane + 1 == A::kPlanes) break;
     HW_UNROLL

@@ -112,7 +112,7 @@ HW_NOINLINE void multiply_byte_halves(i64 rows, float* sums, i64 sums_stride, co
       HW_UNROLL
       for (int p = 0; p < 2; ++p) {
         const I sum = start + load_bits<I>(&integers[i % 2][r][p * kPanel]);
-        F::add_span(sums + r * sums_stride + p * kPanel, sum, scales[p] * row_scale, offsets[p],
+        F::add_span(sums + r * sums_stride + p * kPanel, sum, scales[p], row_scale, offsets[p],
                     total);
       }
     }

@@ -1,7 +1,8 @@
 // The matrix product on weights whose codes are integers.
 //
 // Each group of 32 inputs of x is rounded to 8 bits with a scale of its own, so the products are
-// integers, and floats come in only where a scale changes. A format F is a Record with:
+// integers, and floats come in only where a scale changes. GGUF's K types have the tile of
+// record_tile.h, which builds on this one. Any other format F is a Record with:
 //   kSpan           the inputs that share a scale: 32 or 16
 //   kCenter         the code that stands for no weight. If it is 0, the codes are below 16.
 //   kOffsets        whether it has `offset`
@@ -44,50 +45,72 @@ struct Restored {
   const char* data;
 };
 
-// The register tile. `Wide` says that a span's products may not fit 16 bits.
-template <int Span, bool Wide, bool Centered, bool Offsets>
+// The register tile. `Wide` says that a span's products may not fit 16 bits, and `Chain` how many
+// inputs are summed at a time. With `IntegerScales`, a weight's scale and the sums are integers,
+// and a record of x has one scale.
+template <int Span, bool Wide, bool Centered, bool Offsets, bool IntegerScales = false,
+          int Chain = Span>
 struct SharedTile {
+  static_assert(Chain == Span || (IntegerScales && !Centered));
   using Dot = ByteDot<Wide ? 8 : 4>;
   static constexpr int kGroup = kQuantGroup, kSpans = kGroup / Span;
-  using Buffer = Restored<kSpans, Offsets>;
-  // The rest hold codes and the steps of a product. The float sums stay in L1.
-  static constexpr int kSums = kRegisters / 2;
+  static constexpr bool kHasOffsets = Offsets && !IntegerScales;  // Those that come with each span.
+  using Buffer = Restored<kSpans, kHasOffsets>;
+  // The rest hold codes and the steps of a product. The running sums stay in L1.
+  static constexpr int kSums = kLanes == 8 ? 10 : kRegisters / 2;
   // 512 inputs of two restored panels and of a tile's rows fit a 32 KB L1.
-  static constexpr i64 kPassSteps = 16, kPassUnit = 1;
+  static constexpr i64 kPassSteps = 16, kPassUnit = IntegerScales ? kTwoLevelGroups : 1;
+  static constexpr i64 kBufferBytes = kPassSteps * Buffer::kBytes;
   // A group of x is its codes and its scale. Then, for each span, come the integer from which a dot
   // product starts, which takes the center off, and the sum of the rounded values, for the offset.
+  // With `IntegerScales` those sums are shorts, and each even span's word has its own and the next.
   static constexpr int kScale = kGroup / 4, kStart = kScale + 1;
   static constexpr int kTotal = kStart + Centered * kSpans;
   static constexpr int kWordsPerStep = kTotal + Offsets * kSpans;
   static constexpr i64 kRowWords = kPassSteps * kWordsPerStep;
   static constexpr int kMatrixRows = matrix::kByteRows;
-  static constexpr bool kHasOffsets = Offsets;
 
   static HW_INLINE int32_t start(const float* group, int span) {
     return Centered ? load_bits<int32_t>(group + kStart + span) : 0;
   }
   static HW_INLINE float total(const float* group, int span) {
-    return Offsets ? group[kTotal + span] : 0;
+    return kHasOffsets ? group[kTotal + span] : 0;
   }
 
-  // `scale` is the weights' times that of x, so that only one step has to wait for the integers.
-  static HW_INLINE void add_span(float* to, I sum, V scale, V offset, V total) {
+  // Where a record of x has the totals of spans 2 * pair and 2 * pair + 1.
+  static constexpr int totals_at(int pair) { return 2 * pair / kSpans * kWordsPerStep + kTotal; }
+
+  // What add_span takes as the scale of a span of the weights.
+  template <class Weights>
+  static HW_INLINE V scale_of(const Weights& weights, i64 col, int span) {
+    if constexpr (IntegerScales && !std::is_same_v<Weights, Buffer>) {
+      return V(Dot::spread(weights.multiplier(col, span)));
+    } else {
+      return weights.scale(col, span);
+    }
+  }
+
+  // The two scales are multiplied first, so that only one step has to wait for the integers.
+  static HW_INLINE void add_span(float* to, I sum, V scale, V row_scale, V offset, V total) {
+    if constexpr (IntegerScales) return store(to, V(I(load(to)) + Dot::times(sum, I(scale))));
     const V before = Offsets ? fused(load(to), offset, total) : load(to);
-    store(to, fused(before, to_floats(sum), scale));
+    store(to, fused(before, to_floats(Dot::total(sum)), scale * row_scale));
   }
 
   static HW_NOINLINE void round_inputs(float* to, const char* from, DType type, i64 count,
                                        int center) {
     alignas(64) float row[kPassSteps * kGroup];
     widen(row, from, type, count);
-    std::fill(row + count, row + round_up(count, kGroup), 0.0f);
+    constexpr int kSharing = kPassUnit * kGroup;  // The inputs that share a scale.
+    std::fill(row + count, row + round_up(count, kSharing), 0.0f);
     // Dot sums the two pairs of each four inputs apart. One exact sum of floats gives both totals.
     constexpr int kSecondPair = 4096;
     V worth;
     for (int lane = 0; lane < kLanes; ++lane) worth[lane] = Centered && lane & 2 ? kSecondPair : 1;
-    for (const float* group = row; group < row + count; group += kGroup, to += kWordsPerStep) {
+    for (const float* group = row; group < row + count;
+         group += kSharing, to += kPassUnit * kWordsPerStep) {
       V top = splat(1e-30f);
-      for (int i = 0; i < kGroup; i += kLanes) {
+      for (int i = 0; i < kSharing; i += kLanes) {
         const V values = load(group + i);
         top = max(top, -minus_abs(values));
         // Few pairs outgrow the largest input by much, and bounding them spares AVX2 two steps.
@@ -95,12 +118,13 @@ struct SharedTile {
       }
       const float scale = max_of(top) * (1.0f / 127), inverse = 1 / scale;
       to[kScale] = scale;
-      for (int span = 0; span < kSpans; ++span) {
+      for (int span = 0; span < kSharing / Span; ++span) {
+        float* const own = to + span / kSpans * kWordsPerStep;
         V totals{};
         for (int i = span * Span; i < (span + 1) * Span; i += kLanes) {
           const V rounded = load(group + i) * inverse + kRounder;
           const Quarters codes = low_bytes(U(rounded));
-          std::memcpy(to + i / 4, &codes, sizeof codes);
+          std::memcpy(own + i % kGroup / 4, &codes, sizeof codes);
           totals += (rounded - kRounder) * worth;
         }
         float total = sum_of(totals);
@@ -109,10 +133,35 @@ struct SharedTile {
           const int both = total == total ? int(total) : 0;
           const int second = (both + kSecondPair / 2) >> 12, first = both - second * kSecondPair;
           const int32_t start = Dot::start(center, first, second);
-          std::memcpy(to + kStart + span, &start, sizeof start);
+          std::memcpy(own + kStart + span % kSpans, &start, sizeof start);
           total = first + second;
         }
-        if constexpr (Offsets) to[kTotal + span] = total * scale;
+        if constexpr (kHasOffsets) {
+          to[kTotal + span] = total * scale;
+        } else if constexpr (Offsets) {
+          const int16_t whole = total == total ? int(total) : 0;
+          std::memcpy(reinterpret_cast<char*>(to + totals_at(span / 2)) + span % 2 * 2, &whole, 2);
+        }
+      }
+    }
+  }
+
+  // One row's products with a quad of inputs. The first of a chain is added to `start` instead.
+  template <int Vectors>
+  static HW_INLINE void add_quad(I* sum, const U* codes, U input, bool first, I start) {
+    // Zen 3 is 3% faster when the products come together, and then the additions.
+    I pairs[Vectors];
+    HW_UNROLL
+    for (int v = 0; v < Vectors && Dot::kSumsPairs; ++v)
+      pairs[v] = Dot::multiply_pairs(codes[v], input);
+    HW_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      if constexpr (!Dot::kSumsPairs) {
+        sum[v] = Dot::add(first ? start : sum[v], codes[v], input);
+      } else if (first) {
+        sum[v] = Centered ? Dot::add_pairs(pairs[v], start) : pairs[v];
+      } else {
+        sum[v] = Dot::add_pairs(sum[v], pairs[v]);
       }
     }
   }
@@ -121,12 +170,13 @@ struct SharedTile {
   // `pace(quad)` is called before each quad of inputs.
   template <int Rows, int Panels, class Weights, class Pace>
   static HW_INLINE void step(float* sums, i64 sums_stride, const float* x, Weights* w, Pace pace) {
-    constexpr int kVectors = Panels * kVectorsPerPanel, kQuads = Span / 4;
+    constexpr int kVectors = Panels * kVectorsPerPanel, kQuads = Chain / 4;
     HW_UNROLL
-    for (int span = 0; span < kSpans; ++span) {
+    for (int chain = 0; chain < kGroup / Chain; ++chain) {
+      const int span = chain * Chain / Span;
       I sum[Rows][kVectors];
       HW_UNROLL
-      for (int quad = span * kQuads; quad < (span + 1) * kQuads; ++quad) {
+      for (int quad = chain * kQuads; quad < (chain + 1) * kQuads; ++quad) {
         pace(quad);
         U codes[kVectors];
         HW_UNROLL
@@ -137,28 +187,20 @@ struct SharedTile {
         HW_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const float* row = x + r * kRowWords;
-          const U input = splat_bits(load_bits<uint32_t>(row + quad));
-          HW_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            if (quad % kQuads) {
-              sum[r][v] = Dot::add(sum[r][v], codes[v], input);
-            } else if constexpr (Centered) {
-              sum[r][v] = Dot::add(start(row, span) + I{}, codes[v], input);
-            } else {
-              sum[r][v] = Dot::first(codes[v], input);
-            }
-          }
+          const U input = splat_word(row + quad);
+          add_quad<kVectors>(sum[r], codes, input, quad % kQuads == 0, start(row, span) + I{});
         }
         HW_UNROLL
         for (int p = 0; p < Panels && Rows > 1; ++p) w[p].forget();
       }
+      asm volatile("" : "+r"(sums));  // Or GCC keeps a second copy of them on the stack.
       V scales[kVectors], offsets[kVectors] = {};
       HW_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Weights& panel = w[v / kVectorsPerPanel];
         const i64 col = v % kVectorsPerPanel * kLanes;
-        scales[v] = panel.scale(col, span);
-        if constexpr (Offsets) offsets[v] = centered_offset(panel, col, span);
+        scales[v] = scale_of(panel, col, span);
+        if constexpr (kHasOffsets) offsets[v] = centered_offset(panel, col, span);
       }
       HW_UNROLL
       for (int r = 0; r < Rows; ++r) {
@@ -166,8 +208,8 @@ struct SharedTile {
         const V row_scale = splat(row[kScale]), row_total = splat(total(row, span));
         HW_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          add_span(sums + r * sums_stride + v * kLanes, Dot::total(sum[r][v]),
-                   scales[v] * row_scale, offsets[v], row_total);
+          add_span(sums + r * sums_stride + v * kLanes, sum[r][v], scales[v], row_scale, offsets[v],
+                   row_total);
         }
       }
     }
@@ -187,6 +229,12 @@ struct SharedTile {
                                const char* const* panels, i64 steps, Prefetch prefetching) {
     for (int r = 0; r < Rows && !resume; ++r)
       std::fill_n(sums + r * sums_stride, Panels * kPanel, 0.0f);
+    add_steps<Rows, Panels>(sums, sums_stride, x, panels, steps, prefetching);
+  }
+
+  template <int Rows, int Panels>
+  static HW_INLINE void add_steps(float* sums, i64 sums_stride, const float* x,
+                                  const char* const* panels, i64 steps, Prefetch prefetching) {
     Buffer w[Panels];
     HW_UNROLL
     for (int p = 0; p < Panels; ++p) w[p].data = panels[p];
@@ -212,8 +260,5 @@ struct Tile : SharedTile<Span, (Center * Span > 512), (Center > 0), Offsets> {
     Tile::round_inputs(to, from, type, count, Center);
   }
 };
-
-template <class F>
-using TileOf = Tile<F::kSpan, F::kCenter, F::kOffsets>;
 
 }  // namespace hw::HW_ISA::integer_tile

@@ -4,7 +4,7 @@
 // for each code, so that formats share their tiles. Both ways give the same bits.
 #pragma once
 
-#include "simd/formats/integer_tile.h"
+#include "simd/formats/record_tile.h"
 
 namespace hw::HW_ISA::integer_tile {
 
@@ -32,10 +32,16 @@ void restore(char* buffer, const char* panel, i64 first, i64 count) {
       }
       HW_UNROLL
       for (int span = 0; span < TileOf<F>::kSpans; ++span) {
-        put(Buffer::scale_at(col, span), weights.scale(col, span));
-        if constexpr (F::kOffsets)
+        put(Buffer::scale_at(col, span), TileOf<F>::scale_of(weights, col, span));
+        if constexpr (TileOf<F>::kHasOffsets)
           put(Buffer::offset_at(col, span), centered_offset(weights, col, span));
       }
+    }
+  }
+  if constexpr (F::kIntegerScales) {
+    for (i64 step = 0; step < count; step += kTwoLevelGroups) {
+      TileOf<F>::restore_ending(buffer + TileOf<F>::ending_at(step),
+                                StoredEnding<F>{panel, size_t(first + step)});
     }
   }
 }
@@ -52,6 +58,12 @@ void stream(float* sums, i64 sums_stride, const float* x, const char* const* pan
     for (i64 s = 0; s < streams; ++s)
       lines[line * streams + s] = uintptr_t(panels[s]) + read_ahead + line * kCacheLine;
   }
+  constexpr i64 kWidth = kStreams * kPanel, kLast = kTwoLevelGroups - 1;
+  alignas(64) float integers[Rows * kWidth];
+  if constexpr (F::kIntegerScales) {
+    HW_UNROLL
+    for (i64 i = 0; i < Rows * kWidth; i += kLanes) store(integers + i, V{});
+  }
   for (i64 step = first; step < first + count; ++step, x += TileOf<F>::kWordsPerStep) {
     for (i64 s = 0; s < streams; ++s) {
       const auto fetch = [&](int quad) __attribute__((always_inline)) {
@@ -61,7 +73,15 @@ void stream(float* sums, i64 sums_stride, const float* x, const char* const* pan
           prefetch(lines[s * kLines + i] + step * F::kMeanGroupBytes);
       };
       F weights{{panels[s], size_t(step)}};
-      TileOf<F>::template step<Rows, 1>(sums + s * kPanel, sums_stride, x, &weights, fetch);
+      if constexpr (F::kIntegerScales) {
+        TileOf<F>::template step<Rows, 1>(integers + s * kPanel, kWidth, x, &weights, fetch);
+        if ((step & kLast) < kLast) continue;
+        TileOf<F>::template end_record<Rows>(sums + s * kPanel, sums_stride, integers + s * kPanel,
+                                             kWidth, x - kLast * TileOf<F>::kWordsPerStep,
+                                             StoredEnding<F>{panels[s], size_t(step & ~kLast)});
+      } else {
+        TileOf<F>::template step<Rows, 1>(sums + s * kPanel, sums_stride, x, &weights, fetch);
+      }
     }
   }
 }
@@ -83,11 +103,11 @@ constexpr Reader reader_of(std::integer_sequence<int, Rows...>) {
 template <class Tile>
 class Weights {
  public:
-  static constexpr i64 kBufferBytes = Tile::kPassSteps * Tile::Buffer::kBytes;
-  static constexpr int kStreamSums = Tile::kSums, kStreamRows = kRowsWithDrafts;
+  static constexpr i64 kBufferBytes = Tile::kBufferBytes;
+  static constexpr int kStreamSums = kRegisters / 2, kStreamRows = kRowsWithDrafts;
 
   Weights(const Linear& whole, const Reader& reader)
-      : steps(ceil_div(whole.inputs(), kQuantGroup)),
+      : steps(round_up(ceil_div(whole.inputs(), kQuantGroup), Tile::kPassUnit)),
         step_bytes(reader.step_bytes),
         reader_(reader) {}
 

@@ -155,7 +155,7 @@ HW_NOINLINE void multiply_byte_pairs(i64 rows, float* sums, i64 sums_stride, con
         for (int c = 0; c < kColumnPairs; ++c) {
           const auto twice = [&](i64 at) { return V(vdupq_n_u64(load_bits<uint64_t>(w + at))); };
           const V offset = F::kHasOffsets ? twice(Buffer::offset_at(2 * c, span)) : V{};
-          F::add_span(totals[r][c], sum[r][c], twice(Buffer::scale_at(2 * c, span)) * row_scale,
+          F::add_span(totals[r][c], sum[r][c], twice(Buffer::scale_at(2 * c, span)), row_scale,
                       offset, total);
           if (c % 2) asm volatile("" : "+r"(w) : : "memory");
         }

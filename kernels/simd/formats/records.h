@@ -14,6 +14,7 @@ class Record {
  public:
   static constexpr Coding kCoding{Bits, Groups, Words, Bytes, LaneBytes};
   static constexpr Codebook* kCodebook = nullptr;
+  static constexpr bool kIntegerScales = false;  // See record_tile.h.
   // With its share of the record's words.
   static constexpr i64 kMeanGroupBytes = kCoding.record_bytes() / Groups;
 
