@@ -22,9 +22,14 @@ constexpr int kTilePanels = kLanes == 16 ? 2 : 1;
 // The few-row tile: as many read streams as leave room for the sums of one row, up to four.
 constexpr int kStreams = std::min(4, kRegisters / 2 / kVectorsPerPanel);
 
-// Bytes ahead in each stream: the streams together cover a memory latency at one core's rate.
+// The streams that a thread reads, and the bytes ahead in each that it prefetches. Together they
+// cover a memory latency at one core's rate.
+struct Reading {
+  i64 streams, ahead;
+};
+
 // Zen 4 reads a fifth slower when it is asked for more than about 24 cache lines at a time.
-inline i64 read_ahead() { return is_zen4() ? 256 : 1024; }
+inline Reading several_streams() { return {kStreams, is_zen4() ? 256 : 1024}; }
 
 // A task's rows and columns. Its part of x (for one pass) and its sums fit a 512 KB L2.
 constexpr i64 kTaskRows = 192, kTaskCols = 128;
@@ -47,6 +52,8 @@ struct InPlace {
   // The registers that the few-row tile has for sums, and the rows that it takes in any case.
   // Four rows are a token and three drafts, which are still bound by reading the weights.
   static constexpr int kStreamSums = F::kSums, kStreamRows = 4;
+
+  static Reading reading() { return several_streams(); }
 
   explicit InPlace(const Linear& whole) : steps(whole.packed.shape[1]) {}
 
@@ -200,16 +207,16 @@ class Product : Operands {
   template <int Rows>
   void stream() const {
     const i64 panel_bytes = whole_.packed.stride[0] * size_of(whole_.packed.type);
-    const Streams plan(panels_, panel_bytes, thread_count(), kStreams);
+    const Streams plan(panels_, panel_bytes, thread_count(), reading_.streams);
     const i64 tasks = plan.tasks;
-    about_to_stream({uintptr_t(whole_.packed.data), panels_, panel_bytes, kStreams});
+    about_to_stream({uintptr_t(whole_.packed.data), panels_, panel_bytes, reading_.streams});
     parallel_for(plan.ranges * tasks, [&](i64 task) {
       const i64 range = quotient(task, tasks), last = plan.first_panel(range + 1);
       const i64 first = plan.first_panel(range) + task - range * tasks;
       alignas(64) float sums[Rows * kStreams * kPanel];
       typename Weights::Cursor cursors[kStreams];
       i64 streams = 0;
-      for (; streams < kStreams && first + streams * tasks < last; ++streams)
+      for (; streams < reading_.streams && first + streams * tasks < last; ++streams)
         cursors[streams] = weights_.start(panel_start(first + streams * tasks));
       for (i64 pass = 0; pass < passes_; ++pass) stream_pass<Rows>(sums, cursors, streams, pass);
       for (i64 s = 0; s < streams; ++s) {
@@ -228,8 +235,8 @@ class Product : Operands {
     constexpr int kNarrower = Rows == 1 ? kAtOnce : std::min(2, kAtOnce);
     i64 s = 0;
     const auto take = [&](auto n) __attribute__((always_inline)) {
-      const Prefetch prefetching{read_ahead() * std::min(2, kStreams / n()), weights_.step_bytes,
-                                 non_temporal_pays()};
+      const Prefetch prefetching{reading_.ahead * (reading_.streams >= 2 * n() ? 2 : 1),
+                                 weights_.step_bytes, non_temporal_pays()};
       weights_.template stream<Rows, n()>(sums + s * kPanel, kStreams * kPanel, x_at(pass, 0),
                                           cursors + s, pass * pass_steps_, steps_in(pass),
                                           prefetching);
@@ -284,6 +291,7 @@ class Product : Operands {
   }
 
   const Weights weights_;
+  const Reading reading_ = Weights::reading();
   const i64 steps_ = weights_.steps;
   // Passes of equal depth.
   const i64 pass_steps_ = round_up(ceil_div(steps_, ceil_div(steps_, F::kPassSteps)), F::kPassUnit);

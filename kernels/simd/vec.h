@@ -284,16 +284,18 @@ HW_INLINE void prefetch(uintptr_t address, bool non_temporal = false) {
   non_temporal ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line);
 }
 
-// Whether data that is read once should be fetched with the non-temporal hint. Zen then keeps it
-// out of L3, where the interpreter and the KV cache stay. On Intel the hint skips L2 and its
-// prefetcher.
-inline bool non_temporal_pays() {
+inline bool is_zen4_or_later() {
 #if defined(HW_AVX512)
   return __builtin_cpu_is("amd");
 #else
   return false;
 #endif
 }
+
+// Whether data that is read once should be fetched with the non-temporal hint. Zen then keeps it
+// out of L3, where the interpreter and the KV cache stay. On Intel the hint skips L2 and its
+// prefetcher.
+inline bool non_temporal_pays() { return is_zen4_or_later(); }
 
 // Of its family, it alone has AVX-512.
 inline bool is_zen4() {
@@ -303,5 +305,7 @@ inline bool is_zen4() {
   return false;
 #endif
 }
+
+inline bool is_zen5_or_later() { return is_zen4_or_later() && !is_zen4(); }
 
 }  // namespace hw::HW_ISA

@@ -101,6 +101,8 @@ class Weights {
   // Restoring takes up to 8 registers.
   static constexpr int kStreamSums = kRegisters - 8, kStreamRows = 4;
 
+  static Reading reading() { return several_streams(); }
+
   Weights(const Tensor& packed, i64 inputs)
       : steps(inputs / 2), header_bytes((packed.shape[1] - inputs / kStepInputs) * kStepSize) {}
   explicit Weights(const Linear& whole) : Weights(whole.packed, whole.x.cols()) {}

@@ -104,6 +104,8 @@ struct Weights {
   static constexpr i64 kBufferBytes = Tile::kPassSteps / kRecordInputs * kWidenedBytes;
   static constexpr int kStreamSums = kRegisters / 2, kStreamRows = 4;
 
+  static Reading reading() { return several_streams(); }
+
   explicit Weights(const Linear& whole) : steps(round_up(whole.inputs(), kLineInputs)) {}
 
   static const char* at(const char* panel, i64 step) {

@@ -56,8 +56,10 @@ struct SharedTile {
   static constexpr int kGroup = kQuantGroup, kSpans = kGroup / Span;
   static constexpr bool kHasOffsets = Offsets && !IntegerScales;  // Those that come with each span.
   using Buffer = Restored<kSpans, kHasOffsets>;
-  // The rest hold codes and the steps of a product. The running sums stay in L1.
-  static constexpr int kSums = kLanes == 8 ? 10 : kRegisters / 2;
+  // The rest hold codes and the steps of a product. The running sums stay in L1, except that
+  // AVX-512 has room for a record's integers too.
+  static constexpr int kSums = kLanes == 8 ? 10 : kLanes == 16 ? 12 : kRegisters / 2;
+  static constexpr bool kRunInRegisters = IntegerScales && kLanes == 16;
   // 512 inputs of two restored panels and of a tile's rows fit a 32 KB L1.
   static constexpr i64 kPassSteps = 16, kPassUnit = IntegerScales ? kTwoLevelGroups : 1;
   static constexpr i64 kBufferBytes = kPassSteps * Buffer::kBytes;
@@ -193,7 +195,8 @@ struct SharedTile {
         HW_UNROLL
         for (int p = 0; p < Panels && Rows > 1; ++p) w[p].forget();
       }
-      asm volatile("" : "+r"(sums));  // Or GCC keeps a second copy of them on the stack.
+      if constexpr (!kRunInRegisters || !std::is_same_v<Weights, Buffer>)
+        asm volatile("" : "+r"(sums));  // Or GCC keeps a second copy of them on the stack.
       V scales[kVectors], offsets[kVectors] = {};
       HW_UNROLL
       for (int v = 0; v < kVectors; ++v) {

@@ -9,8 +9,9 @@
 namespace hw::HW_ISA::integer_tile {
 
 // The rows that read the records where they lie. Six have room for their sums in AVX2's registers.
-// More than four have been timed on no other instruction set.
-constexpr int kRowsWithDrafts = kLanes == 8 ? 6 : 4;
+// On Zen 5, eight gain nothing by it. More than four have been timed on no other instruction set.
+constexpr int kRowsWithDrafts =
+    kLanes == 8 || (kLanes == 16 && kHasDot && !matrix::kByteRows) ? 6 : 4;
 
 // Steps [first, first + count) of a panel, as the many-row tile reads them.
 template <class F>
@@ -105,6 +106,10 @@ class Weights {
  public:
   static constexpr i64 kBufferBytes = Tile::kBufferBytes;
   static constexpr int kStreamSums = kRegisters / 2, kStreamRows = kRowsWithDrafts;
+
+  // The streams of `stream` share their load instructions. Zen 5 reads such streams at 0.6 of the
+  // rate of a single one.
+  static Reading reading() { return is_zen5_or_later() ? Reading{1, 8192} : several_streams(); }
 
   Weights(const Linear& whole, const Reader& reader)
       : steps(round_up(ceil_div(whole.inputs(), kQuantGroup), Tile::kPassUnit)),

@@ -158,6 +158,7 @@ struct RecordTile : Sums {
       sum(integers, x, record, i64(kGroups), prefetching);
       prefetching.offset += kGroups * (prefetching.advance - Sums::Buffer::kBytes);
       for (i64 r = 0; r < rows; r += EndedTogether) {
+        HW_UNROLL
         for (int p = 0; p < kTilePanels; ++p) {
           end_record<EndedTogether>(
               sums + r * sums_stride + p * kPanel, sums_stride, integers + r * kWidth + p * kPanel,
