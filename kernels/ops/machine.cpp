@@ -14,7 +14,7 @@ void read_memory(const Tensor& out, const Tensor& words, i64 streams) {
   check_ints(words, "words", {kAny});
   check_dense_rows(words, "words");
   require(words.type == DType::i32, "words must be int32");
-  require(streams >= 1 && streams <= 16, "streams must be from 1 to 16");
+  require(streams >= 1 && streams <= 8, "streams must be from 1 to 8");
   const i64 tasks = 4 * thread_count(), step = round_up(ceil_div(words.cols(), tasks), 16);
   std::atomic<uint32_t> total{0};
   parallel_for(tasks, [&](i64 i) {

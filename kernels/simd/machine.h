@@ -5,11 +5,16 @@
 
 namespace hw::HW_ISA::machine {
 
-inline uint32_t read_memory(const char* data, i64 bytes, i64 streams) {
-  const i64 stretch = bytes / streams / kCacheLine * kCacheLine;
+constexpr int kMostStreams = 8;
+
+// Each stream has load instructions of its own, without which Zen 5 reads at 0.6 of its rate.
+template <int Streams>
+uint32_t read_streams(const char* data, i64 bytes) {
+  const i64 stretch = bytes / Streams / kCacheLine * kCacheLine;
   U lanes{};
   for (i64 at = 0; at < stretch; at += kCacheLine) {
-    for (i64 s = 0; s < streams; ++s) {
+    HW_UNROLL
+    for (int s = 0; s < Streams; ++s) {
       const char* line = data + s * stretch + at;
       prefetch(uintptr_t(line) + 1024);
       HW_UNROLL
@@ -18,7 +23,13 @@ inline uint32_t read_memory(const char* data, i64 bytes, i64 streams) {
   }
   uint32_t total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total ^= lanes[lane];
-  for (i64 at = streams * stretch; at < bytes; at += 4) total ^= load_bits<uint32_t>(data + at);
+  for (i64 at = Streams * stretch; at < bytes; at += 4) total ^= load_bits<uint32_t>(data + at);
+  return total;
+}
+
+inline uint32_t read_memory(const char* data, i64 bytes, i64 streams) {
+  uint32_t total = 0;
+  with_count<kMostStreams>(streams, [&](auto n) { total = read_streams<n()>(data, bytes); });
   return total;
 }
 
