@@ -53,7 +53,7 @@ struct InPlace {
   // Four rows are a token and three drafts, which are still bound by reading the weights.
   static constexpr int kStreamSums = F::kSums, kStreamRows = 4;
 
-  static Reading reading() { return several_streams(); }
+  static Reading reading(i64 /*rows*/) { return several_streams(); }
 
   explicit InPlace(const Linear& whole) : steps(whole.packed.shape[1]) {}
 
@@ -291,7 +291,7 @@ class Product : Operands {
   }
 
   const Weights weights_;
-  const Reading reading_ = Weights::reading();
+  const Reading reading_ = Weights::reading(rows_);
   const i64 steps_ = weights_.steps;
   // Passes of equal depth.
   const i64 pass_steps_ = round_up(ceil_div(steps_, ceil_div(steps_, F::kPassSteps)), F::kPassUnit);

@@ -98,10 +98,11 @@ class Weights {
  public:
   static constexpr i64 step_bytes = kStepSize / 2, kPlainWeights = kStepWeights / 2;
   static constexpr i64 kBufferBytes = Plain::kPassSteps * Plain::kStepBytes;
-  // Restoring takes up to 8 registers.
-  static constexpr int kStreamSums = kRegisters - 8, kStreamRows = 4;
+  // Restoring takes up to 8 registers. With Zen's dot product, 8 rows are still bound by reading.
+  static constexpr int kStreamSums = kRegisters - 8;
+  static constexpr int kStreamRows = kLanes == 16 && Plain::kDot && !Plain::kMatrixRows ? 8 : 4;
 
-  static Reading reading() { return several_streams(); }
+  static Reading reading(i64) { return several_streams(); }
 
   Weights(const Tensor& packed, i64 inputs)
       : steps(inputs / 2), header_bytes((packed.shape[1] - inputs / kStepInputs) * kStepSize) {}

@@ -104,7 +104,7 @@ struct Weights {
   static constexpr i64 kBufferBytes = Tile::kPassSteps / kRecordInputs * kWidenedBytes;
   static constexpr int kStreamSums = kRegisters / 2, kStreamRows = 4;
 
-  static Reading reading() { return several_streams(); }
+  static Reading reading(i64) { return several_streams(); }
 
   explicit Weights(const Linear& whole) : steps(round_up(whole.inputs(), kLineInputs)) {}
 

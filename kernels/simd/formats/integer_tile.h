@@ -59,7 +59,6 @@ struct SharedTile {
   // The rest hold codes and the steps of a product. The running sums stay in L1, except that
   // AVX-512 has room for a record's integers too.
   static constexpr int kSums = kLanes == 8 ? 10 : kLanes == 16 ? 12 : kRegisters / 2;
-  static constexpr bool kRunInRegisters = IntegerScales && kLanes == 16;
   // 512 inputs of two restored panels and of a tile's rows fit a 32 KB L1.
   static constexpr i64 kPassSteps = 16, kPassUnit = IntegerScales ? kTwoLevelGroups : 1;
   static constexpr i64 kBufferBytes = kPassSteps * Buffer::kBytes;
@@ -169,8 +168,8 @@ struct SharedTile {
   }
 
   // sums[Rows, Panels * kPanel] += one group of x[Rows] @ one group of each panel
-  // `pace(quad)` is called before each quad of inputs.
-  template <int Rows, int Panels, class Weights, class Pace>
+  // `pace(quad)` is called before each quad of inputs. `InRegisters` says that `sums` fit there.
+  template <int Rows, int Panels, bool InRegisters = false, class Weights, class Pace>
   static HW_INLINE void step(float* sums, i64 sums_stride, const float* x, Weights* w, Pace pace) {
     constexpr int kVectors = Panels * kVectorsPerPanel, kQuads = Chain / 4;
     HW_UNROLL
@@ -195,8 +194,8 @@ struct SharedTile {
         HW_UNROLL
         for (int p = 0; p < Panels && Rows > 1; ++p) w[p].forget();
       }
-      if constexpr (!kRunInRegisters || !std::is_same_v<Weights, Buffer>)
-        asm volatile("" : "+r"(sums));  // Or GCC keeps a second copy of them on the stack.
+      // Or GCC keeps a second copy of them on the stack.
+      if constexpr (!InRegisters) asm volatile("" : "+r"(sums));
       V scales[kVectors], offsets[kVectors] = {};
       HW_UNROLL
       for (int v = 0; v < kVectors; ++v) {
@@ -244,7 +243,7 @@ struct SharedTile {
     uintptr_t ahead = uintptr_t(panels[0]) + prefetching.offset;
     const i64 apart = uintptr_t(panels[Panels - 1]) - uintptr_t(panels[0]) + prefetching.skew;
     for (uintptr_t line = ahead; steps > 0; --steps, x += kWordsPerStep) {
-      step<Rows, Panels>(sums, sums_stride, x, w, [](int) {});
+      step<Rows, Panels, IntegerScales && kLanes == 16>(sums, sums_stride, x, w, [](int) {});
       // Only the lines that start within this step's share.
       for (ahead += prefetching.advance; line < ahead; line += kCacheLine) {
         HW_UNROLL

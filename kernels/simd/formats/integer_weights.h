@@ -8,10 +8,13 @@
 
 namespace hw::HW_ISA::integer_tile {
 
-// The rows that read the records where they lie. Six have room for their sums in AVX2's registers.
-// On Zen 5, eight gain nothing by it. More than four have been timed on no other instruction set.
-constexpr int kRowsWithDrafts =
-    kLanes == 8 || (kLanes == 16 && kHasDot && !matrix::kByteRows) ? 6 : 4;
+// The rows that read several streams of records where they lie. Six have room for their sums in
+// AVX2's registers. More than four have been timed on no other instruction set.
+constexpr int kRowsInStreams = kLanes == 8 ? 6 : 4;
+
+// With Zen's AVX-512, a token and seven drafts read a single stream.
+constexpr bool kHasSingleStream = kLanes == 16 && kHasDot && !matrix::kByteRows;
+constexpr int kRowsWithDrafts = kHasSingleStream ? 8 : kRowsInStreams;
 
 // Steps [first, first + count) of a panel, as the many-row tile reads them.
 template <class F>
@@ -47,11 +50,61 @@ void restore(char* buffer, const char* panel, i64 first, i64 count) {
   }
 }
 
-// The few-row tile, on steps [first, first + count) of each of `streams` panels.
+// The cache lines that one of F's groups takes.
+template <class F>
+constexpr int kGroupLines = ceil_div(F::kMeanGroupBytes, kCacheLine);
+
+// Prefetches this quad's share of a group's lines. `address(i)` gives line i.
+template <class F, class Address>
+HW_INLINE void prefetch_share(int quad, Address address) {
+  constexpr int kLines = kGroupLines<F>, kQuads = kQuantGroup / 4;
+  const int begin = kLines * quad / kQuads, end = kLines * (quad + 1) / kQuads;
+  HW_UNROLL
+  for (int i = begin; i < end; ++i) prefetch(address(i));
+}
+
+// The few-row tile, on steps [first, first + count) of one panel. Its sums stay in registers.
 template <class F, int Rows>
-void stream(float* sums, i64 sums_stride, const float* x, const char* const* panels, i64 streams,
-            i64 first, i64 count, i64 read_ahead) {
-  constexpr int kLines = ceil_div(F::kMeanGroupBytes, kCacheLine), kQuads = kQuantGroup / 4;
+HW_INLINE void single_stream(float* sums, i64 sums_stride, const float* x, const char* panel,
+                             size_t first, size_t count, i64 read_ahead) {
+  using Tile = TileOf<F>;
+  uintptr_t ahead = uintptr_t(panel) + first * F::kMeanGroupBytes + read_ahead;
+  alignas(64) float own[Rows * kPanel];
+  const auto add_steps = [&](const char* start, size_t begin,
+                             size_t end) __attribute__((always_inline)) {
+    const auto fetch = [&](int quad) __attribute__((always_inline)) {
+      prefetch_share<F>(quad, [&](int line) { return ahead + line * kCacheLine; });
+    };
+    for (size_t step = begin; step < end; ++step) {
+      F weights{{start, step}};
+      Tile::template step<Rows, 1, true>(own, kPanel, x, &weights, fetch);
+      x += Tile::kWordsPerStep, ahead += F::kMeanGroupBytes;
+    }
+  };
+  HW_UNROLL
+  for (int r = 0; r < Rows; ++r)
+    store(own + r * kPanel, F::kIntegerScales ? V{} : load(sums + r * sums_stride));
+  if constexpr (F::kIntegerScales) {
+    for (size_t step = first; step < first + count; step += kTwoLevelGroups) {
+      const char* record = panel + step * F::kMeanGroupBytes;
+      const float* inputs = x;
+      add_steps(record, 0, kTwoLevelGroups);
+      Tile::template end_record<Rows>(sums, sums_stride, own, kPanel, inputs,
+                                      StoredEnding<F>{record, 0});
+    }
+  } else {
+    add_steps(panel, first, first + count);
+    HW_UNROLL
+    for (int r = 0; r < Rows; ++r) store(sums + r * sums_stride, load(own + r * kPanel));
+  }
+}
+
+// The same on each of `streams` panels, which take their steps in turn.
+template <class F, int Rows>
+HW_INLINE void alternate_streams(float* sums, i64 sums_stride, const float* x,
+                                 const char* const* panels, i64 streams, i64 first, i64 count,
+                                 i64 read_ahead) {
+  constexpr int kLines = kGroupLines<F>;
   // Memory is fastest when the streams ask for one line each in turn, at an even pace. These are
   // the lines of their first step, in that order.
   uintptr_t lines[kStreams * kLines];
@@ -68,10 +121,8 @@ void stream(float* sums, i64 sums_stride, const float* x, const char* const* pan
   for (i64 step = first; step < first + count; ++step, x += TileOf<F>::kWordsPerStep) {
     for (i64 s = 0; s < streams; ++s) {
       const auto fetch = [&](int quad) __attribute__((always_inline)) {
-        const int begin = kLines * quad / kQuads, end = kLines * (quad + 1) / kQuads;
-        HW_UNROLL
-        for (int i = begin; i < end; ++i)
-          prefetch(lines[s * kLines + i] + step * F::kMeanGroupBytes);
+        prefetch_share<F>(quad,
+                          [&](int i) { return lines[s * kLines + i] + step * F::kMeanGroupBytes; });
       };
       F weights{{panels[s], size_t(step)}};
       if constexpr (F::kIntegerScales) {
@@ -85,6 +136,17 @@ void stream(float* sums, i64 sums_stride, const float* x, const char* const* pan
       }
     }
   }
+}
+
+template <class F, int Rows>
+void stream(float* sums, i64 sums_stride, const float* x, const char* const* panels, i64 streams,
+            i64 first, i64 count, i64 read_ahead) {
+  if constexpr (kHasSingleStream) {
+    if (streams == 1)
+      return single_stream<F, Rows>(sums, sums_stride, x, *panels, first, count, read_ahead);
+  }
+  if constexpr (Rows <= kRowsInStreams)
+    alternate_streams<F, Rows>(sums, sums_stride, x, panels, streams, first, count, read_ahead);
 }
 
 // All that is compiled apart for each format.
@@ -107,9 +169,12 @@ class Weights {
   static constexpr i64 kBufferBytes = Tile::kBufferBytes;
   static constexpr int kStreamSums = kRegisters / 2, kStreamRows = kRowsWithDrafts;
 
-  // The streams of `stream` share their load instructions. Zen 5 reads such streams at 0.6 of the
-  // rate of a single one.
-  static Reading reading() { return is_zen5_or_later() ? Reading{1, 8192} : several_streams(); }
+  // Alternating streams share their load instructions, and Zen 5 then reads at 0.6 of its rate.
+  static Reading reading(i64 rows) {
+    if (is_zen5_or_later()) return {1, 8192};
+    const Reading several = several_streams();
+    return rows <= kRowsInStreams ? several : Reading{1, several.streams * several.ahead};
+  }
 
   Weights(const Linear& whole, const Reader& reader)
       : steps(round_up(ceil_div(whole.inputs(), kQuantGroup), Tile::kPassUnit)),
