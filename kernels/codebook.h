@@ -13,6 +13,11 @@ struct Codebook {
   const int inputs;
   bool loaded = false;
   alignas(64) uint32_t entries[kMostEntries] = {};
+
+  // The same in 16 bits, for IQ2 and IQ3, whose places have 2 and 3 bits. The upper half of an
+  // entry is moved down by this many, into the bits that the lower half does not use.
+  static constexpr int fold(int inputs) { return inputs == 8 ? 14 : 12; }
+  alignas(64) uint16_t folded[kMostEntries] = {};
 };
 
 // Every instruction set reads the same ones.

@@ -48,6 +48,7 @@ void load_codebook(i64 tag, const Tensor& entries) {
     for (int i = 0; i < book->inputs; ++i)
       word |= in_range(*entries.at<uint8_t>(entry, i), 8, "place") << (i % 4 * 8 + i / 4 * 4);
     book->entries[entry] = word;
+    book->folded[entry] = word | word >> Codebook::fold(book->inputs);
   }
   book->loaded = true;
 }

@@ -45,6 +45,18 @@ HW_INLINE Shorts load_signed_bytes(const void* from) {
 #endif
 }
 
+// One unsigned byte for each lane, in the first half of the shorts and again in the second.
+HW_INLINE Shorts load_bytes_twice(const char* from) {
+#if defined(HW_AVX512)
+  const __m256i twice = _mm256_broadcastsi128_si256(load_bits<__m128i>(from));
+  return Shorts(_mm512_maskz_cvtepu8_epi16(0xffffffff, twice));
+#else
+  Shorts twice{};
+  for (int i = 0; i < 2 * kLanes; ++i) twice[i] = uint8_t(from[i % kLanes]);
+  return twice;
+#endif
+}
+
 // In each 16 bytes, table[index] for indices below 16.
 HW_INLINE Chars look_up(const char* table, Chars indices) {
 #if defined(HW_AVX512)
@@ -86,6 +98,38 @@ HW_INLINE U gather(const uint32_t* table, const Index* indices) {
   HW_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[indices[lane]];
   return found;
+#endif
+}
+
+// table[index] in each short, for indices below `Entries`, which is 64 times a power of two.
+// AVX-512 searches 64 entries at once, and each higher bit of an index chooses between two
+// searches.
+template <int Entries>
+HW_INLINE Shorts look_up_shorts(const uint16_t* table, Shorts indices) {
+#if defined(HW_AVX512)
+  if constexpr (Entries == 64) {
+    return Shorts(_mm512_permutex2var_epi16(load_bits<__m512i>(table), __m512i(indices),
+                                            load_bits<__m512i>(table + 32)));
+  } else {
+    constexpr int kHalf = Entries / 2;
+    const __mmask32 upper = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(kHalf));
+    return Shorts(_mm512_mask_blend_epi16(upper, __m512i(look_up_shorts<kHalf>(table, indices)),
+                                          __m512i(look_up_shorts<kHalf>(table + kHalf, indices))));
+  }
+#else
+  Shorts found{};
+  for (int i = 0; i < 2 * kLanes; ++i) found[i] = table[indices[i]];
+  return found;
+#endif
+}
+
+// The first or the second half of the shorts, one in each lane.
+template <int Half>
+HW_INLINE U extend_half(Shorts shorts) {
+#if defined(HW_AVX512)
+  return extend(Halves(_mm512_maskz_extracti64x4_epi64(0xff, __m512i(shorts), Half)));
+#else
+  return extend(load_bits<Halves>(reinterpret_cast<const Halves*>(&shorts) + Half));
 #endif
 }
 

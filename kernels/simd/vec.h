@@ -45,6 +45,9 @@ constexpr bool kHasAmx = true;
 constexpr bool kHasAmx = false;
 #endif
 
+// The instruction set of Zen 4 and later, and of few other processors.
+constexpr bool kZenAvx512 = kLanes == 16 && kHasDot && !kHasAmx;
+
 constexpr i64 kCacheLine = 64;
 
 typedef float V __attribute__((vector_size(kLanes * 4)));

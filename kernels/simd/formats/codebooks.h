@@ -43,7 +43,22 @@ class Indexed : public Record<Signs, 8, Words, ceil_div(T::kEntries * (8 + HighB
 
   HW_INLINE Indexed(const char* panel, size_t group)
       : Indexed::Record(panel, group), group_(group % 8) {
-    if constexpr (HighBits > 0) {
+    if constexpr (kFolded) {
+      HW_UNROLL
+      for (int i = 0; i < kEntries; i += 2) {
+        Shorts indices = load_signed_bytes(bytes(i)) & 255;
+        if constexpr (HighBits > 0) {
+          // Both entries have their high bits in one byte.
+          const Shorts high = load_bytes_twice(bytes(kEntries + i * HighBits / 8));
+          Shorts shifts;
+          HW_UNROLL
+          for (int j = 0; j < 2 * kLanes; ++j) shifts[j] = 8 - (i + j / kLanes) * HighBits % 8;
+          indices |= high << shifts & int16_t((256 << HighBits) - 256);
+        }
+        const Shorts found = look_up_shorts<(256 << HighBits)>(Book->folded, indices);
+        folded_[i] = extend_half<0>(found), folded_[i + 1] = extend_half<1>(found);
+      }
+    } else if constexpr (HighBits > 0) {
       HW_UNROLL
       for (int i = 0; i < kEntries; ++i) {
         HW_UNROLL
@@ -60,6 +75,7 @@ class Indexed : public Record<Signs, 8, Words, ceil_div(T::kEntries * (8 + HighB
   HW_INLINE U codes(i64 col, int quad) const {
     U codes =
         kEntries == 8 ? entry(quad, col) : entry(quad / 2, col) >> quad % 2 * 4 & this->mask(4);
+    if constexpr (kFolded) codes &= this->mask(T::kBits - 1);
     if constexpr (Signs) {
       const int shift = quad - (T::kBits - 1);
       const U signs = shift < 0 ? this->line(0, col) << -shift : this->line(0, col) >> shift;
@@ -80,13 +96,21 @@ class Indexed : public Record<Signs, 8, Words, ceil_div(T::kEntries * (8 + HighB
  private:
   static constexpr int kEntries = T::kEntries;
 
+  // Zen searches a codebook faster than it gathers from one, but IQ1's is too long for that.
+  static constexpr bool kFolded = kZenAvx512 && Signs;
+
+  HW_INLINE const char* bytes(int index) const {
+    return this->codes_ + this->kCoding.code_bytes() + index * kPanel;
+  }
+
   HW_INLINE U entry(int i, i64 col) const {
+    if constexpr (kFolded) return folded_[i] | folded_[i] << Codebook::fold(kQuantGroup / kEntries);
     if constexpr (HighBits > 0) return gather(Book->entries, indices_[i] + col);
-    const char* bytes = this->codes_ + this->kCoding.code_bytes() + i * kPanel + col;
-    return gather(Book->entries, reinterpret_cast<const uint8_t*>(bytes));
+    return gather(Book->entries, reinterpret_cast<const uint8_t*>(bytes(i) + col));
   }
 
   uint32_t indices_[kEntries][kPanel];
+  U folded_[kEntries];
 };
 
 // The last byte is the group's odd number. With two spans, it has n of 2n + 1 in each nibble.

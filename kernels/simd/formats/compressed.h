@@ -100,7 +100,7 @@ class Weights {
   static constexpr i64 kBufferBytes = Plain::kPassSteps * Plain::kStepBytes;
   // Restoring takes up to 8 registers. With Zen's dot product, 8 rows are still bound by reading.
   static constexpr int kStreamSums = kRegisters - 8;
-  static constexpr int kStreamRows = kLanes == 16 && Plain::kDot && !Plain::kMatrixRows ? 8 : 4;
+  static constexpr int kStreamRows = kZenAvx512 ? 8 : 4;
 
   static Reading reading(i64) { return several_streams(); }
 

@@ -13,8 +13,7 @@ namespace hw::HW_ISA::integer_tile {
 constexpr int kRowsInStreams = kLanes == 8 ? 6 : 4;
 
 // With Zen's AVX-512, a token and seven drafts read a single stream.
-constexpr bool kHasSingleStream = kLanes == 16 && kHasDot && !matrix::kByteRows;
-constexpr int kRowsWithDrafts = kHasSingleStream ? 8 : kRowsInStreams;
+constexpr int kRowsWithDrafts = kZenAvx512 ? 8 : kRowsInStreams;
 
 // Steps [first, first + count) of a panel, as the many-row tile reads them.
 template <class F>
@@ -141,7 +140,7 @@ HW_INLINE void alternate_streams(float* sums, i64 sums_stride, const float* x,
 template <class F, int Rows>
 void stream(float* sums, i64 sums_stride, const float* x, const char* const* panels, i64 streams,
             i64 first, i64 count, i64 read_ahead) {
-  if constexpr (kHasSingleStream) {
+  if constexpr (kZenAvx512) {
     if (streams == 1)
       return single_stream<F, Rows>(sums, sums_stride, x, *panels, first, count, read_ahead);
   }
