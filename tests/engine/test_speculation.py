@@ -367,7 +367,9 @@ def test_what_each_source_drafts_on_a_real_model():
         assert accepted("d", params=scored(20, ignore_eos=False, structured_outputs=endless))[1]
     with engine(SMOL, **ALWAYS) as llm:
         copy_the_weights(llm)
-        assert accepted("a")[1] >= 14
+        # One answer is too small a sample, since its text differs between instruction sets.
+        prompts = story, "def quicksort(items):", "To bake bread, first", "Water boils because"
+        assert sum(accepted(prompt, prompt)[1] for prompt in prompts) >= 14 * len(prompts)
 
 
 @full
