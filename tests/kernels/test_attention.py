@@ -205,14 +205,17 @@ def one_request(query, cache, value_size, **options):
 @pytest.mark.parametrize(
     ("size", "value_size", "latent"), [(576, 512, True), (13, 9, True), (7, 20, False)]
 )
-def test_values_of_another_size_than_keys(rng, dtype, size, value_size, latent):
+def test_values_of_another_size_than_keys(request, rng, dtype, size, value_size, latent):
     query, key = strided(rng, 9, 5, size, dtype=dtype), strided(rng, 100, 1, size, dtype=dtype)
     value = key[..., :value_size] if latent else strided(rng, 100, 1, value_size, dtype=dtype)
     halves = (value, key[..., value_size:]) if latent else (key, value)
     cache = key.new_empty(1, 1, 100, sum(half.shape[-1] for half in halves))
     ops.write_kv(cache, *halves, torch.arange(100))
     out = one_request(query, cache, value_size)
-    if (size, dtype) != (576, torch.bfloat16):  # The tests below have that case.
+    isa = request.node.callspec.params["remote"].split("-")[1]
+    # These instruction sets round such latents to integers, whose error the tests below bound.
+    rounds = isa in ("avx2", "avx2_vnni", "avx512", "avx512_vnni")
+    if not rounds or (size, dtype) != (576, torch.bfloat16):
         assert_attended(out, partial(reference, scale=0.1), query, key, value)
     assert torch.equal(one_request(query[-1:], cache, value_size), out[-1:])
 
