@@ -185,6 +185,18 @@ HW_INLINE U separate_shorts(U words) {
 #endif
 }
 
+// Element `index` of each lane's 32-bit word, as a float.
+template <class T>
+HW_INLINE U element_of(U words, int index) {
+  if constexpr (std::is_same_v<T, float>) return words;
+  if constexpr (std::is_same_v<T, F16>) {
+    const U sorted = separate_shorts(words);
+    return U(from_f16(
+        load_bits<Halves>(reinterpret_cast<const char*>(&sorted) + index * sizeof(Halves))));
+  }
+  return U(index ? second_of_pairs(words) : first_of_pairs(words));
+}
+
 // Whether dot_shorts is a product and then an addition.
 #if (defined(HW_AVX2) || defined(HW_AVX512)) && !defined(HW_VNNI)
 constexpr bool kShortsAddApart = true;

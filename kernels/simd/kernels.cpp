@@ -1,14 +1,15 @@
 // All but the matrix products, compiled once for each vector width, into the namespace that HW_ISA
 // names.
+#include "simd/adapters.h"
 #include "simd/attention.h"
 #include "simd/convolution.h"
 #include "simd/elementwise.h"
-#include "simd/indexed.h"
 #include "simd/machine.h"
 #include "simd/quantize.h"
 #include "simd/rows.h"
 #include "simd/sampling.h"
 #include "simd/scan.h"
+#include "simd/weighted_sum.h"
 
 namespace hw::HW_ISA {
 
@@ -23,8 +24,8 @@ const Kernels table = {
     .arithmetic = rows::arithmetic,
     .convert = rows::convert,
     .sum = rows::sum,
-    .multiply_by_index = indexed::multiply,
-    .weighted_sum = indexed::weighted_sum,
+    .multiply_by_index = adapters::multiply,
+    .weighted_sum = rows::weighted_sum,
     .gate = rows::gate,
     .convolve = convolution::run,
     .scan = scan::run,

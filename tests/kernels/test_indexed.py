@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,16 +12,18 @@ from tests.kernels.values import assert_close, stack, strided
 
 
 def test_each_token_is_multiplied_by_its_own_adapter(rng, dtype):
-    for inputs, outputs, add in ((1, 1, False), (70, 9, False), (8, 600, True), (33, 257, True)):
-        tokens = rng.randint(1, 12)
+    shapes = (1, 1), (70, 9), (8, 600), (33, 257), (24, 1100), (17, 1030)
+    for (inputs, outputs), add in itertools.product(shapes, (False, True)):
+        tokens = rng.randint(1, 40)
         x, weights = (
             strided(rng, tokens, inputs, dtype=torch.float32),
             strided(rng, 3, outputs, inputs, dtype=dtype),
         )
-        out, indices = strided(rng, tokens, outputs, dtype=dtype), torch.randint(-1, 3, (tokens,))
-        product = (weights.double()[indices] @ x.double()[..., None])[..., 0] * (indices >= 0)[
-            :, None
-        ]
+        out = strided(rng, tokens, outputs, dtype=dtype)
+        # As in a batch, where a prompt's tokens have one adapter.
+        indices = torch.randint(-1, 3, (tokens,)).repeat_interleave(rng.randint(1, 7))[:tokens]
+        product = (x.double() @ weights.double().mT)[indices, range(tokens)]
+        product *= indices[:, None] >= 0
         expected = product / 2 + out.double() * add
         ops.multiply_by_index(out, x, weights, indices, 0.5, add)
         assert_close(out, expected, 1e-5)

@@ -47,15 +47,17 @@ def test_products(rng, dtype, bits, set_threads):
 @pytest.mark.parametrize("bits", [None, 4])
 def test_experts_adapters_and_norms(rng, bits, set_threads):
     ups, downs = stack(torch.randn(4, 40, 37), bits), stack(torch.randn(4, 37, 20), bits)
-    adapters = torch.randn(2, 37, 37)
+    first, second = torch.randn(2, 8, 37), torch.randn(2, 37, 8)
 
     def layer(x, logits, indices):
         x = ops.layer_norm(x, None, None, 1e-5)
         out = ops.experts(x, ups, downs, 20, *ops.route(logits, 3, True), Activation.SILU)
-        ops.multiply_by_index(out, x, adapters, indices, 0.5, add=True)
+        ops.multiply_by_index(low := x.new_empty(len(x), 8), x, first, indices)
+        ops.multiply_by_index(out, low, second, indices, 0.5, add=True)
         return ops.rms_norm(out, None, 1e-5)
 
     inputs = torch.randn(50, 37), torch.randn(50, 4), torch.randint(-1, 2, (50,))
+    inputs[2][20:45] = 1
     check_rows(rng, set_threads, layer, *inputs)
 
 
@@ -81,8 +83,8 @@ def test_long_rows_that_are_cut_into_parts(rng, set_threads):
 class Context:
     """One request's keys and values, in a cache that it shares with a neighbour's."""
 
-    def __init__(self, rng, dtype, length, eight_bits=False, size=None, **options):
-        self.size, group = size or rng.choice([6, 16, 24]), rng.choice([1, 3, 5])
+    def __init__(self, rng, dtype, length, eight_bits=False, size=None, group=None, **options):
+        self.size, group = size or rng.choice([6, 16, 24]), group or rng.choice([1, 3, 5])
         self.cache = torch.randn(2 * length // 16 + 2, 1, 16, 2 * self.size).to(dtype)
         if eight_bits:
             halves = self.cache.view(-1, 1, 2 * self.size).chunk(2, -1)
@@ -114,6 +116,7 @@ class Context:
         {"eight_bits": True},
         {"eight_bits": True, "size": 72, "window": 110},
         {"size": 64},
+        {"size": 8, "group": 21, "window": 110},  # A whole vector of heads, and some more.
     ],
     ids=lambda options: "-".join(options) or "plain",
 )

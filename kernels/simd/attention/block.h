@@ -57,6 +57,16 @@ class Prefetcher {
   i64 done_ = 0, at_ = 0;
 };
 
+// Writes `count` columns of the kLanes rows as rows of `to`, and up to three more.
+inline void transpose(float* to, i64 stride, const float* const* rows, i64 count) {
+  for (i64 at = 0; at < count; at += 4, to += 4 * stride) {
+    U columns[4];
+    load_transposed(columns, rows, at);
+    HW_UNROLL
+    for (int c = 0; c < 4; ++c) store(to + c * stride, V(columns[c]));
+  }
+}
+
 // Those of one block's tokens, in an 8-bit cache.
 struct Scales {
   float key[kBlock], value[kBlock];

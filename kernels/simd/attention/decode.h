@@ -14,6 +14,9 @@ inline i64 result_stride(const Batch& b) { return softmax_place(b) + 16; }
 
 // The keys of a block that were scored, and among them those that the queries see.
 struct Keys {
+  Keys(i64 first, i64 last)
+      : begin(first / kScored * kScored), end(round_up(last, kScored)), first(first), last(last) {}
+
   i64 begin, end, first, last;
 };
 
@@ -75,15 +78,12 @@ V round_weights(float* to, float* weights, Keys keys, const Scales& scales) {
   return step;
 }
 
-// The results of one block, for `Heads` heads from the task's row `row`. The first heads read the
-// scales, as they come to each key.
+// The scores of one block for `Heads` heads. The first heads read the scales, as they come to each
+// key.
 template <class A, int Heads, class T>
-void attend_block(const Batch& b, const Task& task, i64 row, const Queries& queries, float* results,
-                  const Block<T>& block, Scales& scales, bool has_scales, Prefetcher<T>& ahead) {
-  const i64 stride = result_stride(b);
-  const Keys keys{block.first / kScored * kScored, round_up(block.last, kScored), block.first,
-                  block.last};
-  alignas(64) float scores[Heads * kBlock], rounded[Heads * kBlock];
+void score_block(const Batch& b, float* scores, const Queries& queries, const Block<T>& block,
+                 Scales& scales, bool has_scales, Prefetcher<T>& ahead) {
+  const Keys keys(block.first, block.last);
   if constexpr (kOnAmx<A>) amx::configure(Heads, amx::kWords);
   for (i64 t = keys.begin; t < keys.end; t += kScored) {
     if constexpr (kQuantized<A>) {
@@ -95,6 +95,15 @@ void attend_block(const Batch& b, const Task& task, i64 row, const Queries& quer
       score_floats<A, Heads>(b, scores + t, queries, block.tokens + t, ahead);
     }
   }
+}
+
+// Turns those scores into the block's results, for the heads from the task's row `row`.
+template <class A, int Heads, class T>
+void weigh_block(const Batch& b, const Task& task, i64 row, float* scores, float* results,
+                 const Block<T>& block, const Scales& scales, Prefetcher<T>& ahead) {
+  const i64 stride = result_stride(b);
+  const Keys keys(block.first, block.last);
+  alignas(64) float rounded[Heads * kBlock];
   for (int h = 0; b.bias && h < Heads; ++h) {
     b.add_bias(scores + h * kBlock + keys.first, 1, task, task.first_row + row + h,
                block.start + keys.first, keys.last - keys.first);
@@ -133,7 +142,7 @@ class TaskQueries {
  public:
   // With room for whatever channel a damaged outlier names.
   static i64 floats(const Batch& b, i64 rows) {
-    return rows * (b.query_words<A>() + 2) +
+    return rows * ((1 + kAcrossHeads<A>)*b.query_words<A>() + 2) +
            kHasOutliers<A> * (rows * b.parts[0].size + kChannelNumbers) * 4;
   }
 
@@ -141,7 +150,8 @@ class TaskQueries {
       : stride_(b.query_words<A>()),
         channels_(kHasOutliers<A> ? b.parts[0].size : 0),
         words_(memory),
-        by_channel_(reinterpret_cast<U4*>(memory + task.rows * stride_)),
+        columns_(memory + task.rows * stride_),
+        by_channel_(reinterpret_cast<U4*>(columns_ + kAcrossHeads<A> * task.rows * stride_)),
         steps_(reinterpret_cast<QuerySteps*>(by_channel_ + task.rows * channels_)) {
     for (i64 row = task.rows - 1; row >= 0; --row) {
       alignas(64) int32_t integers[kMaxHeadSize];
@@ -153,7 +163,15 @@ class TaskQueries {
         own[c] = U4{uint32_t(integers[c]), later[0], later[1], later[2]};
       }
     }
+    for (i64 row = 0; kAcrossHeads<A> && row + kLanes <= task.rows; row += kLanes) {
+      const float* rows[kLanes];
+      for (int i = 0; i < kLanes; ++i) rows[i] = words_ + (row + i) * stride_;
+      transpose(columns_ + row * stride_, kLanes, rows, stride_);
+    }
   }
+
+  // The vector of rows from `row`, which is a multiple of kLanes, with a row in each lane.
+  const float* columns(i64 row) const { return columns_ + row * stride_; }
 
   Queries from(i64 row) const {
     return {words_ + row * stride_, stride_, steps_ + row, by_channel_ + row * channels_};
@@ -161,7 +179,7 @@ class TaskQueries {
 
  private:
   const i64 stride_, channels_;
-  float* const words_;
+  float *const words_, *const columns_;
   U4* const by_channel_;
   QuerySteps* const steps_;
 };
@@ -189,10 +207,21 @@ void attend_rows(const Batch& b, const Task& task, const TaskQueries<A>& queries
     }
     const bool whole = first == block.first && last == block.last;
     if (!whole) (part = block).keep(first, last);
-    for (i64 h = start; h < start + span; h += kHeads<A>) {
+    const Block<T>& seen = whole ? block : part;
+    alignas(64) float scores[(kAcrossHeads<A> ? kLanes : kHeads<A>)*kBlock];
+    for (i64 h = start, scored = start; h < start + span; h += kHeads<A>) {
+      if constexpr (kAcrossHeads<A>) {
+        if (h % kLanes == 0 && h + kLanes <= start + span) {
+          score_across_heads<A>(b, scores, queries.columns(h), seen.tokens, ahead);
+          scored = h + kLanes;
+        }
+      }
+      float* const own = h < scored ? scores + h % kLanes * kBlock : scores;
       with_count<kHeads<A>>(start + span - h, [&](auto heads) {
-        attend_block<A, heads()>(b, task, task.first_row + h, queries.from(h), results + h * stride,
-                                 whole ? block : part, scales, h > start, ahead);
+        if (h >= scored)
+          score_block<A, heads()>(b, own, queries.from(h), seen, scales, h > start, ahead);
+        weigh_block<A, heads()>(b, task, task.first_row + h, own, results + h * stride, seen,
+                                scales, ahead);
       });
     }
   }

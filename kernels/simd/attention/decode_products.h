@@ -8,7 +8,11 @@ namespace hw::HW_ISA::attention::decode {
 
 // The heads that share each load of a key or a value.
 template <class A>
-constexpr int kHeads = 4 / A::kPlanes;
+constexpr int kHeads = kZenAvx512 && kPaired<A> ? 8 : 4 / A::kPlanes;
+
+// Whether a vector of heads is scored with score_across_heads.
+template <class A>
+constexpr bool kAcrossHeads = kZenAvx512 && kPaired<A>;
 
 // Keys scored at once. Two vectors of them share each broadcast of the query.
 constexpr int kScored = 2 * kLanes;
@@ -21,18 +25,6 @@ struct Queries {
   const QuerySteps* steps;
   const U4* by_channel;  // With an 8-bit cache, each channel's integer for each of the heads.
 };
-
-// Element `index` of each lane's 32-bit word.
-template <class T>
-HW_INLINE U element_of(U words, int index) {
-  if constexpr (std::is_same_v<T, float>) return words;
-  if constexpr (std::is_same_v<T, F16>) {
-    const U sorted = separate_shorts(words);
-    return U(from_f16(
-        load_bits<Halves>(reinterpret_cast<const char*>(&sorted) + index * sizeof(Halves))));
-  }
-  return U(index ? second_of_pairs(words) : first_of_pairs(words));
-}
 
 // The keys are transposed into the lanes, so that each sum is one chain, as it is in prefill.
 template <class A, int Heads, class T>
@@ -77,7 +69,41 @@ void score_floats(const Batch& b, float* scores, const Queries& queries, const T
   }
 }
 
-// The same, with the queries as AMX's left operand and the keys, transposed, as its right.
+// The same for a whole block and kLanes heads, whose queries are in the lanes of `columns`. The
+// keys are then broadcast from where they lie, which spares transposing them for every few heads.
+template <class A, class T>
+HW_NOINLINE void score_across_heads(const Batch& b, float* scores, const float* columns,
+                                    const T* const* keys, Prefetcher<T>& ahead) {
+  // Enough chains to hide their latency, and few enough for their addresses to stay in registers.
+  constexpr int kKeys = 12, kPacedWords = 16;
+  static_assert(kBlock % kKeys == 0);
+  alignas(64) float by_key[kBlock][kLanes];
+  const i64 words = b.size / A::kPerWord;
+  for (int first = 0; first < kBlock; first += kKeys) {
+    V sum[kKeys] = {};
+    for (i64 word = 0; word < words;) {
+      ahead.advance(kLanes / kHeads<A> * kKeys * kPacedWords * A::kPerWord);
+      for (const i64 end = std::min(words, word + kPacedWords); word < end; ++word) {
+        const U query = load_bits<U>(columns + word * kLanes);
+        HW_UNROLL
+        for (int t = 0; t < kKeys; ++t) {
+          const U key = splat_bits(load_bits<uint32_t>(keys[first + t] + word * A::kPerWord));
+          sum[t] = A::add(sum[t], key, query);
+        }
+      }
+    }
+    HW_UNROLL
+    for (int t = 0; t < kKeys; ++t) store(by_key[first + t], sum[t] * b.scale);
+  }
+  for (int first = 0; first < kBlock; first += kLanes) {
+    const float* rows[kLanes];
+    for (int t = 0; t < kLanes; ++t) rows[t] = by_key[first + t];
+    transpose(scores + first, kBlock, rows, kLanes);
+  }
+}
+
+// The same as score_floats, with the queries as AMX's left operand and the keys, transposed, as its
+// right.
 template <class T>
 void score_on_amx(const Batch& b, i64 heads, float* scores, const Queries& queries,
                   const T* const* keys, Prefetcher<T>& ahead) {

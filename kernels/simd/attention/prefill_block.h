@@ -17,16 +17,6 @@ struct Strip {
   alignas(64) float query_step[2][kStrip];
 };
 
-// Writes `count` columns of the kLanes rows as rows of `to`, and up to three more.
-inline void transpose(float* to, i64 stride, const float* const* rows, i64 count) {
-  for (i64 at = 0; at < count; at += 4, to += 4 * stride) {
-    U columns[4];
-    load_transposed(columns, rows, at);
-    HW_UNROLL
-    for (int c = 0; c < 4; ++c) store(to + c * stride, V(columns[c]));
-  }
-}
-
 // One block of the cache in the words that A multiplies, and the room to attend to it.
 template <class A>
 class Workspace {
