@@ -55,7 +55,9 @@ const SortedChoices& sort_by_expert(const Ints& ids, const MaybeTensor& expert_m
   }
   i64 total = 0;
   for (i64 expert = 0; expert < experts; ++expert) {
-    const i64 rows = std::exchange(next[expert], total), runs = ceil_div(rows, kRunRows);
+    const i64 rows = std::exchange(next[expert], total);
+    if (rows == 0) continue;
+    const i64 runs = ceil_div(rows, kRunRows);
     for (i64 i = 0; i < runs; ++i) {
       sorted.runs.push_back(
           {expert, total + rows * i / runs, rows * (i + 1) / runs - rows * i / runs});

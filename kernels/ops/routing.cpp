@@ -20,6 +20,11 @@ void softmax(float* row, i64 count) {
   for (i64 i = 0; i < count; ++i) row[i] /= total;
 }
 
+void to_scores(float* logits, i64 count, bool sigmoid) {
+  if (!sigmoid) return softmax(logits, count);
+  for (i64 i = 0; i < count; ++i) logits[i] = 1 / (1 + std::exp(-logits[i]));
+}
+
 // Takes every expert outside the `kept` best groups out of the running. A group counts as the sum
 // of its `leaders` best experts.
 void keep_best_groups(std::vector<float>& merit, i64 groups, i64 kept, i64 leaders) {
@@ -52,6 +57,8 @@ void route(const Tensor& weights, const Tensor& ids, const Tensor& logits, const
   const Tensor scores = scratch.get(DType::f32, tokens, all);
   kernels().convert(scores, logits);
   const Ints out(ids, "ids", 2);
+  // Otherwise the scores of the chosen experts are enough, and most are never computed.
+  const bool scores_all = bias || !(sigmoid || renormalize);
   parallel_rows(tokens, 16 * all, [&](i64 first, i64 last) {
     thread_local std::vector<i64> order;
     thread_local std::vector<float> merit;
@@ -59,18 +66,16 @@ void route(const Tensor& weights, const Tensor& ids, const Tensor& logits, const
     for (i64 t = first; t < last; ++t) {
       float* score = scores.at<float>(t);
       std::copy_n(score, all, merit.begin());
-      if (!sigmoid) softmax(score, all);
-      for (i64 e = 0; sigmoid && e < all; ++e) score[e] = 1 / (1 + std::exp(-score[e]));
+      if (scores_all) to_scores(score, all, sigmoid);
       // With no bias the logits give the order, as they stay apart where the scores saturate.
       for (i64 e = 0; bias && e < all; ++e) merit[e] = score[e] + *bias->at<float>(e);
       if (kept_groups < groups) keep_best_groups(merit, groups, kept_groups, bias ? 2 : 1);
       put_highest_first(order, merit.data(), all, chosen);
-      float total = renormalize ? 1e-20f : 1;
-      for (i64 i = 0; renormalize && i < chosen; ++i) total += score[order[i]];
-      for (i64 i = 0; i < chosen; ++i) {
-        *weights.at<float>(t, i) = score[order[i]] / total * float(scale);
-        out.set(t, i, order[i]);
-      }
+      float* const own = weights.at<float>(t);
+      for (i64 i = 0; i < chosen; ++i) own[i] = score[order[i]], out.set(t, i, order[i]);
+      if (!scores_all) to_scores(own, chosen, sigmoid);
+      const float total = renormalize ? std::accumulate(own, own + chosen, 1e-20f) : 1;
+      for (i64 i = 0; i < chosen; ++i) own[i] = own[i] / total * float(scale);
     }
   });
 }
