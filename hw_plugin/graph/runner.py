@@ -15,7 +15,7 @@ from hw_plugin.config.subclassing import extend
 from hw_plugin.graph.eager import Lowered
 from hw_plugin.graph.module_graphs import Call, ModuleGraphs
 from hw_plugin.graph.replay import Graph
-from hw_plugin.graph.signature import flatten
+from hw_plugin.graph.signature import flatten_call
 from hw_plugin.graph.trace import Uncapturable
 
 # Runs the model on a made-up batch of so many tokens.
@@ -133,13 +133,13 @@ class GraphRunner:
         note_no_graph(self._name, error)
 
     def _choose(
-        self, graphs: ModuleGraphs, arguments: object, wanted: Tensor | None
+        self, graphs: ModuleGraphs, arguments: Any, wanted: Tensor | None
     ) -> Callable[[], Any] | None:
         """Returns a function that replays this call, or None if no graph can."""
         try:
             if get_forward_context().skip_compiled:
                 return graphs.by_shape.find(arguments, graphs.metadata())
-            call = Call(*flatten(arguments))
+            call = Call(*flatten_call(*arguments))
             if not (tokens := graphs.tokens_of(call)):
                 slow_paths.note(f"{self._name} runs eagerly in steps with unusual arguments.")
                 return None
@@ -158,7 +158,7 @@ class GraphRunner:
         if self._dummy_tokens:
             new = ModuleGraphs(self._forwards[module], self._in_tiles)
             graphs = self._graphs.setdefault(module, new)
-            return graphs.sample(self._dummy_tokens, Call(*flatten((args, kwargs))))
+            return graphs.sample(self._dummy_tokens, Call(*flatten_call(args, kwargs)))
         if module in self._graphs:
             usual = get_forward_context().attn_metadata
             if usual and (replay := self._choose(self._graphs[module], (args, kwargs), wanted)):

@@ -5,7 +5,7 @@ import queue
 import select
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Client, Connection
 from typing import Any, cast
 
@@ -51,20 +51,26 @@ class _Answerer:
             policy.after_update(step)
 
     def _results(self, batch: Batch) -> Results | None:
-        if self._core.is_sleeping():
+        try:
+            return Results.of(self._batches.run(batch), self._core.get_weight_version())
+        except Exception:
+            logger.debug("A batch failed, and goes to the scheduler.", exc_info=True)
             return None
-        with self._step([len(ids) for ids, _ in batch]):
-            try:
-                return Results.of(self._batches.run(batch), self._core.get_weight_version())
-            except Exception:
-                logger.debug("A batch failed, and goes to the scheduler.", exc_info=True)
-                return None
+
+    def _send(self, results: Results | None) -> None:
+        with suppress(ConnectionError):  # The next read finds the client gone.
+            self.client.send(results)
 
     def answer(self) -> None:
         try:
-            self.client.send(self._results(self.client.recv()))
+            batch = self.client.recv()
         except (EOFError, ConnectionError):
-            self.client.close()
+            return self.client.close()
+        if self._core.is_sleeping():
+            return self._send(None)
+        # The step's books are kept after the answer, while the client reads it.
+        with self._step([len(ids) for ids, _ in batch]):
+            self._send(self._results(batch))
 
     def drain(self) -> None:
         """Answers the client's queued batches before shutdown, as the engine cannot see them."""
