@@ -1,6 +1,7 @@
 """The prompt cache's files, with no engine."""
 
 import ctypes
+import mmap
 import os
 import random
 import tempfile
@@ -26,14 +27,26 @@ def test_any_changed_byte_length_or_name_is_refused(tmp_path):
     parts, whole = [memoryview(bytearray(n)) for n in (10, 30)], path.read_bytes()
     entry.read(path, parts)
     assert b"".join(parts) == content
-    flipped = (whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(len(whole)))
-    for damaged in (*flipped, *(whole[:n] for n in range(len(whole))), whole + b"\0"):
+    places = *range(40), *range(len(whole) - 48, len(whole))  # The zeros between are all alike.
+    flipped = (whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in places)
+    for damaged in (*flipped, *(whole[:n] for n in places), whole + b"\0"):
         path.write_bytes(damaged)
         with pytest.raises(OSError, match=r"checksum|bytes"):
             entry.read(path, parts)
     (other := names.entry(b"other", 0)).write_bytes(whole)
     with pytest.raises(OSError, match="checksum"):
         entry.read(other, parts)
+
+
+@pytest.mark.parametrize("first", [8192, 100])
+def test_an_entry_that_is_only_on_the_disk_is_read_into_any_memory(tmp_path, first):
+    content, memory = random.Random(0).randbytes(3 << 20), memoryview(mmap.mmap(-1, 3 << 20))
+    save(Folder(tmp_path, None), path := Names(tmp_path, ["a"]).entry(b"key", 0), content)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    entry.read(path, [memory[:first], memory[first:]])
+    assert memory == content
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="Acting as another user needs root.")
@@ -58,7 +71,7 @@ def test_an_entry_is_ours_if_it_has_the_owner_that_our_files_get():
 
 
 def test_the_least_recently_used_go_first_and_a_users_files_never(tmp_path):
-    folder, names = Folder(tmp_path, 10_000), Names(tmp_path, ["a"])
+    folder, names = Folder(tmp_path, 10_000 + 9 * entry.HEADER_BYTES), Names(tmp_path, ["a"])
     times = random.Random(0).sample(range(1, 10), 9)
     for used in times:
         save(folder, names.entry(bytes([used]), 0), bytes(1000), used * 10**9)
@@ -86,10 +99,10 @@ def test_servers_that_share_a_folder_share_its_cap(tmp_path):
 
 
 def test_an_entry_larger_than_the_cap_evicts_nothing(tmp_path):
-    folder, names = Folder(tmp_path, 2000), Names(tmp_path, ["a"])
+    folder, names = Folder(tmp_path, 2000 + entry.HEADER_BYTES), Names(tmp_path, ["a"])
     save(folder, names.entry(b"small", 0), bytes(100))
     with pytest.raises(OSError, match="more than the cache may hold"):
-        save(folder, names.entry(b"large", 0), bytes(2000))
+        save(folder, names.entry(b"large", 0), bytes(2001))
     assert names.entry(b"small", 0).exists()
 
 

@@ -1,16 +1,19 @@
 """One file of the prompt cache: a header, and one block of each layer of a group."""
 
 import errno
+import fcntl
 import functools
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_128
 
-_MAGIC = b"hw-prompt-cache1"
-HEADER_BYTES = len(_MAGIC) + 16
+_MAGIC = b"hw-prompt-cache2"
+# The content starts on a sector, so that a disk can send it straight to the KV cache.
+HEADER_BYTES = 4096
 
 
 def _header(path: Path, parts: Sequence[memoryview]) -> bytes:
@@ -18,7 +21,7 @@ def _header(path: Path, parts: Sequence[memoryview]) -> bytes:
     digest = xxh3_128(f"{path.parent.name}/{path.name}".encode())
     for part in parts:
         digest.update(part)
-    return _MAGIC + digest.digest()
+    return (_MAGIC + digest.digest()).ljust(HEADER_BYTES, b"\0")
 
 
 @functools.cache
@@ -40,9 +43,28 @@ def write(descriptor: int, path: Path, content: memoryview) -> None:
         file.write(content)
 
 
+def _read_content(descriptor: int, parts: Sequence[memoryview]) -> int:
+    """Reads what follows the header, past the page cache unless it is there already.
+
+    Filling the page cache and copying from it takes longer than a fast disk's reading.
+    """
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    # Some file systems have no such reads, and a recurrent state may not end on a sector.
+    with suppress(OSError):
+        try:
+            os.preadv(descriptor, [bytearray(1)], HEADER_BYTES, os.RWF_NOWAIT)
+        except BlockingIOError:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+            try:
+                return os.preadv(descriptor, parts, HEADER_BYTES)
+            finally:
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    return os.preadv(descriptor, parts, HEADER_BYTES)
+
+
 def read(path: Path, parts: Sequence[memoryview]) -> None:
     """Fills `parts`, or raises OSError, after which they hold rubbish."""
-    size, header = HEADER_BYTES + sum(map(len, parts)), bytearray(HEADER_BYTES)
+    size = HEADER_BYTES + sum(map(len, parts))
     with path.open("rb", buffering=0) as file:
         found = os.fstat(file.fileno())
         # Whoever writes an entry decides what the model sees.
@@ -50,7 +72,8 @@ def read(path: Path, parts: Sequence[memoryview]) -> None:
             path.parents[1], found.st_dev
         ):
             raise OSError("it belongs to another user")
-        if found.st_size != size or os.readv(file.fileno(), [header, *parts]) != size:
+        if found.st_size != size or HEADER_BYTES + _read_content(file.fileno(), parts) != size:
             raise OSError(f"it has {found.st_size} bytes, and should have {size}")
+        header = file.read(HEADER_BYTES)
     if header != _header(path, parts):
         raise OSError("its checksum is wrong")
