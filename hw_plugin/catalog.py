@@ -29,7 +29,15 @@ from hw_plugin.features import (
     transformers_back_end,
     utilities,
 )
-from hw_plugin.layers.feature import EXPERTS, JAMBA, LATENT_ATTENTION, LORA, MODELS, RECURRENT
+from hw_plugin.layers.feature import (
+    EXPERTS,
+    JAMBA,
+    LATENT_ATTENTION,
+    LORA,
+    MODELS,
+    RECURRENT,
+    SPARSE_ATTENTION,
+)
 from hw_plugin.parallel.feature import RANKS
 from hw_plugin.weights.feature import QUANTIZATION
 
@@ -38,7 +46,7 @@ PLATFORM = core.PLATFORM
 # A request passes their middleware in this order, and events reach their policies and worker hooks
 # in it. Where several wrap one stage of the runner, the first is outermost.
 FEATURES: tuple[Feature, ...] = (
-    *(MODELS, EXPERTS, RECURRENT, JAMBA, LATENT_ATTENTION),
+    *(MODELS, EXPERTS, RECURRENT, JAMBA, LATENT_ATTENTION, SPARSE_ATTENTION),
     *(LORA, QUANTIZATION, RANKS, KV_CONNECTORS),
     PLATFORM,
     core.LOGITS_PROCESSORS,

@@ -124,7 +124,8 @@ class HwPlatform(Platform):
     ) -> str:
         check_attention(attn_selector_config)
         if attn_selector_config.use_mla:
-            return "hw_plugin.layers.latent_attention.HwLatentBackend"
+            kind = "Sparse" if attn_selector_config.use_sparse else "Latent"
+            return f"hw_plugin.layers.latent_attention.Hw{kind}Backend"
         return "hw_plugin.layers.attention.HwAttentionBackend"
 
     @classmethod

@@ -87,6 +87,9 @@ struct Attention {
   MaybeTensor visible;
   // Only where the keys are the queries' own tokens, and each query head has a KV head.
   const RelativeBias* bias = nullptr;
+  // In sparse attention, the positions that each token sees, in rising order: [tokens, count]. A
+  // token with no more keys than that sees them all, and its row is not read.
+  MaybeTensor chosen = std::nullopt;
 
   i64 requests() const { return query_starts.shape[0] - 1; }
   i64 queries(i64 r) const { return query_starts.index(r + 1) - query_starts.index(r); }
@@ -146,6 +149,7 @@ struct Scan {
   Tensor extra;
   Tensor state;  // [blocks, heads, key size * value size] in float32. See simd/scan.h.
   Sequences sequences;
+  float beta_scale;  // With 2, the delta rule's update can turn the state's sign.
 };
 
 // The functions of `elementwise`. Each reads as many operands as it needs.
@@ -181,8 +185,15 @@ struct Draw {
   uint64_t key;  // Of the random numbers.
 };
 
+// One token's scores for a request's keys: the sum over heads of weights * relu(query @ key).
+struct Indexing {
+  Tensor query, weights;  // [heads, size] and [heads]
+  Tensor cache, blocks;   // [blocks, block size, size], and the request's row of the block table.
+};
+
 struct Kernels {
   void (*attention)(const Attention&);
+  void (*score_keys)(float* scores, const Indexing&, i64 first_key, i64 count);
   void (*quantize_kv)(char* to, const Tensor& key, const Tensor& value, i64 row);
   void (*norm)(const Norm&);
   void (*rotary)(const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& table,

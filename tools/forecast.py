@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from hw_plugin import Refusal
 from hw_plugin.config.model import (
     TRAILER_BYTES,
+    chosen_key_count,
     dtype_of,
     halves_weights,
     has_eight_bits,
@@ -140,8 +141,21 @@ def _windows(model: ModelConfig) -> dict[int, float]:
     }
 
 
+def _indexer(model: ModelConfig, layer: int) -> tuple[int, int]:
+    """Returns the heads of a layer's indexer and their size, or zeros if it has none."""
+    text = model.hf_text_config
+    kinds = getattr(text, "indexer_types", None)
+    has_own = chosen_key_count(model) and (not kinds or kinds[layer] == "full")
+    return (text.index_n_heads, text.index_head_dim) if has_own else (0, 0)
+
+
 def _token_bytes(config: VllmConfig, layer: int) -> int:
-    """Returns the bytes that one token takes in one layer's KV cache."""
+    """Returns the bytes that one token takes in one layer's caches."""
+    model = config.model_config
+    return _kv_bytes(config, layer) + _indexer(model, layer)[1] * dtype_of(model).itemsize
+
+
+def _kv_bytes(config: VllmConfig, layer: int) -> int:
     model, arch = config.model_config, config.model_config.model_arch_config[layer]
     heads, width = (1, 1) if model.use_mla else (arch.total_num_kv_heads, 2)
     width *= arch.head_size
@@ -250,9 +264,19 @@ def _roughly(value: float) -> str:
     return f"{float(f'{value:.2g}'):,g}"
 
 
+def _passes_over_keys(config: VllmConfig, length: int) -> Iterator[tuple[float, int, int]]:
+    """Yields the keys that a token at `length` reads, and the FLOPs and bytes of each key."""
+    model, arch = config.model_config, config.model_config.model_arch_config
+    for layer, window in _windows(model).items():
+        keys = min(window, length, chosen_key_count(model) or length)
+        yield keys, 4 * arch.total_num_attention_heads * arch.head_size, _kv_bytes(config, layer)
+        heads, width = _indexer(model, layer)
+        yield length, 2 * heads * width, width * dtype_of(model).itemsize
+
+
 def _speed(config: VllmConfig, values: float, read: float) -> Iterator[tuple[str, str]]:
     """Yields the speed estimates. One token uses `values` weights, which take `read` bytes."""
-    model, arch = config.model_config, config.model_config.model_arch_config
+    model = config.model_config
     threads.start(layout.plan(Host()))
     limits = machine.Limits()
     prefill = 2 * values / (_ARITHMETIC_SHARE * limits.arithmetic_peak(machine.operand_type(model)))
@@ -265,15 +289,10 @@ def _speed(config: VllmConfig, values: float, read: float) -> Iterator[tuple[str
     yield "speed", f"{text}, and {_roughly(1 / decode)} of one answer"
 
     length = min(_LONG_PROMPT, model.max_model_len)
-    seen = {layer: min(window, length) for layer, window in _windows(model).items()}
-    peak = limits.arithmetic_peak(dtype_of(model))
-    per_key = 4 * arch.total_num_attention_heads * arch.head_size / peak
-    pairs = sum(keys * (length - keys / 2) for keys in seen.values())
-    wait = length * prefill + pairs * per_key / _PREFILL_ATTENTION_SHARE
-    decode += sum(
-        keys * max(_token_bytes(config, layer) / read_rate, per_key / _DECODE_ATTENTION_SHARE)
-        for layer, keys in seen.items()
-    )
+    peak, wait = limits.arithmetic_peak(dtype_of(model)), length * prefill
+    for keys, flops, held in _passes_over_keys(config, length):
+        wait += keys * (length - keys / 2) * flops / peak / _PREFILL_ATTENTION_SHARE
+        decode += keys * max(held / read_rate, flops / peak / _DECODE_ATTENTION_SHARE)
     time = f"{_roughly(wait)} s" if wait < 100 else f"{_roughly(wait / 60)} minutes"
     then = f"{_roughly(1 / decode)} tokens a second after it"
     yield "", f"about {time} for a prompt of {length:,} tokens, and {then}"

@@ -46,6 +46,13 @@ def is_recurrent(model: ModelConfig | None) -> bool:
     return bool(model and (model.is_hybrid or model.is_attention_free))
 
 
+def chosen_key_count(model: ModelConfig | None) -> int:
+    """Returns how many keys a token sees in DeepSeek V3.2's sparse attention, or else 0."""
+    text = model.hf_text_config if model else None
+    is_sparse = text and text.model_type in ("deepseek_v32", "glm_moe_dsa", "deepseek_mtp")
+    return getattr(text, "index_topk", 0) if is_sparse else 0
+
+
 def is_encoder(model: ModelConfig) -> bool:
     """Whether it is a pooling model with bidirectional attention."""
     return model.runner_type == "pooling" and model.attn_type == "encoder_only"

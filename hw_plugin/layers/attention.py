@@ -222,3 +222,11 @@ class HwAttentionBackend(AttentionBackend):
     @classmethod
     def supports_sliding_window(cls) -> bool:
         return True
+
+
+# A model whose values are narrower than its keys names this backend itself.
+@register_backend(AttentionBackendEnum.TRITON_ATTN_DIFFKV)
+class HwUnequalWidthsBackend(HwAttentionBackend):
+    @classmethod
+    def set_head_size_v(cls, size: int) -> None:
+        """Does nothing, since the kernels take both widths from their tensors."""

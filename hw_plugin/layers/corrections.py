@@ -24,3 +24,8 @@ def prepare_model(model: Any) -> None:
         model.register_forward_pre_hook(_look_up_per_layer_embeddings, with_kwargs=True)
     if type(model).__name__ in ("PhiMoEForCausalLM", "Moondream3ForCausalLM"):
         model.logits_processor.register_forward_pre_hook(_pass_head_bias)
+    if type(model).__name__ == "MiMoV2FlashForCausalLM":
+        scale = getattr(model.config, "routed_scaling_factor", None) or 1.0
+        for module in model.modules():
+            if type(module).__name__ == "MiMoV2MoE":
+                module.experts.router.routed_scaling_factor = scale

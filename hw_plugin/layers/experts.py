@@ -134,11 +134,23 @@ class _TraceableRunner(MoERunner):
         return contextlib.nullcontext()
 
 
+class _RoutedByTransformers(nn.Module):
+    """The runner of transformers' experts, without the opaque operator that passes their ids."""
+
+    def forward(
+        self: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor, **_: Any
+    ) -> Any:
+        self._moe_state.topk_ids = topk_ids.to(torch.int32)
+        return self._forward_super(hidden_states, topk_weights.float())
+
+
 def prepare_model(model: nn.Module, across_ranks: AcrossRanks) -> None:
     """Makes the MoE layers traceable and sets their routing. Call it after the weights load."""
     for module in model.modules():
         if isinstance(module, MoERunner):
             extend(module, _TraceableRunner)
+            if type(module).__name__ == "TransformersMoERunner":
+                extend(module, _RoutedByTransformers)
             method = cast(HwExpertsMethod, module.routed_experts.quant_method)
             method.route = routing.route_of(module.router, module.routed_experts)
             method.across_ranks = across_ranks

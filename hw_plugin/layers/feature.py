@@ -9,7 +9,7 @@ import torch
 
 from hw_plugin.config import releases
 from hw_plugin.config.features import Feature, Rule, needs_hijack, refuse, uses_hijack
-from hw_plugin.config.model import EIGHT_BITS, is_recurrent
+from hw_plugin.config.model import EIGHT_BITS, chosen_key_count, is_recurrent
 from hw_plugin.config.upstream import members
 from hw_plugin.native.library import FLOAT_TYPES
 from hw_plugin.native.ops import MAX_HEAD_SIZE
@@ -105,12 +105,15 @@ def check_loaded(model: nn.Module, config: VllmConfig, has_tower: bool) -> None:
 
 def check_attention(layer: AttentionSelectorConfig) -> None:
     """Refuses kinds of attention that we lack. Called as vLLM builds each attention layer."""
+    from vllm.config import get_current_vllm_config
+
+    is_indexed = layer.use_sparse and chosen_key_count(get_current_vllm_config().model_config)
     too_wide = f"a head size of {layer.head_size} (over {MAX_HEAD_SIZE})"
     kinds = (
         (layer.head_size > MAX_HEAD_SIZE, too_wide),
         (layer.attn_type == "decoder" and layer.use_non_causal, "a non-causal decoder"),
         (layer.attn_type == "encoder", "a text encoder for cross-attention"),
-        (layer.use_sparse or layer.use_rswa, "sparse attention"),
+        ((layer.use_sparse and not is_indexed) or layer.use_rswa, "this kind of sparse attention"),
     )
     refuse((hit, name, OTHER_MODEL) for hit, name in kinds)
 
@@ -143,6 +146,14 @@ LATENT_ATTENTION = Feature(
     "latent attention",
     lambda config: config.model_config and config.model_config.use_mla,
     relies_on=["hw_plugin.layers.latent_attention"],
+)
+SPARSE_ATTENTION = Feature(
+    "sparse attention",
+    lambda config: chosen_key_count(config.model_config),
+    relies_on=[
+        "hw_plugin.layers.sparse_attention",
+        *members("vllm.model_executor.models.deepseek_v2:Indexer", "k_cache k_norm topk_tokens"),
+    ],
 )
 LORA = Feature(
     "LoRA",

@@ -8,6 +8,7 @@ Prompts go the same way. Expanding the keys would take less arithmetic on a long
 round differently from decoding, and an answer would then depend on chunking and preemption.
 """
 
+from contextvars import ContextVar
 from typing import Any, NoReturn, cast
 
 import torch
@@ -22,6 +23,10 @@ from hw_plugin.layers.attention import HwAttentionBackend, HwAttentionMetadata
 from hw_plugin.layers.linear import PackedWeight, pack_stack
 from hw_plugin.native import ops
 
+# The latest indexer's choice of keys, which the layers without an indexer use too. Each half of an
+# overlapped batch has a thread, and so a value, of its own.
+chosen_keys: ContextVar[Tensor] = ContextVar("chosen_keys")
+
 
 def _never_called(*args: object, **kwargs: object) -> NoReturn:
     raise AssertionError("_Absorbed.forward stands in for all of vLLM's ways through this layer")
@@ -35,6 +40,13 @@ class HwLatentImpl(MLAAttentionImpl):
     def __init__(self, **options: Any) -> None:
         self.num_heads, self.head_size = options["num_heads"], options["head_size"]
         self.scale, self.kv_cache_dtype = options["scale"], options["kv_cache_dtype"]
+
+
+class HwSparseImpl(HwLatentImpl):
+    is_sparse = True
+
+    def record_logical_topk_ready(self) -> None:
+        """Does nothing, since the indexer has finished by the time that it returns."""
 
 
 class HwLatentPrefillBackend(MLAPrefillBackend):
@@ -52,6 +64,16 @@ class HwLatentBackend(HwAttentionBackend):
 
     @classmethod
     def is_mla(cls) -> bool:
+        return True
+
+
+class HwSparseBackend(HwLatentBackend):
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return HwSparseImpl
+
+    @classmethod
+    def is_sparse(cls) -> bool:
         return True
 
 
@@ -81,7 +103,8 @@ class _Absorbed(MLAAttention):
         query[..., rank:].copy_(q[..., self.qk_nope_head_dim :])
         latent = q.new_empty((*q.shape[:2], rank))
         batch = starts, lengths, block_table
-        ops.attention(latent, query, cache, *batch, scale=self.scale, window=self.sliding_window)
+        chosen, window = chosen_keys.get() if self.use_sparse else None, self.sliding_window
+        ops.attention(latent, query, cache, *batch, scale=self.scale, window=window, chosen=chosen)
         out = q.new_empty((*q.shape[:2], self.v_head_dim))
         ops.linear_by_head(out, latent, out_of.packed)
         return out.flatten(1)

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.layernorm import RMSNormGated
+from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import (
+    OlmoHybridGatedDeltaNetAttention,
+)
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2, Mixer2RMSNormGated
 from vllm.model_executor.layers.mamba.short_conv import ShortConv
@@ -30,8 +33,6 @@ class HwGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
     def prepare_weights(self) -> None:
         super().prepare_weights()
         _check_activation(self.activation)
-        scaled = getattr(self, "beta_scale", 1) != 1
-        refuse([(scaled, "a delta net with negative eigenvalues", "Choose one without")])
         self._time_bias, self._rate = self.dt_bias.data.float(), -self.A_log.data.float().exp()
 
     def forward(self, hidden_states: Tensor) -> Tensor:
@@ -56,8 +57,14 @@ class HwGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
             extra=b,
             state=self.kv_cache[1],
             sequences=self.sequences(),
+            beta_scale=float(getattr(self, "beta_scale", 1)),
         )
         return self.out_proj(self.norm(out, z.view(out.shape)).to(z.dtype).flatten(1))[0]
+
+
+@OlmoHybridGatedDeltaNetAttention.register_oot
+class HwOlmoDeltaNet(HwGatedDeltaNet, OlmoHybridGatedDeltaNetAttention):
+    """Olmo Hybrid's layer, which differs from Qwen's only in how it is built."""
 
 
 @RMSNormGated.register_oot

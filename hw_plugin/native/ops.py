@@ -196,11 +196,24 @@ def attention(
     sinks: Tensor | None = None,
     causal: bool = True,
     visible: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> None:
-    """Runs paged attention. `visible` is how many keys each token sees, if some see ahead."""
+    """Runs paged attention. `visible` is how many keys each token sees, if some see ahead.
+
+    With `chosen`, which comes from `choose_keys`, each token sees only its own choice.
+    """
     batch = query_starts, lengths, block_table
     options = slopes, sinks, float(scale), float(soft_cap or 0), window or 0, causal, visible
-    call("attention", out, _dense_rows(query), cache, *batch, *options)
+    call("attention", out, _dense_rows(query), cache, *batch, *options, chosen)
+
+
+def choose_keys(
+    count: int, query: Tensor, weights: Tensor, cache: Tensor, *batch: Tensor
+) -> Tensor:
+    """Returns the positions of each token's `count` best keys. `batch` is as for `attention`."""
+    chosen = query.new_empty((len(query), count), dtype=torch.int32)
+    call("choose_keys", chosen, _dense_rows(query), _dense_rows(weights), cache, *batch)
+    return chosen
 
 
 def _as_block(key: Tensor, value: Tensor) -> Tensor:

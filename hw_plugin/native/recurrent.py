@@ -40,9 +40,12 @@ def scan(
     extra: Tensor,
     state: Tensor,
     sequences: Sequences,
+    beta_scale: float = 1.0,
 ) -> Tensor:
     """Runs the recurrence, into float32. `state` is [blocks, heads, ...], in the kernel's order."""
     out = value.new_empty(value.shape, dtype=torch.float32)
     parameters = time, time_bias, rate, extra
-    call("scan", out, rule, query, key, value, *parameters, state.flatten(2), *sequences)
+    call(
+        "scan", out, rule, query, key, value, *parameters, state.flatten(2), *sequences, beta_scale
+    )
     return out

@@ -30,6 +30,9 @@ def _invalid(error: ValidationError) -> str:
     )
     if unknown := re.match(r"Model architectures \[(.*?)\] are not supported for now", text):
         return f"vllm-hw-plugin cannot run the architecture {unknown[1]}. {_OTHER_MODEL}"
+    if broken := re.match(r"Model architectures \[(.*?)\] failed to be inspected", text):
+        what = f"the architecture {broken[1]}, whose class cannot be imported here"
+        return f"vllm-hw-plugin cannot run {what}. The log above has the cause. {_OTHER_MODEL}"
     if folder := re.match(r"Invalid repository ID or local directory specified: ('.*')", text):
         return f"{folder[1]} has no config.json. Name a model's folder, or a GGUF file."
     return text

@@ -33,10 +33,36 @@ def _keep_a_state_where_prompts_end(config: VllmConfig) -> None:
         cache.prefix_match_unit = math.gcd(cache.block_size, cache.mamba_block_size or 0, 32)
 
 
+def _mimo_settings(text: Any) -> dict[str, object]:
+    # transformers takes a published window to come on top of the token itself, and vLLM does not.
+    text.sliding_window_size = text.sliding_window
+    full, sliding = (text.rope_parameters[f"{kind}_attention"] for kind in ("full", "sliding"))
+    return {
+        "hybrid_layer_pattern": [int(kind == "sliding_attention") for kind in text.layer_types],
+        "moe_layer_freq": [int(kind == "sparse") for kind in text.mlp_layer_types],
+        "layernorm_epsilon": text.rms_norm_eps,
+        "rope_theta": full["rope_theta"],
+        "partial_rotary_factor": full["partial_rotary_factor"],
+        "swa_rope_theta": sliding["rope_theta"],
+        "swa_num_attention_heads": text.num_attention_heads,
+        "swa_num_key_value_heads": 2 * text.num_key_value_heads,
+        "swa_head_dim": text.head_dim,
+        "swa_v_head_dim": text.v_head_dim,
+        "add_swa_attention_sink_bias": True,
+    }
+
+
 def _implied_settings(text: Any) -> dict[str, object]:
     """Returns the settings that vLLM needs in config.json, but transformers does not save."""
-    if text.model_type in ("deepseek_v3", "glm4_moe_lite"):
-        return {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    biased_routing: dict[str, object] = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    if text.model_type in ("deepseek_v3", "deepseek_v32", "glm4_moe_lite", "sarvam_mla"):
+        return biased_routing
+    if text.model_type == "glm_moe_dsa":
+        # A published configuration may have this as null, and transformers has resolved it.
+        text.index_topk_pattern = "".join(kind[0].upper() for kind in text.indexer_types)
+        return biased_routing | {"indexer_rope_interleave": True}
+    if text.model_type == "mimo_v2_flash" and "full_attention" in text.rope_parameters:
+        return _mimo_settings(text)
     if text.model_type == "minimax_m2":
         rotary = int(text.head_dim * text.rope_parameters.get("partial_rotary_factor", 1))
         return {"use_routing_bias": True, "scoring_func": "sigmoid", "rotary_dim": rotary}

@@ -24,6 +24,9 @@ _MODELS |= {
     for family, module in _ENCODERS.items()
     for suffix, kind in _HEADS.items()
 }
+# vLLM's own class for each of these needs a GPU, or cannot read what transformers saves.
+_THROUGH_TRANSFORMERS = "Afmoe", "Flint", "HYV3", "LongcatFlash"
+_MIXTURE = "vllm.model_executor.models.transformers:TransformersMoEForCausalLM"
 
 
 def _add_quantization(module: ModuleType) -> None:
@@ -35,6 +38,8 @@ def _add_quantization(module: ModuleType) -> None:
 def _add_models(module: ModuleType) -> None:
     for name in _MODELS.keys() - module.ModelRegistry.get_supported_archs():
         module.ModelRegistry.register_model(name, _MODELS[name])
+    for family in _THROUGH_TRANSFORMERS:
+        module.ModelRegistry.register_model(f"{family}ForCausalLM", _MIXTURE)
 
 
 @functools.cache

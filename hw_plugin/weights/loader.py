@@ -30,7 +30,7 @@ from hw_plugin.formats.lazy import LazyWeight
 from hw_plugin.formats.sources import Floats
 from hw_plugin.layers import experts, unfilled
 from hw_plugin.native import pages
-from hw_plugin.weights import methods, online
+from hw_plugin.weights import methods, online, spellings
 from hw_plugin.weights.assembly import Observer, assemble
 from hw_plugin.weights.copies import CopyRecorder, Target
 from hw_plugin.weights.methods import QuantConfig
@@ -52,8 +52,9 @@ def _targets(model: nn.Module) -> list[Target]:
         elif isinstance(layer, VocabParallelEmbedding) or (
             isinstance(layer, LinearBase)
             and type(layer.quant_method) is UnquantizedLinearMethod
-            # Replicated layers are routers and heads: small, and easily swayed.
-            and not isinstance(layer, ReplicatedLinear)
+            # Replicated layers are routers and heads: small, and easily swayed. An indexer's
+            # queries are the exception.
+            and (not isinstance(layer, ReplicatedLinear) or prefix.endswith(".indexer.wq_b"))
             # Latent attention multiplies by this one's transpose, which cuts across its groups.
             and not prefix.endswith(".kv_b_proj")
         ):
@@ -131,8 +132,9 @@ def _reading(model: nn.Module, read: Callable[[Weights], Weights]) -> Iterator[s
     loaded: set[str] = set()
 
     def load_weights(weights: Weights) -> object:
-        loaded.update((names := load(read(weights))) or ())
-        return names
+        names = load(spellings.as_vllm_expects(model, read(weights), loaded))
+        loaded.update(names or ())
+        return names and set(loaded)
 
     vars(model)["load_weights"] = load_weights
     try:

@@ -15,13 +15,14 @@ from hw_plugin.config.vllm_types import VllmConfig
 
 
 def _failed_layer(error: Exception) -> str | None:
-    """Returns the innermost module class whose `__init__` or `forward` raised, if any did."""
+    """Returns the innermost module class that raised as it was built or run, if any did."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    owners = (
-        frame.f_locals.get("self")
-        for frame in frames
-        if frame.f_code.co_name in ("__init__", "forward")
-    )
+    if frames[-1].f_code.co_name == "resolve_model_state_cls":
+        return "that holds the state"
+    # Any other error in loading is more likely the checkpoint's fault.
+    stages = "__init__", "forward", *["load_weights"] * isinstance(error, KeyError)
+    stages += ("process_weights_after_loading",) * isinstance(error, NotImplementedError)
+    owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name in stages)
     layers = [type(owner).__name__ for owner in owners if isinstance(owner, nn.Module)]
     return layers[-1] if layers else None
 

@@ -51,14 +51,6 @@ void write_kv(const Tensor& cache, const Tensor& key, const Tensor& value, const
 }
 HW_ROW_OPERATOR(write_kv, "decoder", "cache key:rows value:rows slots:columns");
 
-void check_blocks(const Attention& a, i64 request) {
-  const i64 length = a.length(request), block_size = a.cache.shape[2];
-  require(length <= a.block_table->cols() * block_size, "a request outruns its block table");
-  for (i64 b = 0, used = ceil_div(length, block_size); b < used; ++b) {
-    in_range(a.block_table->index(request, b), a.cache.shape[0], "block");
-  }
-}
-
 void check_tensors(const Attention& a) {
   check_floats(a.query, "query", {kAny, kAny, kAny});
   check_floats(a.out, "out", {a.query.shape[0], a.query.shape[1], kAny});
@@ -86,6 +78,17 @@ void check_visible(const Attention& a, i64 request) {
   }
 }
 
+void check_chosen_keys(const Attention& a, i64 request) {
+  const i64 end = a.query_starts.index(request + 1), count = a.chosen->cols();
+  for (i64 t = a.query_starts.index(request); t < end; ++t) {
+    const i64 keys = a.length(request) - (end - 1 - t);
+    const int32_t* own = a.chosen->at<int32_t>(t);
+    require(
+        keys <= count || (own[0] >= 0 && own[count - 1] < keys && std::is_sorted(own, own + count)),
+        "a token's chosen keys must be in order, and no later than itself");
+  }
+}
+
 void attend(const Attention& a) {
   for (i64 r = 0; r < a.requests(); ++r) {
     // Only where positions count are the queries the last of the keys.
@@ -93,7 +96,8 @@ void attend(const Attention& a) {
     require(a.length(r) >= least, "a request is shorter than its query");
     // The kernels hold positions in floats.
     require(a.length(r) <= 1 << 24, "a request is longer than 2^24 tokens");
-    if (a.block_table) check_blocks(a, r);
+    if (a.block_table) check_blocks(*a.block_table, r, a.length(r), a.cache);
+    if (a.chosen) check_chosen_keys(a, r);
     if (a.visible) check_visible(a, r);
   }
   if (!products().dotted_attention(a)) kernels().attention(a);
@@ -103,10 +107,14 @@ void attend(const Attention& a) {
 void attention(const Tensor& out, const Tensor& query, const Tensor& cache,
                const Tensor& query_starts, const Tensor& lengths, const Tensor& block_table,
                const MaybeTensor& slopes, const MaybeTensor& sinks, double scale, double soft_cap,
-               i64 window, i64 causal, const MaybeTensor& visible) {
-  const Attention a{out,         query,       cache,  query_starts, lengths,
-                    block_table, slopes,      sinks,  float(scale), float(soft_cap),
-                    window,      causal != 0, visible};
+               i64 window, i64 causal, const MaybeTensor& visible, const MaybeTensor& chosen) {
+  Attention a{out,   query,        cache,           query_starts, lengths,     block_table, slopes,
+              sinks, float(scale), float(soft_cap), window,       causal != 0, visible};
+  if ((a.chosen = chosen)) {
+    check_chosen(*chosen, query.shape[0]);
+    require(causal && !window && !slopes && !visible,
+            "chosen keys go with causal attention that has no window or ALiBi");
+  }
   if (visible) check_ints(*visible, "visible", {query.shape[0]});
   check_tensors(a);
   require(cache.shape[2] > 0, "the block size must be positive");
@@ -117,7 +125,7 @@ void attention(const Tensor& out, const Tensor& query, const Tensor& cache,
 }
 HW_ROW_OPERATOR(attention, "tail",
                 "out:rows:written query:rows cache query_starts lengths block_table slopes sinks "
-                "scale soft_cap window causal visible");
+                "scale soft_cap window causal visible chosen:rows");
 
 // Attention in both directions, within sequences that lie end to end in one block.
 void packed_attention(const Tensor& out, const Tensor& query, const Tensor& block,

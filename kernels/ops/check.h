@@ -88,6 +88,19 @@ inline void check_starts(const Tensor& starts, const char* name, i64 requests, i
   }
 }
 
+// The blocks that hold a request's first `length` tokens must all lie in the cache.
+inline void check_blocks(const Tensor& table, i64 request, i64 length, const Tensor& cache) {
+  require(length <= table.cols() * cache.shape[2], "a request outruns its block table");
+  for (i64 b = 0, used = ceil_div(length, cache.shape[2]); b < used; ++b)
+    in_range(table.index(request, b), cache.shape[0], "block");
+}
+
+inline void check_chosen(const Tensor& chosen, i64 tokens) {
+  check_shape(chosen, "chosen", {tokens, kAny});
+  check_dense_rows(chosen, "chosen");
+  require(chosen.type == DType::i32 && chosen.cols() > 0, "chosen must be int32, and not empty");
+}
+
 // An int32 or int64 vector or matrix whose every access is checked.
 class Ints {
  public:

@@ -36,7 +36,7 @@ HW_OPERATOR(convolve);
 void scan(const Tensor& out, i64 rule_number, const Tensor& query, const Tensor& key,
           const Tensor& value, const Tensor& time, const Tensor& time_bias, const Tensor& rate,
           const Tensor& extra, const Tensor& state, const Tensor& starts, const Tensor& lengths,
-          const Tensor& blocks) {
+          const Tensor& blocks, double beta_scale) {
   const auto rule = Rule(in_range(rule_number, i64(Rule::end), "rule"));
   const bool by_column = rule == Rule::mamba1;
   check_floats(value, "value", {kAny, by_column ? 1 : kAny, kAny});
@@ -55,7 +55,8 @@ void scan(const Tensor& out, i64 rule_number, const Tensor& query, const Tensor&
                       : check_float32(extra, "skip", {steps});
   check_float32(state, "state", {kAny, heads, key.cols() * value.cols()});
   const Sequences sequences = check_sequences(starts, lengths, blocks, tokens, state);
-  kernels().scan({rule, out, value, query, key, time, time_bias, rate, extra, state, sequences});
+  kernels().scan({rule, out, value, query, key, time, time_bias, rate, extra, state, sequences,
+                  float(beta_scale)});
 }
 HW_OPERATOR(scan);
 

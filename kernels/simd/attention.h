@@ -48,12 +48,14 @@ struct Plan {
   i64 results = 0;  // The floats that their blocks' results need.
 
   void add_prefill(const Batch& b, i64 request, i64 kv_head, i64 step) {
-    const i64 rows = b.queries(request) * b.group, count = ceil_div(rows, step);
+    const i64 rows = b.dense_rows(request), count = ceil_div(rows, step);
     // Later rows see more keys. Early and late ones alternate, so that threads get equal shares.
     for (i64 i = 0; i < count; ++i) {
       const i64 row = (i % 2 ? i / 2 : count - 1 - i / 2) * step;
       tasks.push_back(b.task(request, kv_head, row, std::min(step, rows - row)));
     }
+    for (i64 row = rows; row < b.queries(request) * b.group; row += tasks.back().rows)
+      tasks.push_back(b.task(request, kv_head, row, std::min(step, b.group - row % b.group)));
   }
 
   void add_decode(const Batch& b, Task whole, i64 most_blocks) {
@@ -91,8 +93,11 @@ inline const Plan& plan_tasks(const Batch& b) {
           continue;
         }
         const i64 rows = b.queries(r) * b.group, step = b.queries(r) == 1 ? most_heads : rows;
-        for (i64 row = 0; row < rows; row += step)
-          plan.add_decode(b, b.task(r, head, row, std::min(step, rows - row)), most_blocks);
+        for (i64 row = 0, dense = b.dense_rows(r); row < rows;) {
+          const i64 count = std::min(step, row < dense ? dense - row : b.group - row % b.group);
+          plan.add_decode(b, b.task(r, head, row, count), most_blocks);
+          row += count;
+        }
       }
     }
   }
@@ -119,7 +124,9 @@ void run_as(const Attention& arguments) {
   const auto& shared = plan.shared;
   b.results = shared_scratch(plan.results);
   parallel_for(tasks.size(), [&](i64 i) {
-    if (!decodes(b, tasks[i].request)) return prefill_or_redo<Prefill, Decode>(b, tasks[i]);
+    const bool is_narrow = b.is_sparse(tasks[i]) && tasks[i].rows < kLanes;
+    if (!decodes(b, tasks[i].request) && !is_narrow)
+      return prefill_or_redo<Prefill, Decode>(b, tasks[i]);
     decode::attend<Decode>(b, tasks[i], i + 1 < i64(tasks.size()) ? &tasks[i + 1] : nullptr);
   });
   parallel_rows(shared.size(), plan.results / std::max<i64>(shared.size(), 1),

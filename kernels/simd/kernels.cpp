@@ -4,6 +4,7 @@
 #include "simd/attention.h"
 #include "simd/convolution.h"
 #include "simd/elementwise.h"
+#include "simd/indexer.h"
 #include "simd/machine.h"
 #include "simd/quantize.h"
 #include "simd/rows.h"
@@ -16,6 +17,7 @@ namespace hw::HW_ISA {
 extern const Kernels table;
 const Kernels table = {
     .attention = attention::run,
+    .score_keys = indexer::score,
     .quantize_kv = attention::quantize,
     .norm = rows::norm,
     .rotary = rows::rotary,

@@ -92,7 +92,7 @@ class Task {
       gain_[t] = softplus(element(s_.time, token_ + t, head_) + *s_.time_bias.at<float>(head_));
       decay_[t] = std::exp(gain_[t] * *s_.rate.at<float>(head_));
       if constexpr (rule == Rule::delta) {
-        gain_[t] = 1 / (1 + std::exp(-element(s_.extra, token_ + t, head_)));
+        gain_[t] = s_.beta_scale / (1 + std::exp(-element(s_.extra, token_ + t, head_)));
         normalize(key(t), size_, 1);
         normalize(query(t), size_, 1 / std::sqrt(float(size_)));
       }

@@ -57,6 +57,8 @@ LATENT = GROUPS | {
     "qk_rope_head_dim": 8,
     "v_head_dim": 16,
 }
+# Enough heads that no two keys tie at a score of zero, where transformers' choice is arbitrary.
+INDEXED = {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 100}
 YARN = rope(
     "yarn", factor=4.0, original_max_position_embeddings=100, mscale=1.0, mscale_all_dim=1.0
 )
@@ -88,6 +90,8 @@ FAMILIES = {
         | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8}
         | {"vocab_size_per_layer_input": 251},
     ),
+    "seed_oss": Family("dense", HEADS),
+    "exaone4": Family("dense", WINDOW),
     "granitemoe": Family("experts", ROUTED | {"num_local_experts": 6}),
     "mixtral": Family("experts", ROUTED | {"num_local_experts": 4}),
     "qwen2_moe": Family("experts", SHARED),  # Weights that are not renormalised.
@@ -99,6 +103,16 @@ FAMILIES = {
         "experts", GROUPED | {"moe_k": 2, "moe_num_experts": 6, "moe_intermediate_size": 24}
     ),
     "minimax_m2": Family("experts", HEADS | ROUTED | {"num_local_experts": 6}),
+    "exaone_moe": Family("experts", WINDOW | NARROW),
+    "afmoe": Family("experts", WINDOW | NARROW | {"mup_enabled": True, "route_scale": 1.5}),
+    "hy_v3": Family("experts", HEADS | NARROW),
+    # Each kind of layer has its own heads and its own rotary share.
+    "laguna": Family("experts", WINDOW | SHARED | {"num_attention_heads_per_layer": [8, 6]}),
+    # Keys are wider than values.
+    "mimo_v2_flash": Family(
+        "experts",
+        WINDOW | GROUPS | {"head_dim": 24, "v_head_dim": 16, "num_key_value_heads": 1},
+    ),
     # Weights on the input, chunked local attention, and queries that are scaled by position.
     "llama4_text": Family(
         "own routing",
@@ -129,8 +143,16 @@ FAMILIES = {
     "glm4_moe_lite": Family(
         "latent attention", LATENT | {"n_group": 1, "topk_group": 1, "v_head_dim": 24}
     ),
+    "deepseek_v32": Family("sparse attention", LATENT | YARN | INDEXED),
+    # Its last layer has no indexer, and uses the choice of the one before.
+    "glm_moe_dsa": Family(
+        "sparse attention",
+        LATENT | INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]},
+        True,
+    ),
     # The next layer's convolution magnifies a tipped router, so the last expert chosen weighs less.
     "qwen3_next": Family("gated delta net", DELTA | SHARED | {"num_experts_per_tok": 4}),
+    "olmo_hybrid": Family("gated delta net", DELTA | {"head_dim": 12}),  # Its beta reaches 2.
     "qwen3_5_text": Family("gated delta net", DELTA | MROPE_OF_HALF, True),
     "qwen3_5_moe_text": Family("gated delta net", DELTA | SHARED | MROPE_OF_HALF),
     "granitemoehybrid": Family(

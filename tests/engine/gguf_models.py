@@ -43,8 +43,13 @@ GEMMA3N |= {"activation_sparsity_pattern": [0.95] * 10 + [0.0] * 12, "sliding_wi
 GEMMA3N |= {"vocab_size_per_layer_input": 259, "num_attention_heads": 1, "initializer_range": 0.03}
 # The converter reads these from published checkpoints. transformers no longer saves them.
 PUBLISHED = {
-    **{name: {"scoring_func": "sigmoid"} for name in ("deepseek_v3", "glm4_moe_lite")},
+    **{
+        name: {"scoring_func": "sigmoid"}
+        for name in ("deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa")
+    },
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid"},
+    "exaone_moe": {"scoring_func": "sigmoid"},
+    "afmoe": {"route_norm": True},
     "gpt2": {"n_ctx": 400},
     "bloom": {"seq_length": 400},
 }
@@ -91,6 +96,7 @@ CHANGES = {
     "gpt_oss": LOCAL | WINDOW | {"head_dim": 64},
     "deepseek_v2": LATENT | {"n_group": 1},  # llama.cpp ranks groups as V3 does.
     "deepseek_v3": LATENT,
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), LATENT | {"index_head_dim": 64}),
     "smollm3": GROUPED | FOUR_LAYERS,
     "gemma": GROUPED,
     "gemma3n_text": GEMMA3N,
@@ -112,6 +118,10 @@ CHANGES = {
     | {"no_rope_layer_interval": 4, "attention_chunk_size": 8192, "floor_scale": 8192}
     | {"intermediate_size_mlp": 256, "interleave_moe_layer_step": 2},
     "apertus": {},
+    "seed_oss": {"attention_bias": True},
+    "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 2},
+    **dict.fromkeys(("exaone_moe", "afmoe"), ROUTED | FOUR_LAYERS | {"layer_types": None}),
+    "hy_v3": ROUTED,
     "gpt2": {},
     "gpt_neox": {},
     "bloom": {},
@@ -133,6 +143,9 @@ CHANGES = {
     "qwen3_vl": MROPE,
     "qwen3_5": DELTA | HALF_MROPE,
 }
+# conda-forge's llama.cpp cannot quantize these, or runs them without their indexer.
+TOO_NEW = "deepseek_v32", "glm_moe_dsa", "hy_v3"
+KNOWN = [name for name in CHANGES if name not in TOO_NEW]
 # Keys that llama.cpp takes from the published models' sizes, or that its converter has dropped.
 OVERRIDES = {
     "deepseek_v2": "deepseek2.attention.q_lora_rank=int:0",

@@ -73,7 +73,9 @@ class Head(nn.Module):
             self.epsilon = config.layer_norm_epsilon
         else:
             config.num_hidden_layers, config.first_k_dense_replace = 1, 0
-            config.layer_types, config.mlp_layer_types = ["full_attention"], ["sparse"]
+            is_indexed = hasattr(config, "index_topk")
+            config.layer_types = ["indexed_attention" if is_indexed else "full_attention"]
+            config.mlp_layer_types = ["sparse"]
             self.epsilon = config.rms_norm_eps
         self.body = AutoModelForCausalLM.from_config(config)
         self.fc = nn.Linear(2 * width, width, False)

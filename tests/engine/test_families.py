@@ -210,7 +210,7 @@ def test_hybrids_with_other_features(tmp_path, name, options):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "name", ["qwen3_5_text", "granitemoehybrid", "lfm2", "jamba", "deepseek_v3"]
+    "name", ["qwen3_5_text", "granitemoehybrid", "lfm2", "jamba", "deepseek_v3", "glm_moe_dsa"]
 )
 def test_prefill_and_decode_on_two_engines(tmp_path, monkeypatch, name):
     folder, prompt = save(name, tmp_path), requests_for(name)[3][0]

@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 
 from hw_plugin_tools.bench import server as bench_server
 from tests.engine import gguf_models, llama_cpp, test_families, test_quantization, tiny, tiny_media
-from tests.engine.gguf_models import CHANGES, edited, has_tower, start
+from tests.engine.gguf_models import KNOWN, TOO_NEW, edited, has_tower, start
 from tests.engine.parity import (
     SMOL,
     TEXTS,
@@ -46,7 +46,7 @@ def check(llm, name, plain):
     assert graph_breaks(llm) == []
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=full) for name in TOO_NEW)])
 def test_a_family_in_8_bits(converted, name):
     file = converted[name].root / "q8_0.gguf"
     with start(name, file) as llm:
@@ -84,7 +84,7 @@ def mixed(model, stem, *options):
 
 
 @full
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("name", KNOWN)
 def test_a_family_in_a_mixture_of_types(converted, name):
     file = mixed(converted[name], "mixed")
     with start(name, file) as llm:

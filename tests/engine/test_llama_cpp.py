@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.engine import gguf_models, http, llama_cpp
-from tests.engine.gguf_models import CHANGES, edited, start
+from tests.engine.gguf_models import KNOWN, edited, start
 from tests.engine.parity import LIMITS, random_prompts, scored
 
 full = pytest.mark.full
@@ -46,7 +46,7 @@ def compare(name, file):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[full] * (name not in QUICK)) for name in CHANGES]
+    "name", [pytest.param(name, marks=[full] * (name not in QUICK)) for name in KNOWN]
 )
 def test_an_architecture(converted, tmp_path, name):
     file = converted[name].root / "f32.gguf"

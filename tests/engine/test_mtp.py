@@ -28,6 +28,7 @@ def has_a_head(llm):
     [
         *(("qwen3_5_text", 1), ("qwen3_5_moe_text", 1), ("qwen3_next", 1), ("qwen3_5_text", 2)),
         *(("deepseek_v3", 1), ("glm4_moe", 2), ("glm4_moe_lite", 1), ("nemotron_h", 1)),
+        *(("deepseek_v32", 1), ("glm_moe_dsa", 1)),
     ],
 )
 def test_a_trained_head_is_nearly_always_right(tmp_path, name, modules):

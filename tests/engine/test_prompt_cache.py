@@ -74,7 +74,7 @@ def complete(server, seed=0):
     return reply["choices"][0]["logprobs"], cached
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "deepseek_v3", "glm_moe_dsa"])
 def test_a_server_that_restarts_gives_the_same_bits(tmp_path, cache, name):
     folder = families.save(name, tmp_path / "model")
     with serve(folder) as server:

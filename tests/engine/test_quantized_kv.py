@@ -30,6 +30,7 @@ def kv_item_sizes(runner):
     [
         ("llama", "fp8"),
         ("deepseek_v3", "fp8"),
+        ("glm_moe_dsa", "fp8"),
         *(
             pytest.param(*case, marks=full)
             for case in zip(

@@ -1,5 +1,6 @@
 """Tiny models with random weights, one for each thing that an architecture can do differently."""
 
+import contextlib
 import copy
 import json
 from pathlib import Path
@@ -75,7 +76,8 @@ def import_architecture(folder):
     """vLLM would spend longer than the test on importing the class in a process of its own."""
     (name,) = json.loads((Path(folder) / "config.json").read_text())["architectures"]
     if hasattr(lazy := ModelRegistry.models.get(name), "module_name"):
-        ModelRegistry.register_model(name, lazy.load_model_cls())
+        with contextlib.suppress(ImportError):  # vLLM then meets it too, and refuses the model.
+            ModelRegistry.register_model(name, lazy.load_model_cls())
 
 
 def start(folder, **options):

@@ -10,7 +10,7 @@ from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.model_states.interface import ModelState
 from vllm.v1.worker.cpu.states import CPURequestState
 
-from hw_plugin.config.model import halves_weights
+from hw_plugin.config.model import chosen_key_count, dtype_of, halves_weights
 from hw_plugin.config.subclassing import extend
 from hw_plugin.features.sentence_transformers import layers as saved_layers
 from hw_plugin.features.sentence_transformers import pooler as saved_pooler
@@ -41,15 +41,19 @@ class PackedLayers(WorkerHooks):
                 from hw_plugin.layers import latent_attention
 
                 latent_attention.prepare_model(model, halves_weights(config))
+            if chosen_key_count(config):
+                from hw_plugin.layers import sparse_attention
+
+                sparse_attention.prepare_model(model, dtype_of(config))
         if pooling_runner := runner.pooling_runner:
             saved_pooler.install(runner.model, runner.model_config)
             tasks = pooling_runner.get_supported_tasks(runner.model)
             pooling_runner.supported_tasks = frozenset(tasks)
         self.weights_changed(from_checkpoint=True)
         for model, _ in runner.networks():
+            corrections.prepare_model(model)  # First, since one of them changes the routing.
             experts.prepare_model(model, expert_parallel.experts)
             dynamic_rope.prepare_model(model)
-            corrections.prepare_model(model)
         lora.prepare_model(runner.model)
         if runner.pooling_runner is not None:
             pooling.prepare_model(runner.model)

@@ -16,7 +16,10 @@ Settings = dict[str, Any]
 # the model's own layers.
 _PREFIXES = {
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), "mtp.layers.{index}."),
-    **dict.fromkeys(("deepseek_v3", "glm4_moe", "glm4_moe_lite"), "model.layers.{block}."),
+    **dict.fromkeys(
+        ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
+        "model.layers.{block}.",
+    ),
     "nemotron_h": "mtp.layers.{index}.enorm.",
 }
 

@@ -9,6 +9,8 @@ TRANSFORMERS_BACK_END = Feature(
         "transformers.masking_utils:AttentionMaskInterface._global_mapping",
         "transformers.models.mixtral.modeling_mixtral:MixtralExperts._apply_gate",
         "vllm.model_executor.models.transformers.base:Base._aux_hidden_states",
+        "vllm.model_executor.models.transformers.moe:TransformersMoERunner._forward_super",
+        "vllm.model_executor.models.transformers.moe:TransformersMoERunner._moe_state",
     ],
     worker=[f"{__name__}.worker:BackEnd"],
 )

@@ -54,8 +54,14 @@ def _attention_cost(layer: Any) -> AttentionCost:
     return {
         "flops": 2 * layer.num_heads * (layer.head_size + value),
         "bytes": layer.num_kv_heads * stored * dtype.itemsize,
-        "window": layer.sliding_window,
+        "window": layer.sliding_window or (layer.topk_buffer_width if is_latent else None),
     }
+
+
+def _indexer_cost(indexer: Any) -> AttentionCost:
+    size = indexer.head_dim
+    held = size * indexer.k_cache.dtype.itemsize
+    return {"flops": 2 * indexer.n_head * size, "bytes": held, "window": None}
 
 
 def _experts_cost(layer: Any) -> ExpertsCost:
@@ -113,7 +119,8 @@ def get_hfu_info(worker: Worker) -> ModelCost:
         "head_flops": 2 * sum(weight.numel() for weight in head),
         "weight_bytes": sum(map(memory.bytes_of, layers + head)),
         "experts": mixtures,
-        "attention": [_attention_cost(a) for a in attention],
+        "attention": [_attention_cost(a) for a in attention]
+        + [_indexer_cost(layer.indexer) for layer in latent if layer.indexer],
         "uncounted": uncounted,
         "peak_flops": peak,
         "peak_bytes_per_s": read_rate,

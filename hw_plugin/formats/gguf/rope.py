@@ -47,7 +47,8 @@ def _yarn(file: File, factor: float) -> dict[str, Any]:
         "beta_slow": file.get(".rope.scaling.yarn_beta_slow", 1.0),
         "truncate": file.get(".rope.scaling.yarn_truncate", file.architecture != "gpt-oss"),
     }
-    if file.architecture == "deepseek2":  # It scales the scores, and not the rotary part alone.
+    # DeepSeek scales the scores, and not the rotary part alone.
+    if file.architecture in ("deepseek2", "deepseek32", "glm-dsa"):
         scale = round(file.get(".rope.scaling.yarn_log_multiplier") * 10, 6)
         return found | {"mscale": scale, "mscale_all_dim": scale}
     growth, multiplier = 0.1 * math.log(factor), file.get(".rope.scaling.yarn_log_multiplier", 0)

@@ -112,6 +112,11 @@ def routing(file: File, scoring: str) -> Config:
     }
 
 
+def mlp_kinds(file: File) -> Config:
+    is_routed = layers_with(file, "ffn_gate_inp.weight")
+    return {"mlp_layer_types": ["sparse" if routed else "dense" for routed in is_routed]}
+
+
 def partly_rotary(file: File, config: Config) -> Config:
     share = file.get(".rope.dimension_count", config["head_dim"]) / config["head_dim"]
     return {"rope_parameters": config["rope_parameters"] | {"partial_rotary_factor": share}}

@@ -109,8 +109,19 @@ struct Batch : Attention {
   i64 last_key(i64 request, i64 position) const {
     if (visible)
       return visible->index(query_starts.index(request + 1) - length(request) + position);
-    if (causal) return position + 1;
+    if (causal) return chosen ? std::min(position + 1, chosen->cols()) : position + 1;
     return window ? std::min(length(request), position + window) : length(request);
+  }
+
+  // A request's first rows, which see every key before them. Each later token sees the keys that
+  // were chosen for it, as if those were the request's first, and so needs a task of its own.
+  i64 dense_rows(i64 request) const {
+    const i64 tokens = queries(request);
+    return group *
+           (chosen ? std::clamp<i64>(chosen->cols() - position(request, 0), 0, tokens) : tokens);
+  }
+  bool is_sparse(const Task& task) const {
+    return chosen && task.first_row >= dense_rows(task.request);
   }
 
   // These rows, against every key that one of them sees.
@@ -191,6 +202,14 @@ struct Batch : Attention {
     const i64 block_size = cache.shape[2], stride = cache.stride[2];
     if (!block_table) first += keys.index(task.request);
     const T **to = found.tokens + found.first, **const end = found.tokens + found.last;
+    if (is_sparse(task)) {
+      const i64 token = query_starts.index(task.request) + task.first_row / group;
+      for (const int32_t* key = chosen->at<int32_t>(token, first); to < end; ++key) {
+        const i64 block = quotient(*key, block_size);
+        *to++ = cache.at<T>(block_table->index(task.request, block), task.kv_head,
+                            *key - block * block_size);
+      }
+    }
     for (i64 block = first / block_size, offset = first % block_size; to < end; ++block) {
       const T* base =
           cache.at<T>(block_table ? block_table->index(task.request, block) : 0, task.kv_head);
