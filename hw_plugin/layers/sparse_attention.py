@@ -37,7 +37,9 @@ class _Indexer(Indexer):
         norm, cache = self.k_norm, self.k_cache.kv_cache.unsqueeze(1)
         key = ops.layer_norm(self.wk(hidden_states)[0], norm.weight, norm.bias, norm.eps)
         rope = positions, self.head_dim, rotary_emb.cos_sin_cache, rotary_emb.is_neox_style
-        ops.write_kv(cache, *ops.rotary(key, *rope).unsqueeze(1).chunk(2, -1), slots)
+        # The kernel stores a key and then a value, so it is given the two halves.
+        first, second = ops.rotary(key, *rope).unsqueeze(1).chunk(2, -1)
+        ops.write_kv(cache, first, second, slots)
         query = ops.rotary(self.wq_b(qr)[0], *rope).unflatten(1, (self.n_head, -1))
         # The model also scales the scores by positive constants, which change no choice.
         weights = self.weights_proj(hidden_states)[0]
