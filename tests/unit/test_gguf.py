@@ -99,7 +99,7 @@ def test_an_absurd_number_anywhere_in_the_header_opens_or_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architecture": "rwkv7"}, "its architecture, rwkv7, is not one of apertus, bert"),
+        ({"architecture": "rwkv7"}, "its architecture, rwkv7, is not one of afmoe, apertus"),
         ({"architecture": "clip"}, "only a vision tower"),
         ({"block_count": 4_000_000_000}, "claims 4,000,000,000 layers"),
         ({"embedding_length": 1 << 31}, "sizes are not those of its tensors"),
