@@ -17,6 +17,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import ModelRegistry
+from vllm.plugins import load_general_plugins
 
 from hw_plugin.startup import mistakes
 from tests import support
@@ -77,6 +78,7 @@ PUBLISHED_AS = {"param2moe": "Param2MoEForCausalLM", "sarvam_moe": "SarvamMoEFor
 
 def all_of():
     """Returns the architecture of each model type."""
+    load_general_plugins()  # The plugin adds some of its own.
     known = set(ModelRegistry.get_supported_archs())
     found = {}
     for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
